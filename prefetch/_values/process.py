@@ -1,0 +1,53 @@
+"""What the whole process shares: which threads must not block, and what fork and exit do."""
+
+import atexit
+import os
+import threading
+import weakref
+from typing import Protocol
+
+
+class _Thread(threading.local):
+    inside: str | None = None  # "the model" or "a future's callback"
+
+
+this_thread = _Thread()
+
+
+def refuse_to_block() -> None:
+    if this_thread.inside:
+        raise RuntimeError(
+            f"a blocking engine call from inside {this_thread.inside} could wait for itself; "
+            "use submit() and don't wait for the future there"
+        )
+
+
+class ForkAware(Protocol):
+    def _after_fork(self) -> None:
+        """In the child, where only the forking thread lives and any lock may be held for good."""
+
+
+class ExitAware(Protocol):
+    def at_exit(self) -> None: ...
+
+
+fork_aware: weakref.WeakSet[ForkAware] = weakref.WeakSet()
+exit_aware: weakref.WeakSet[ExitAware] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    inherited = list(fork_aware)
+    fork_aware.clear()
+    exit_aware.clear()
+    for member in inherited:
+        member._after_fork()
+
+
+@atexit.register
+def _at_exit() -> None:
+    while exit_aware:
+        exit_aware.pop().at_exit()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
