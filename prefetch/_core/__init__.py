@@ -1,0 +1,1 @@
+"""The port in this process: scheduling, the cache and the inference threads."""

@@ -1,0 +1,1 @@
+"""The model on its device. Everything here runs on an inference thread."""

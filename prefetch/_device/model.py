@@ -1,0 +1,131 @@
+"""One replica of the user's model: its private copy, its weights and its forward pass."""
+
+import copy
+import itertools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from prefetch._values import leaves, tensors, weights
+from prefetch._values.errors import BrokenError
+from prefetch._values.layout import FLOATS, STORAGE
+from prefetch._values.options import Options
+from prefetch._values.tree import Unusable
+from prefetch._values.weights import RawWeight
+
+
+class Model:
+    def __init__(self, model: Any, options: Options, device: torch.device, adopt: bool) -> None:
+        if not adopt and _module_of(model) is not None:
+            model = _private_copy(model)
+        self._module = _module_of(model)
+        if self._module is not None:
+            self._module.eval().to(device)
+        forward = options.forward
+        self.call: Callable[[Any], Any] = model
+        if forward is not None:
+            self.call = lambda batch: forward(model, batch)
+        self.floats = self._first_float() if options.dtype == "auto" else options.dtype
+
+    def _first_float(self) -> str:
+        parameters = () if self._module is None else self._module.parameters()
+        names = (tensors.NAMES.get(parameter.dtype) for parameter in parameters)
+        return next((name for name in names if name in FLOATS), "float32")
+
+    def cast(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Callers have already made every cast that NumPy can make."""
+        if self.floats != "bfloat16":
+            return inputs
+        return [x.bfloat16() if x.is_floating_point() else x for x in inputs]
+
+    def load(self, given: dict[str, torch.Tensor], strict: bool) -> None:
+        """Copies in place, so that graphs and compiled code see the new values."""
+        if self._module is None:
+            raise TypeError("update needs an engine on an nn.Module, or on a method of one")
+        own = self._module.state_dict()
+        names = {weights.plain_name(name): name for name in own if torch.is_tensor(own[name])}
+        problems = [
+            f"{name!r} has shape {tuple(value.shape)}, expected {tuple(own[names[name]].shape)}"
+            for name, value in given.items()
+            if name in names and value.shape != own[names[name]].shape
+        ]
+        if strict:
+            problems += [f"{name!r} is missing" for name in names if name not in given]
+        if strict or not given.keys() & names.keys():
+            problems += [f"{name!r} is not in the model" for name in given if name not in names]
+        if problems:
+            more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
+            raise ValueError(f"the weights don't fit the model: {'; '.join(problems[:8])}{more}")
+
+        state = copy.copy(own)  # keeps the metadata that some modules' loaders read
+        state.update({names[name]: value for name, value in given.items() if name in names})
+        for name in names.keys() - given.keys():
+            del state[names[name]]  # or a tied weight's old value could follow its new one
+        try:
+            self._module.load_state_dict(state, strict=False)
+        except Exception as error:
+            raise BrokenError(
+                f"an update failed halfway, so the weights are mixed: {error}"
+            ) from error
+
+
+def _module_of(model: Any) -> nn.Module | None:
+    owner = model.__self__ if isinstance(model, types.MethodType) else model
+    return owner if isinstance(owner, nn.Module) else None
+
+
+class _DetachingCopies(TorchFunctionMode):
+    """`deepcopy` refuses the non-leaf tensors that a policy keeps from its last training step."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def _private_copy(model: Any) -> Any:
+    try:
+        with _DetachingCopies():
+            private = copy.deepcopy(model)
+    except (TypeError, copy.Error) as error:
+        raise TypeError(f"the model can't be copied ({error}); copy=False adopts it") from error
+    if (module := _module_of(private)) is not None:
+        module.zero_grad(set_to_none=True)
+    return private
+
+
+# ---- On the caller's thread, whose current CUDA stream may still be writing the weights
+
+
+def await_callers_writes(model: Any) -> None:
+    if not torch.cuda.is_initialized():
+        return
+    if (module := _module_of(model)) is None:
+        tensors.settle([torch.device("cuda")])
+    else:
+        state: Iterator[torch.Tensor] = itertools.chain(module.parameters(), module.buffers())
+        tensors.settle(tensor.device for tensor in state)
+
+
+def snapshot(given: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """Finished private copies, on the devices where the weights are."""
+    copies = {name: _copy_of(name, value) for name, value in given.items()}
+    tensors.settle(tensor.device for tensor in copies.values())
+    return copies
+
+
+def _copy_of(name: str, value: Any) -> torch.Tensor:
+    if leaves.is_tensor(value):
+        try:
+            tensors.check(value)
+        except Unusable as problem:
+            raise ValueError(problem.describe(repr(name))) from None
+        return torch.clone(value.detach())
+    dtype, shape, data = value if isinstance(value, RawWeight) else weights.raw(name, value)
+    array = np.frombuffer(data, STORAGE[dtype]).reshape(shape)
+    return tensors.wrap(np.require(array, requirements=["ALIGNED", "WRITEABLE"]), dtype)
