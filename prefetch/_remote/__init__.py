@@ -1,0 +1,1 @@
+"""The port across the processes of one machine."""

@@ -1,0 +1,174 @@
+"""One client as the server sees it: just another caller of the core.
+
+Only the holder of the server's lock reads. Any thread may write: `_lock` guards the outbox, and no
+write ever blocks, so a client that stops reading holds up nobody.
+"""
+
+import concurrent.futures
+import math
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from prefetch._core.core import Core
+from prefetch._remote import wire
+from prefetch._remote.sender import NO_SIGNAL, drop_sent
+from prefetch._values.errors import Fault
+from prefetch._values.layout import STORAGE, Bytes, layout_from
+from prefetch._values.port import HINT, Job, Update
+from prefetch._values.weights import RawWeight
+
+_MOST_UNREAD = 64 << 20  # bytes of answers, beyond which a client's next calls are left unread
+
+
+class Connection:
+    def __init__(
+        self, sock: socket.socket, core: Core, on_backlog: Callable[["Connection"], None]
+    ) -> None:
+        self.socket = sock
+        self.wants_logs = False
+        self._core = core
+        self._on_backlog = on_backlog
+        self._decoder = wire.Decoder(wire.TO_ENGINE)
+        self._jobs: dict[int, Job] = {}
+        self._weights: dict[int, dict[str, Any]] = {}
+        self._lock = threading.Lock()
+        self._outbox: deque[Bytes | memoryview] = deque()
+        self._unsent = 0
+        self._closed = False
+
+    @property
+    def backlogged(self) -> bool:
+        return self._unsent > 0
+
+    @property
+    def overloaded(self) -> bool:
+        return self._unsent > _MOST_UNREAD
+
+    # ---- Reading
+
+    def read(self) -> bool:
+        """Whether there may be more to read. Raises `EOFError`, `OSError` or `WireError`."""
+        space = self._decoder.space()
+        room = len(space)
+        try:
+            count = self.socket.recv_into(space)
+        except BlockingIOError:
+            return False
+        finally:
+            space.release()
+        if not count:
+            raise EOFError
+        hits: list[Job] = []
+        for message, payload in self._decoder.received(count):
+            if type(message) is wire.Call:
+                self._call(message, payload, hits)
+            else:
+                self._other(message, payload)
+        if hits:
+            self.deliver(hits)
+        return count == room or self._decoder.inside_large_frame
+
+    def _call(self, call: wire.Call, data: Bytes, hits: list[Job]) -> None:
+        try:
+            layout = layout_from(call.layout)
+        except ValueError as error:
+            raise wire.WireError(str(error)) from None
+        if len(data) != call.rows * layout.row_bytes or call.id in self._jobs:
+            raise wire.WireError("a call's size or id is wrong")
+        job = Job(layout, data, call.rows, keys=call.keys, priority=call.priority, sink=self)
+        job.ticket = call.id
+        if call.keys is not None and len(call.keys) != call.rows:
+            raise wire.WireError("a call needs one key per row")
+        if call.priority == HINT:
+            self._core.send(job)
+        elif call.keys and self._core.recall(job):
+            hits.append(job)
+        else:
+            self._jobs[call.id] = job
+            self._core.send(job)
+
+    def _other(self, message: wire.Message, data: Bytes) -> None:
+        match message:
+            case wire.Cancel(number):
+                if job := self._jobs.pop(number, None):
+                    self._core.cancel(job)
+            case wire.Promote(numbers):
+                self._core.promote(list(filter(None, map(self._jobs.get, numbers))))
+            case wire.Weight(number, name, dtype, shape):
+                if dtype not in STORAGE or len(data) != STORAGE[dtype].itemsize * math.prod(shape):
+                    raise wire.WireError("a weight's size or dtype is wrong")
+                self._weights.setdefault(number, {})[name] = RawWeight(dtype, shape, data)
+            case wire.Request(number, op):
+                if isinstance(op, Update):
+                    op = Update(op.strict, self._weights.pop(number, {}))
+                self._core.request(op).add_done_callback(lambda done: self._reply(number, done))
+            case wire.ForwardLogs():
+                self.wants_logs = True
+
+    # ---- Writing
+
+    def deliver(self, jobs: list[Job]) -> None:
+        buffers: list[Bytes] = []
+        for job in jobs:
+            self._jobs.pop(job.ticket, None)
+            fault = job.fault
+            if job.output is not None:
+                try:
+                    answer = wire.Answer(job.ticket, job.output.code, job.version)
+                    buffers += wire.frame(answer, job.result)
+                except ValueError as error:
+                    fault = Fault("ModelError", f"the output is {error}", "ValueError")
+            if fault is not None:
+                buffers += wire.frame(wire.Failure(job.ticket, fault))
+        self._write(buffers)
+
+    def _reply(self, number: int, future: concurrent.futures.Future[Any]) -> None:
+        error = future.exception()
+        self.tell(
+            wire.Failure(number, Fault.of(error)) if error else wire.Reply(number, future.result())
+        )
+
+    def tell(self, message: wire.Message) -> None:
+        self._write(list(wire.frame(message)))
+
+    def _write(self, buffers: list[Bytes]) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            was_idle, was_overloaded = not self._unsent, self.overloaded
+            self._outbox.extend(buffers)
+            self._unsent += sum(map(len, buffers))
+            if was_idle:
+                self._flush()
+            changed = (was_idle and self._unsent) or self.overloaded != was_overloaded
+        if changed:
+            self._on_backlog(self)
+
+    def flush(self) -> None:
+        with self._lock:
+            self._flush()
+
+    def _flush(self) -> None:
+        sent = 0
+        try:
+            while buffers := drop_sent(self._outbox, sent):
+                sent = self.socket.sendmsg(buffers, (), NO_SIGNAL)
+                self._unsent -= sent
+        except BlockingIOError:
+            pass
+        except OSError:  # the client is gone, which the next read finds out
+            self._outbox.clear()
+            self._unsent = 0
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._outbox.clear()
+            self._unsent = 0
+            self.socket.close()
+        for job in list(self._jobs.values()):
+            self._core.cancel(job)
+        self._jobs.clear()
