@@ -1,0 +1,42 @@
+"""One warm inference thread that keeps results ready for RL, search and control loops.
+
+Importing this package does not import torch.
+"""
+
+import logging
+
+from prefetch._api.chunks import ActionQueue
+from prefetch._api.client import Client
+from prefetch._api.engine import Engine
+from prefetch._api.future import Future
+from prefetch._api.stream import Item, Stream
+from prefetch._values.errors import (
+    BrokenError,
+    ClosedError,
+    EndOfStream,
+    Error,
+    InputError,
+    ModelError,
+)
+from prefetch._values.stats import Latency, Stats
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ActionQueue",
+    "BrokenError",
+    "Client",
+    "ClosedError",
+    "EndOfStream",
+    "Engine",
+    "Error",
+    "Future",
+    "InputError",
+    "Item",
+    "Latency",
+    "ModelError",
+    "Stats",
+    "Stream",
+]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())

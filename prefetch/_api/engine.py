@@ -1,0 +1,156 @@
+"""The engine on this machine."""
+
+import contextlib
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from prefetch._api import trace
+from prefetch._api.client import Client
+from prefetch._api.owner import Owner
+from prefetch._values.options import Options
+from prefetch._values.port import Invitation, StartProfile, StopProfile
+from prefetch._values.process import refuse_to_block, this_thread
+
+if TYPE_CHECKING:
+    import torch
+
+_profiling = threading.Lock()
+
+
+class Engine(Owner):
+    """Runs a model on one long-lived inference thread, for any number of callers.
+
+    Returns once the model is loaded and, given `example`, warm. A context manager, sync and async.
+
+    Args:
+        model: An `nn.Module`, a bound method of one, or any callable. A module is copied, and put
+            in eval mode.
+        copy: `False` adopts the module itself.
+        forward: `forward(model, batch)` replaces `model(batch)`.
+        example: A sample to warm up with.
+        device: "auto", any torch device, or a list for one replica and one thread each.
+        max_batch: The most rows in one forward pass.
+        max_pending: The most rows that one process may have waiting; beyond it callers wait.
+        cache: The bytes for results kept by input: an int, or text such as "256MiB".
+        isolate: Put the inference thread in a process of its own, out of reach of this one's GIL.
+        seed: Seeds the model's random numbers. Needs `isolate`.
+        dtype: What floating leaves are cast to: "auto" for the model's own, `None` for no cast.
+        autocast: A dtype such as `torch.bfloat16`.
+        compile: `True`, or a dict of `torch.compile` arguments.
+        cuda_graphs: Replay CUDA graphs captured for the warmed-up shapes.
+        pad: A fill value, or one by leaf name, for samples that differ in length.
+        unpad: `True`, or the names of output leaves, to cut back to the sample's own length.
+        threads: Torch's CPU threads for the inference thread. By default, half the cores.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        *,
+        copy: bool = True,
+        forward: Callable[[Any, Any], Any] | None = None,
+        example: Any = None,
+        device: "str | int | torch.device | Sequence[str | int | torch.device]" = "auto",
+        max_batch: int = 64,
+        max_pending: int = 4096,
+        cache: int | float | str = 0,
+        isolate: bool = False,
+        seed: int | None = None,
+        dtype: "Literal['auto'] | torch.dtype | None" = "auto",
+        autocast: "torch.dtype | None" = None,
+        compile: bool | Mapping[str, Any] = False,
+        cuda_graphs: bool = False,
+        pad: float | Mapping[str, float] | None = None,
+        unpad: bool | str | Sequence[str] = False,
+        threads: int | None = None,
+    ) -> None:
+        options = Options.checked(
+            model,
+            copy=copy,
+            forward=forward,
+            device=device,
+            max_batch=max_batch,
+            max_pending=max_pending,
+            cache=cache,
+            isolate=isolate,
+            seed=seed,
+            dtype=dtype,
+            autocast=autocast,
+            compile=compile,
+            cuda_graphs=cuda_graphs,
+            pad=pad,
+            unpad=unpad,
+            threads=threads,
+        )
+        named = getattr(model, "__qualname__", type(model).__name__)
+        self._summary = f"{named} on {', '.join(options.devices)}, max_batch={options.max_batch}"
+        self._summary += f", cache={options.cache:,} B" * bool(options.cache)
+        self._summary += ", isolated" * options.isolate
+        self._lock = threading.Lock()
+        self._invitation: Invitation | None = None
+        self._server: Any = None
+        # Imported here: the core needs torch, and the child needs POSIX.
+        if options.isolate:
+            from prefetch._remote.spawn import spawn
+
+            link, self._invitation = spawn(model, options)
+            self._own(link, example)
+        else:
+            from prefetch._core.core import Core
+
+            self._core = Core(model, options)
+            self._own(self._core, example)
+
+    def client(self) -> Client:
+        """A picklable handle for other processes of this user on this machine."""
+        self._dispatcher.check()
+        with self._lock:
+            if self._invitation is None:
+                from prefetch._remote.server import Server
+
+                self._server = Server(self._core)
+                self._invitation = self._server.invitation
+        return Client(self._invitation, self)
+
+    @contextlib.contextmanager
+    def profile(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Write a Chrome JSON trace of this process's waits, the batches and the model's operators.
+
+        Perfetto opens it. One profile at a time per process, else `RuntimeError`.
+        """
+        refuse_to_block()
+        dispatcher, target = self._dispatcher, Path(path).absolute()
+        if not _profiling.acquire(blocking=False):
+            raise RuntimeError("another profile is running in this process")
+        try:
+            target.touch()  # a path that can't be written should fail now, not after the run
+            with tempfile.TemporaryDirectory() as folder:
+                operators = Path(folder, "operators.json")
+                self._request(StartProfile()).result()
+                dispatcher.waits = waits = trace.Waits()
+                try:
+                    yield
+                finally:
+                    dispatcher.waits = None
+                    if not dispatcher.fault:
+                        self._request(StopProfile(str(operators))).result()
+                    trace.write(target, operators, waits)
+        finally:
+            _profiling.release()
+
+    def close(self) -> None:
+        """Wait for the batch in flight, fail what waits with `ClosedError`, and release threads and
+        buffers. Idempotent.
+        """
+        super().close()
+        if self._server and not self._dispatcher.forked and not this_thread.inside:
+            self._server.join()
+
+    def __repr__(self) -> str:
+        fault = self._dispatcher.fault
+        state = fault.type.removesuffix("Error").lower() if fault else f"version {self.version}"
+        return f"<prefetch.Engine {self._summary}, {state}>"
