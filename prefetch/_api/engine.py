@@ -1,24 +1,17 @@
 """The engine on this machine."""
 
-import contextlib
-import os
-import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from prefetch._api import trace
 from prefetch._api.client import Client
 from prefetch._api.owner import Owner
 from prefetch._values.options import Options
-from prefetch._values.port import Invitation, StartProfile, StopProfile
-from prefetch._values.process import refuse_to_block, this_thread
+from prefetch._values.port import Invitation
+from prefetch._values.process import this_thread
 
 if TYPE_CHECKING:
     import torch
-
-_profiling = threading.Lock()
 
 
 class Engine(Owner):
@@ -86,10 +79,7 @@ class Engine(Owner):
             unpad=unpad,
             threads=threads,
         )
-        named = getattr(model, "__qualname__", type(model).__name__)
-        self._summary = f"{named} on {', '.join(options.devices)}, max_batch={options.max_batch}"
-        self._summary += f", cache={options.cache:,} B" * bool(options.cache)
-        self._summary += ", isolated" * options.isolate
+        self._summary = options.summary(model) + ", isolated" * options.isolate
         self._lock = threading.Lock()
         self._invitation: Invitation | None = None
         self._server: Any = None
@@ -116,32 +106,6 @@ class Engine(Owner):
                 self._invitation = self._server.invitation
         return Client(self._invitation, self)
 
-    @contextlib.contextmanager
-    def profile(self, path: str | os.PathLike[str]) -> Iterator[None]:
-        """Write a Chrome JSON trace of this process's waits, the batches and the model's operators.
-
-        Perfetto opens it. One profile at a time per process, else `RuntimeError`.
-        """
-        refuse_to_block()
-        dispatcher, target = self._dispatcher, Path(path).absolute()
-        if not _profiling.acquire(blocking=False):
-            raise RuntimeError("another profile is running in this process")
-        try:
-            target.touch()  # a path that can't be written should fail now, not after the run
-            with tempfile.TemporaryDirectory() as folder:
-                operators = Path(folder, "operators.json")
-                self._request(StartProfile()).result()
-                dispatcher.waits = waits = trace.Waits()
-                try:
-                    yield
-                finally:
-                    dispatcher.waits = None
-                    if not dispatcher.fault:
-                        self._request(StopProfile(str(operators))).result()
-                    trace.write(target, operators, waits)
-        finally:
-            _profiling.release()
-
     def close(self) -> None:
         """Wait for the batch in flight, fail what waits with `ClosedError`, and release threads and
         buffers. Idempotent.
@@ -149,8 +113,3 @@ class Engine(Owner):
         super().close()
         if self._server and not self._dispatcher.forked and not this_thread.inside:
             self._server.join()
-
-    def __repr__(self) -> str:
-        fault = self._dispatcher.fault
-        state = fault.type.removesuffix("Error").lower() if fault else f"version {self.version}"
-        return f"<prefetch.Engine {self._summary}, {state}>"

@@ -1,18 +1,28 @@
 """What every kind of engine adds to the shared calls: it starts the model, and ends it."""
 
+import contextlib
+import os
+import tempfile
+import threading
 import warnings
 import weakref
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 
+from prefetch._api import trace
 from prefetch._api.dispatcher import Dispatcher
 from prefetch._api.front import Front
 from prefetch._values.errors import Fault
-from prefetch._values.port import Port, Warmup
+from prefetch._values.port import Port, StartProfile, StopProfile, Warmup
 from prefetch._values.process import refuse_to_block
+
+_profiling = threading.Lock()
 
 
 class Owner(Front):
     _dispatcher: Dispatcher
+    _summary: str
 
     def _own(self, port: Port, example: Any) -> None:
         self._dispatcher = Dispatcher(port)
@@ -39,11 +49,42 @@ class Owner(Front):
         for message in self._request(Warmup(job.layout.code, bytes(job.data))).result() or ():
             warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
 
+    @contextlib.contextmanager
+    def profile(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Write a Chrome JSON trace of this process's waits, the batches and the model's operators.
+
+        Perfetto opens it. One profile at a time per process, else `RuntimeError`.
+        """
+        refuse_to_block()
+        dispatcher, target = self._dispatcher, Path(path).absolute()
+        if not _profiling.acquire(blocking=False):
+            raise RuntimeError("another profile is running in this process")
+        try:
+            target.touch()  # a path that can't be written should fail now, not after the run
+            with tempfile.TemporaryDirectory() as folder:
+                operators = Path(folder, "operators.json")
+                self._request(StartProfile()).result()
+                dispatcher.waits = waits = trace.Waits()
+                try:
+                    yield
+                finally:
+                    dispatcher.waits = None
+                    if not dispatcher.fault:
+                        self._request(StopProfile(str(operators))).result()
+                    trace.write(target, operators, waits)
+        finally:
+            _profiling.release()
+
     def close(self) -> None:
         """Wait for the batch in flight, fail what waits with `ClosedError`, and release threads and
         buffers. Idempotent.
         """
         self._dispatcher.close(Fault.closed())
+
+    def __repr__(self) -> str:
+        fault = self._dispatcher.fault
+        state = fault.type.removesuffix("Error").lower() if fault else f"version {self.version}"
+        return f"<prefetch.Engine {self._summary}, {state}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an Engine can't be pickled or copied; send engine.client() instead")

@@ -136,6 +136,11 @@ class Core:
             for worker in self._workers:
                 worker.join()
 
+    def resume_at(self, version: int) -> None:
+        """For a restarted replica, before its first job: it has that version's weights."""
+        with self._lock:
+            self._scheduler.version = version
+
     def at_exit(self) -> None:
         self.stop()
         for worker in self._workers:

@@ -249,8 +249,7 @@ class Scheduler:
         if job.output is None:
             job.output, job.version = output, self.version
         elif job.output.code != output.code:
-            message = f"the output changed within one call, from {job.output} to {output}"
-            self._end(job, Fault("ModelError", message, "ValueError"))
+            self._end(job, Fault.changed_output(job.output, output))
             return
         assembly.parts[row] = data
         assembly.done += rows

@@ -188,7 +188,8 @@ class Worker:
     def _perform(self, runner: Runner, control: Control) -> None:
         if control.fault is None:
             try:
-                control.reply = runner.perform(control.op) or control.reply
+                reply = runner.perform(control.op)
+                control.reply = control.reply or reply
             except BrokenError:
                 raise
             except Exception as error:

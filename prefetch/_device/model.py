@@ -37,6 +37,18 @@ class Model:
         names = (tensors.NAMES.get(parameter.dtype) for parameter in parameters)
         return next((name for name in names if name in FLOATS), "float32")
 
+    @property
+    def shapes(self) -> weights.Shapes | None:
+        if self._module is None:
+            return None
+        state = self._module.state_dict().items()
+        lazy = nn.parameter.is_lazy
+        return {
+            weights.plain_name(name): tuple(value.shape)
+            for name, value in state
+            if torch.is_tensor(value) and not lazy(value)
+        }
+
     def cast(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         """Callers have already made every cast that NumPy can make."""
         if self.floats != "bfloat16":
@@ -45,29 +57,16 @@ class Model:
 
     def load(self, given: dict[str, torch.Tensor], strict: bool) -> None:
         """Copies in place, so that graphs and compiled code see the new values."""
-        if self._module is None:
-            raise TypeError("update needs an engine on an nn.Module, or on a method of one")
-        own = self._module.state_dict()
+        weights.check_fit(self.shapes, {name: tuple(x.shape) for name, x in given.items()}, strict)
+        module: Any = self._module
+        own = module.state_dict()
         names = {weights.plain_name(name): name for name in own if torch.is_tensor(own[name])}
-        problems = [
-            f"{name!r} has shape {tuple(value.shape)}, expected {tuple(own[names[name]].shape)}"
-            for name, value in given.items()
-            if name in names and value.shape != own[names[name]].shape
-        ]
-        if strict:
-            problems += [f"{name!r} is missing" for name in names if name not in given]
-        if strict or not given.keys() & names.keys():
-            problems += [f"{name!r} is not in the model" for name in given if name not in names]
-        if problems:
-            more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
-            raise ValueError(f"the weights don't fit the model: {'; '.join(problems[:8])}{more}")
-
         state = copy.copy(own)  # keeps the metadata that some modules' loaders read
         state.update({names[name]: value for name, value in given.items() if name in names})
         for name in names.keys() - given.keys():
             del state[names[name]]  # or a tied weight's old value could follow its new one
         try:
-            self._module.load_state_dict(state, strict=False)
+            module.load_state_dict(state, strict=False)
         except Exception as error:
             raise BrokenError(
                 f"an update failed halfway, so the weights are mixed: {error}"

@@ -21,7 +21,7 @@ from prefetch._values.errors import BrokenError, Fault
 from prefetch._values.layout import Bytes, Layout, layout_from
 from prefetch._values.options import Options
 from prefetch._values.padding import round_up
-from prefetch._values.port import Op, StartProfile, StopProfile, Update, Warmup
+from prefetch._values.port import GetShapes, Op, StartProfile, StopProfile, Update, Warmup
 from prefetch._values.tree import unflatten
 
 _log = logging.getLogger("prefetch")
@@ -159,6 +159,8 @@ class Runner:
                     self._pipeline.drain()  # the snapshot is freed next, on another stream
             case Warmup():
                 return self._warm_up(layout_from(op.layout), op.row)
+            case GetShapes():
+                return self._model.shapes
             case StartProfile():
                 if self._index == 0:
                     many = len(self._options.devices) > 1

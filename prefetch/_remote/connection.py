@@ -1,4 +1,4 @@
-"""One client as the server sees it: just another caller of the core.
+"""One client as the server sees it: a session on a socket.
 
 Only the holder of the server's lock reads. Any thread may write: `_lock` guards the outbox, and no
 write ever blocks, so a client that stops reading holds up nobody.
@@ -15,9 +15,10 @@ from typing import Any
 from prefetch._core.core import Core
 from prefetch._remote import wire
 from prefetch._remote.sender import NO_SIGNAL, drop_sent
+from prefetch._remote.session import Session
 from prefetch._values.errors import Fault
-from prefetch._values.layout import STORAGE, Bytes, layout_from
-from prefetch._values.port import HINT, Job, Update
+from prefetch._values.layout import STORAGE, Bytes
+from prefetch._values.port import Update
 from prefetch._values.weights import RawWeight
 
 _MOST_UNREAD = 64 << 20  # bytes of answers, beyond which a client's next calls are left unread
@@ -32,7 +33,7 @@ class Connection:
         self._core = core
         self._on_backlog = on_backlog
         self._decoder = wire.Decoder(wire.TO_ENGINE)
-        self._jobs: dict[int, Job] = {}
+        self._session = Session(core, self._write)
         self._weights: dict[int, dict[str, Any]] = {}
         self._lock = threading.Lock()
         self._outbox: deque[Bytes | memoryview] = deque()
@@ -61,42 +62,12 @@ class Connection:
             space.release()
         if not count:
             raise EOFError
-        hits: list[Job] = []
-        for message, payload in self._decoder.received(count):
-            if type(message) is wire.Call:
-                self._call(message, payload, hits)
-            else:
-                self._other(message, payload)
-        if hits:
-            self.deliver(hits)
+        for message, payload in self._session.receive(self._decoder.received(count)):
+            self._control(message, payload)
         return count == room or self._decoder.inside_large_frame
 
-    def _call(self, call: wire.Call, data: Bytes, hits: list[Job]) -> None:
-        try:
-            layout = layout_from(call.layout)
-        except ValueError as error:
-            raise wire.WireError(str(error)) from None
-        if len(data) != call.rows * layout.row_bytes or call.id in self._jobs:
-            raise wire.WireError("a call's size or id is wrong")
-        job = Job(layout, data, call.rows, keys=call.keys, priority=call.priority, sink=self)
-        job.ticket = call.id
-        if call.keys is not None and len(call.keys) != call.rows:
-            raise wire.WireError("a call needs one key per row")
-        if call.priority == HINT:
-            self._core.send(job)
-        elif call.keys and self._core.recall(job):
-            hits.append(job)
-        else:
-            self._jobs[call.id] = job
-            self._core.send(job)
-
-    def _other(self, message: wire.Message, data: Bytes) -> None:
+    def _control(self, message: wire.Message, data: Bytes) -> None:
         match message:
-            case wire.Cancel(number):
-                if job := self._jobs.pop(number, None):
-                    self._core.cancel(job)
-            case wire.Promote(numbers):
-                self._core.promote(list(filter(None, map(self._jobs.get, numbers))))
             case wire.Weight(number, name, dtype, shape):
                 if dtype not in STORAGE or len(data) != STORAGE[dtype].itemsize * math.prod(shape):
                     raise wire.WireError("a weight's size or dtype is wrong")
@@ -110,21 +81,6 @@ class Connection:
 
     # ---- Writing
 
-    def deliver(self, jobs: list[Job]) -> None:
-        buffers: list[Bytes] = []
-        for job in jobs:
-            self._jobs.pop(job.ticket, None)
-            fault = job.fault
-            if job.output is not None:
-                try:
-                    answer = wire.Answer(job.ticket, job.output.code, job.version)
-                    buffers += wire.frame(answer, job.result)
-                except ValueError as error:
-                    fault = Fault("ModelError", f"the output is {error}", "ValueError")
-            if fault is not None:
-                buffers += wire.frame(wire.Failure(job.ticket, fault))
-        self._write(buffers)
-
     def _reply(self, number: int, future: concurrent.futures.Future[Any]) -> None:
         error = future.exception()
         self.tell(
@@ -132,9 +88,10 @@ class Connection:
         )
 
     def tell(self, message: wire.Message) -> None:
-        self._write(list(wire.frame(message)))
+        self._write([(message, b"")])
 
-    def _write(self, buffers: list[Bytes]) -> None:
+    def _write(self, messages: wire.Messages) -> None:
+        buffers = [buffer for each in messages for buffer in wire.frame(*each)]
         with self._lock:
             if self._closed:
                 return
@@ -169,6 +126,4 @@ class Connection:
             self._outbox.clear()
             self._unsent = 0
             self.socket.close()
-        for job in list(self._jobs.values()):
-            self._core.cancel(job)
-        self._jobs.clear()
+        self._session.close()

@@ -82,7 +82,7 @@ class Link:
         if hint and self._sender.backlog >= self.info.max_pending:
             return
         job.note = number = next(self._ids)
-        call = wire.Call(number, job.layout.code, job.rows, job.priority, job.keys)  # type: ignore[arg-type]
+        call = wire.Call(number, job.layout.code, job.rows, job.priority, job.keys)
         try:
             frame = wire.frame(call, job.data)
         except ValueError as error:
@@ -188,7 +188,7 @@ class Link:
             if fault := self._handle(decoder.received(count)):
                 return fault
 
-    def _handle(self, frames: list[tuple[Any, Bytes]]) -> Fault | None:
+    def _handle(self, frames: wire.Messages) -> Fault | None:
         ended, goodbye = [], None
         for message, payload in frames:
             if type(message) is wire.Answer:

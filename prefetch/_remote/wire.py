@@ -1,13 +1,13 @@
 """Frames: two lengths, a MessagePack message, and raw bytes. There is no pickle on the wire."""
 
 import struct
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 
 from prefetch._values.errors import Fault
 from prefetch._values.layout import Bytes
-from prefetch._values.port import GetStats, StartProfile, StopProfile, Update, Warmup
+from prefetch._values.port import DIRECT, HINT, GetStats, StartProfile, StopProfile, Update, Warmup
 from prefetch._values.stats import Stats
 from prefetch._values.tree import MAX_ROWS
 
@@ -29,6 +29,9 @@ class Message(msgspec.Struct, array_like=True, tag=True, gc=False):
     pass
 
 
+Messages = list[tuple[Any, Bytes]]  # each with its payload
+
+
 # ---- To the engine
 
 
@@ -38,7 +41,7 @@ class Call(Message):
     id: int
     layout: bytes
     rows: Annotated[int, msgspec.Meta(ge=0, le=MAX_ROWS)]
-    priority: Literal[0, 1, 2]
+    priority: Annotated[int, msgspec.Meta(ge=DIRECT, le=HINT)]
     keys: list[bytes] | None
 
 
@@ -144,7 +147,7 @@ class Decoder:
             self._large += bytes(min(self._filled, sum(self._large_sizes) - self._filled))
         return memoryview(self._large)[self._filled :]
 
-    def received(self, count: int) -> list[tuple[Any, Bytes]]:
+    def received(self, count: int) -> Messages:
         """The frames that are now whole, or `WireError`."""
         self._filled += count
         try:
@@ -152,8 +155,8 @@ class Decoder:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise WireError(f"a malformed message: {error}") from None
 
-    def _small_frames(self) -> list[tuple[Any, Bytes]]:
-        frames: list[tuple[Any, Bytes]] = []
+    def _small_frames(self) -> Messages:
+        frames: Messages = []
         buffer, filled, start = self._buffer, self._filled, 0
         while (body := start + _PREFIX.size) <= filled:
             message, payload = _PREFIX.unpack_from(buffer, start)
@@ -175,7 +178,7 @@ class Decoder:
             buffer[: self._filled] = buffer[start:filled]
         return frames
 
-    def _large_frame(self, body: bytearray) -> list[tuple[Any, Bytes]]:
+    def _large_frame(self, body: bytearray) -> Messages:
         if self._filled < sum(self._large_sizes):
             return []
         size = self._large_sizes[0]

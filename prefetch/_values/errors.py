@@ -107,6 +107,11 @@ class Fault(msgspec.Struct, frozen=True, array_like=True):
         return cls(name, _text(error))
 
     @classmethod
+    def changed_output(cls, old: object, new: object) -> Self:
+        message = f"the output changed within one call, from {old} to {new}"
+        return cls("ModelError", message, "ValueError")
+
+    @classmethod
     def of_start(cls, error: BaseException, where: str) -> Self:
         """A bad argument keeps its type, as it would in the caller's own process."""
         if type(error) in (ValueError, TypeError):

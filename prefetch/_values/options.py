@@ -60,6 +60,17 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             raise ValueError("unpad needs pad")
         return options
 
+    def summary(self, model: Any) -> str:
+        parts = [
+            getattr(model, "__qualname__", type(model).__name__),
+            f"max_batch={self.max_batch}",
+        ]
+        if self.devices != ("auto",):
+            parts.append(f"on {'+'.join(self.devices)}")
+        if self.cache:
+            parts.append(f"cache={self.cache:_}")
+        return ", ".join(parts)
+
 
 def _devices(device: Any) -> tuple[str, ...]:
     devices = device if isinstance(device, (list, tuple)) else [device]

@@ -100,6 +100,10 @@ class GetStats(Op):
     """Replies with a `Stats`."""
 
 
+class GetShapes(Op):
+    """Replies with the shapes of the model's weights by name, or `None` if it is no module."""
+
+
 class StartProfile(Op):
     """Replies with nothing."""
 

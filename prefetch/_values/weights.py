@@ -10,6 +10,8 @@ from prefetch._values import leaves
 from prefetch._values.layout import Bytes
 from prefetch._values.tree import Unusable
 
+Shapes = dict[str, tuple[int, ...]]
+
 
 class RawWeight(NamedTuple):
     """A private copy of a weight as plain data."""
@@ -44,3 +46,21 @@ def raw(name: str, value: Any) -> RawWeight:
     except Unusable as problem:
         raise ValueError(problem.describe(repr(name))) from None
     return RawWeight(dtype, array.shape, array.tobytes())
+
+
+def check_fit(own: Shapes | None, given: Shapes, strict: bool) -> None:
+    """`own` is `None` for a model that is not a module."""
+    if own is None:
+        raise TypeError("update needs an engine on an nn.Module, or on a method of one")
+    problems = [
+        f"{name!r} has shape {shape}, expected {own[name]}"
+        for name, shape in given.items()
+        if name in own and shape != own[name]
+    ]
+    if strict:
+        problems += [f"{name!r} is missing" for name in own if name not in given]
+    if strict or not given.keys() & own.keys():
+        problems += [f"{name!r} is not in the model" for name in given if name not in own]
+    if problems:
+        more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
+        raise ValueError(f"the weights don't fit the model: {'; '.join(problems[:8])}{more}")

@@ -1,0 +1,1 @@
+"""The port across a Ray cluster."""

@@ -1,0 +1,44 @@
+"""Starts an engine's actors on the cluster that this process has joined."""
+
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from prefetch._ray.port import Actors, kill, require_cluster
+from prefetch._ray.registry import Registry
+from prefetch._ray.replica import Replica
+from prefetch._remote.spawn import pack
+from prefetch._values.errors import BrokenError, Fault
+from prefetch._values.options import Options
+
+_WAITING_CALLS = 100_000  # every client keeps a call or two waiting on each actor
+_DEFAULTS = {"max_restarts": -1, "max_concurrency": _WAITING_CALLS, "scheduling_strategy": "SPREAD"}
+
+
+def launch(model: Any, options: Options, count: int, actor_options: dict[str, Any]) -> Actors:
+    require_cluster()
+    parcel = pack(model, options)
+    # The registry can't be restarted, so it shares the fate of the node that owns the engine.
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    remote: Any = ray.remote
+    registry = (
+        remote(Registry)
+        .options(num_cpus=0, max_concurrency=_WAITING_CALLS, scheduling_strategy=here)
+        .remote(parcel)
+    )
+    replicas: list[Any] = []
+    try:
+        # The port retries calls itself, on another replica.
+        kind = remote(Replica).options(**_DEFAULTS | actor_options | {"max_task_retries": 0})
+        replicas.extend(kind.remote(registry, index) for index in range(count))
+        try:
+            info = ray.get(registry.start.remote(replicas))
+        except ray.exceptions.RayError as error:
+            raise BrokenError(f"a replica failed to start: {error}") from None
+        if isinstance(info, Fault):
+            raise info.exception()
+    except BaseException:
+        kill([registry, *replicas])
+        raise
+    return Actors(registry, replicas, info)

@@ -1,0 +1,101 @@
+"""The actor that knows the current version and weights. It is not on the path of any call.
+
+A replica joins before it answers anything, and gets the current state in the same step. From then
+on each update reaches it, or it is restarted. So no replica answers with weights that are older
+than the last update that returned.
+"""
+
+import asyncio
+from typing import Any
+
+import ray
+
+from prefetch._values import weights as state_dicts
+from prefetch._values.errors import Fault
+from prefetch._values.port import GetShapes, Info, Op, Warmup
+from prefetch._values.weights import RawWeight
+
+
+class Registry:
+    def __init__(self, model: bytes) -> None:
+        self._model = model
+        self._replicas: list[Any] = []
+        self._members: dict[int, object] = {}  # by index, a token of the process that joined
+        self._version = 0
+        self._weights: dict[str, RawWeight] = {}  # what the updates so far add up to
+        self._warmups: list[Warmup] = []
+        self._closed = False
+        self._shapes: state_dicts.Shapes | None = None
+        self._updating = asyncio.Lock()
+        self._changed = asyncio.Condition()
+
+    async def start(self, replicas: list[Any]) -> Info | Fault:
+        self._replicas = replicas
+        answers: list[Info | Fault] = await asyncio.gather(*(r.ready.remote() for r in replicas))
+        return next((answer for answer in answers if isinstance(answer, Fault)), answers[0])
+
+    async def model(self) -> bytes:
+        return self._model
+
+    async def join(self, index: int) -> tuple[int, dict[str, RawWeight], list[Warmup]]:
+        self._members[index] = object()
+        return self._version, dict(self._weights), list(self._warmups)
+
+    async def version(self) -> int:
+        return self._version
+
+    async def news(self, known: int) -> int | Fault:
+        """Returns when the version is no longer `known`, or the engine has been closed."""
+        async with self._changed:
+            await self._changed.wait_for(lambda: self._closed or self._version != known)
+        return Fault.closed() if self._closed else self._version
+
+    async def update(self, boxed: list[Any], strict: bool) -> int | Fault:
+        """The list keeps Ray from unpacking the reference, which goes on to the replicas."""
+        weights: dict[str, RawWeight] = await boxed[0]
+        async with self._updating:
+            if self._shapes is None:
+                replies = await self.perform(GetShapes())
+                if isinstance(replies, Fault):
+                    return replies
+                self._shapes = replies[0]
+            try:
+                shapes = {name: weight.shape for name, weight in weights.items()}
+                state_dicts.check_fit(self._shapes, shapes, strict)
+            except (ValueError, TypeError) as error:
+                return Fault.of(error)
+            self._version += 1
+            self._weights.update(weights)
+            await asyncio.gather(
+                *(self._load(*member, boxed[0]) for member in self._members.items())
+            )
+            await self._announce()
+            return self._version
+
+    async def _load(self, index: int, token: object, weights: Any) -> None:
+        try:
+            await self._replicas[index].load.remote(weights, self._version)
+        except ray.exceptions.RayError:
+            if self._members.get(index) is token:  # out of reach, but perhaps still answering
+                del self._members[index]
+                ray.kill(self._replicas[index], no_restart=False)
+
+    async def perform(self, op: Op) -> list[Any] | Fault:
+        """The replies of the replicas that are up."""
+        calls = [replica.perform.remote(op) for replica in self._replicas]
+        replies = await asyncio.gather(*calls, return_exceptions=True)
+        replies = [reply for reply in replies if not isinstance(reply, BaseException)]
+        if fault := next((reply for reply in replies if isinstance(reply, Fault)), None):
+            return fault
+        if isinstance(op, Warmup):
+            self._warmups.append(op)
+        return replies or Fault("RuntimeError", "no replica is up at the moment")
+
+    async def close(self) -> None:
+        await asyncio.gather(*(r.close.remote() for r in self._replicas), return_exceptions=True)
+        self._closed = True
+        await self._announce()
+
+    async def _announce(self) -> None:
+        async with self._changed:
+            self._changed.notify_all()

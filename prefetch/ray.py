@@ -1,0 +1,57 @@
+"""Replicas on a Ray cluster. Needs the `ray` extra."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+try:
+    importlib.import_module("ray")
+except ImportError as _error:
+    raise ImportError(
+        "prefetch.ray needs Ray, which comes with the extra 'ray': pip install \".[ray]\" in a "
+        "clone of torch-prefetch"
+    ) from _error
+
+import prefetch
+from prefetch._api.client import Client
+from prefetch._api.owner import Owner
+from prefetch._ray.launch import launch
+from prefetch._ray.port import RayPort
+from prefetch._values import checks
+from prefetch._values.options import Options
+
+__all__ = ["Engine"]
+
+
+class Engine(Owner):
+    """The calls of `prefetch.Engine`, on replicas spread over the Ray cluster that you have joined.
+
+    Args:
+        model: As for `prefetch.Engine`. It is sent with cloudpickle.
+        replicas: How many Ray actors run it, each with an inference thread and a cache of its own.
+        actor_options: Ray's options for each, such as `{"num_gpus": 1}`.
+        engine_options: Those of `prefetch.Engine`, for each replica.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        *,
+        replicas: int = 1,
+        actor_options: Mapping[str, Any] | None = None,
+        **engine_options: Any,
+    ) -> None:
+        given = dict(prefetch.Engine.__init__.__kwdefaults__ or {})
+        if unknown := engine_options.keys() - given.keys():
+            raise TypeError(f"Engine() got unexpected keyword arguments: {sorted(unknown)}")
+        given |= engine_options | {"isolate": True}  # every replica is a process of its own
+        options = Options.checked(model, **given)
+        replicas = checks.count("replicas", replicas)
+        self._summary = f"{options.summary(model)}, {replicas} Ray replicas"
+        self._actors = launch(model, options, replicas, dict(actor_options or {}))
+        self._own(RayPort(self._actors, owner=True), given["example"])
+
+    def client(self) -> Client:
+        """A handle that works in any task or actor of the cluster."""
+        self._dispatcher.check()
+        return Client(self._actors, self)
