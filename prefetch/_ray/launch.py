@@ -1,5 +1,6 @@
 """Starts an engine's actors on the cluster that this process has joined."""
 
+import uuid
 from typing import Any
 
 import ray
@@ -22,16 +23,18 @@ def launch(model: Any, options: Options, count: int, actor_options: dict[str, An
     # The registry can't be restarted, so it shares the fate of the node that owns the engine.
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     remote: Any = ray.remote
+    # Replicas get its name: Ray warns of a handle among the arguments of an actor that restarts.
+    name = f"prefetch-{uuid.uuid4().hex}"
     registry = (
         remote(Registry)
-        .options(num_cpus=0, max_concurrency=_WAITING_CALLS, scheduling_strategy=here)
+        .options(name=name, num_cpus=0, max_concurrency=_WAITING_CALLS, scheduling_strategy=here)
         .remote(parcel)
     )
     replicas: list[Any] = []
     try:
         # The port retries calls itself, on another replica.
         kind = remote(Replica).options(**_DEFAULTS | actor_options | {"max_task_retries": 0})
-        replicas.extend(kind.remote(registry, index) for index in range(count))
+        replicas.extend(kind.remote(name, index) for index in range(count))
         try:
             info = ray.get(registry.start.remote(replicas))
         except ray.exceptions.RayError as error:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+import ray
 
 from prefetch._ray import parcels
 from prefetch._remote.session import Session
@@ -58,8 +59,8 @@ class _Caller:
 
 
 class Replica:
-    def __init__(self, registry: Any, index: int) -> None:
-        self._registry = registry
+    def __init__(self, registry: str, index: int) -> None:
+        self._registry = ray.get_actor(registry)
         self._index = index
         self._callers: dict[str, _Caller] = {}
         self._starting: asyncio.Task[Info | Fault] | None = None

@@ -1,0 +1,3 @@
+from prefetch._cli.main import main
+
+raise SystemExit(main())

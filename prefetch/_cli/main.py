@@ -1,0 +1,74 @@
+"""The command line. Torch is imported only once the arguments are known to be good."""
+
+import argparse
+import math
+import os
+import sys
+
+import prefetch
+
+
+def _amount(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number that is not negative, got {text!r}")
+
+
+def _duration(text: str) -> float:
+    if not _amount(text):
+        raise argparse.ArgumentTypeError("expected more than 0 seconds")
+    return float(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="prefetch", description="One warm inference thread that keeps results ready."
+    )
+    parser.add_argument("--version", action="version", version=f"prefetch {prefetch.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    about = "compare four ways to feed a pure-Python consumer from a model"
+    demo = commands.add_parser("demo", help=about, description=about)
+    demo.add_argument("--seconds", type=_duration, default=2.0, help="for each way (default: 2)")
+
+    about = "find the engine options that suit your model"
+    tune = commands.add_parser("tune", help=about, description=about)
+    tune.add_argument("factory", help="package.module:factory, which returns (model, example)")
+    tune.add_argument(
+        "--budget",
+        type=_duration,
+        default=30.0,
+        metavar="SECONDS",
+        help="no trial starts after this long (default: 30)",
+    )
+    tune.add_argument(
+        "--work",
+        type=_amount,
+        default=0.0,
+        metavar="MS",
+        help="milliseconds of Python that your program spends on each result (default: 0)",
+    )
+    tune.add_argument("--compile", action="store_true", help="also try torch.compile")
+    tune.add_argument("--cuda-graphs", action="store_true", help="also try CUDA graphs")
+    for command in demo, tune:
+        command.add_argument("--json", action="store_true", help="print the figures as JSON")
+    return parser
+
+
+def main() -> int:
+    arguments = _parser().parse_args()
+    try:
+        from prefetch._cli import commands
+
+        code = {"demo": commands.run_demo, "tune": commands.run_tune}[arguments.command](arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        return 141
+    return code

@@ -1,0 +1,67 @@
+"""The demo's model and consumer, which the benchmarks use too."""
+
+import time
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+
+class _Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.Conv2d(channels, channels, 3, padding=1, bias=False),
+            nn.BatchNorm2d(channels),
+            nn.ReLU(),
+            nn.Conv2d(channels, channels, 3, padding=1, bias=False),
+            nn.BatchNorm2d(channels),
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.relu(x + self.body(x))
+
+
+def board() -> tuple[nn.Module, NDArray[np.float32]]:
+    """A small AlphaZero-style network for Connect Four, and an example of its input."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = nn.Sequential(
+            nn.Conv2d(3, 32, 3, padding=1),
+            *(_Residual(32) for _ in range(4)),
+            nn.Flatten(),
+            nn.Linear(32 * 6 * 7, 8),
+        )
+    return model.eval(), np.zeros((3, 6, 7), np.float32)
+
+
+def work(steps: int) -> int:
+    """Pure Python, so it holds the GIL throughout."""
+    total = 0
+    for step in range(steps):
+        total += step & 7
+    return total
+
+
+def steps_for(seconds: float) -> int:
+    """The argument that makes `work` take this long."""
+    steps = 2000
+    for _ in range(2):  # the second time near the answer, since small ints are cheaper
+        times = []
+        for _ in range(21):
+            start = time.perf_counter()
+            work(steps)
+            times.append(time.perf_counter() - start)
+        steps = max(1, round(steps * seconds / sorted(times)[10]))
+    return steps
+
+
+def seconds_per_row(model: nn.Module, batch: NDArray[np.float32]) -> float:
+    times = []
+    with torch.no_grad():
+        for _ in range(31):
+            start = time.perf_counter()
+            model(torch.from_numpy(batch))
+            times.append(time.perf_counter() - start)
+    return sorted(times)[15] / len(batch)
