@@ -1,0 +1,142 @@
+"""Runs contestants in alternating rounds, and reports medians, their spread and one ratio."""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import msgspec
+
+# Given the seconds to run for, returns a figure where more is better; or that and further figures.
+Measure = Callable[[float], float | tuple[float, dict[str, float]]]
+
+
+class Contest(msgspec.Struct):
+    """`ours` is compared with the best of `against`; other contestants are only reported.
+
+    A contestant given as a dict has settings to choose from, and runs with its best.
+    """
+
+    work: str
+    unit: str
+    contestants: dict[str, Measure | dict[str, Measure]]
+    ours: str
+    against: list[str]
+    target: float | None = None
+
+
+class Score(msgspec.Struct):
+    median: float
+    low: float
+    high: float
+    setting: str = ""
+    details: dict[str, float] = {}
+
+
+class Result(msgspec.Struct):
+    work: str
+    unit: str
+    scores: dict[str, Score]
+    ours: str
+    rival: str | None
+    ratio: float
+    target: float | None
+
+
+def apart(measure: Measure, seconds: float) -> tuple[float, dict[str, float]]:
+    """In a process of its own, so that no contestant's threads outlive its turn."""
+    if not hasattr(os, "fork"):
+        raise SystemExit("the benchmarks need fork")
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    sys.stdout.flush()
+    if not (pid := os.fork()):
+        try:
+            figure = measure(seconds)
+            sender.send(figure if isinstance(figure, tuple) else (figure, {}))
+        except BaseException:
+            traceback.print_exc()
+            sender.send(None)
+        finally:
+            os._exit(0)
+    sender.close()
+    outcome = receiver.recv()
+    os.waitpid(pid, 0)
+    if outcome is None:
+        raise SystemExit("a contestant failed, or gave a wrong answer")
+    return outcome
+
+
+def hold(contest: Contest, rounds: int, seconds: float) -> Result:
+    chosen: dict[str, tuple[str, Measure]] = {}
+    for name, entry in contest.contestants.items():
+        if isinstance(entry, dict):
+            chosen[name] = max(entry.items(), key=lambda item: apart(item[1], seconds / 2)[0])
+        else:
+            chosen[name] = "", entry
+    runs: dict[str, list[tuple[float, dict[str, float]]]] = {name: [] for name in chosen}
+    for turn in range(rounds):
+        for name in reversed(chosen) if turn % 2 else chosen:
+            runs[name].append(apart(chosen[name][1], seconds))
+    scores = {}
+    for name, outcomes in runs.items():
+        figures = [figure for figure, _ in outcomes]
+        details = {key: statistics.median(d[key] for _, d in outcomes) for key in outcomes[0][1]}
+        middle = statistics.median(figures)
+        scores[name] = Score(middle, min(figures), max(figures), chosen[name][0], details)
+    rival = max(contest.against, key=lambda name: scores[name].median, default=None)
+    ratio = scores[contest.ours].median / (scores[rival].median if rival else 1)
+    return Result(contest.work, contest.unit, scores, contest.ours, rival, ratio, contest.target)
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 or value == int(value) else f"{value:.3g}"
+
+
+def verdict(result: Result) -> str:
+    if result.target is None:
+        return ""
+    return f"{result.target:g}, {'met' if result.ratio >= result.target else 'missed'}"
+
+
+def table(result: Result) -> str:
+    lines = [f"| {result.work} | {result.unit} | range | |", "| --- | --: | --: | --- |"]
+    for name, score in result.scores.items():
+        notes = [score.setting, *(f"{key} {number(x)}" for key, x in score.details.items())]
+        if name == result.ours and result.rival:
+            notes.insert(0, f"**{result.ratio:.2f}** of {result.rival}")
+        if name == result.ours and result.target is not None:
+            notes.insert(bool(result.rival), f"target {verdict(result)}")
+        spread = f"{number(score.low)} to {number(score.high)}"
+        lines.append(
+            f"| {name} | {number(score.median)} | {spread} | {'; '.join(filter(None, notes))} |"
+        )
+    return "\n".join(lines)
+
+
+def arguments(about: str | None, rounds: int, seconds: float) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=about)
+    parser.add_argument("only", nargs="*", help="run only the work whose name has one of these")
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--seconds", type=float, default=seconds, help="for each turn")
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    return parser.parse_args()
+
+
+def main(
+    about: str | None,
+    contests: Callable[[], Iterable[Contest]],
+    rounds: int = 5,
+    seconds: float = 1.0,
+) -> None:
+    options = arguments(about, rounds, seconds)
+    results = []
+    for contest in contests():
+        if not options.only or any(word in contest.work for word in options.only):
+            results.append(hold(contest, options.rounds, options.seconds))
+            print(table(results[-1]), end="\n\n", flush=True)
+    if options.json:
+        options.json.write_bytes(msgspec.json.encode(results))

@@ -1,0 +1,131 @@
+"""A pure-Python consumer drains a model's results: what share of the ideal does it reach?
+
+The ideal is the same consumer with every result in hand. It is timed just before and just after
+each turn, in the same process, since this machine's speed drifts.
+"""
+
+import contextlib
+import itertools
+import queue
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import harness
+import models
+import numpy as np
+from harness import Contest
+
+import prefetch
+from prefetch._cli import workload
+
+BATCH = 16
+AHEAD = 256  # results that each prefetcher may hold
+Results = contextlib.AbstractContextManager[Iterator[Any]]
+
+
+class Job:
+    def __init__(self, model: Any, example: np.ndarray, weight: float) -> None:
+        """`weight` is the consumer's time for a row, over the model's."""
+        self.model, self.example = model, example
+        self.inputs = models.inputs_like(example, 8 * BATCH)
+        self.expected = models.direct(model, self.inputs)
+        per_row = workload.seconds_per_row(model, np.stack(self.inputs[:BATCH]))
+        self.steps = workload.steps_for(weight * per_row)
+
+    def batches(self) -> Iterator[list[np.ndarray]]:
+        starts = itertools.cycle(range(0, len(self.inputs), BATCH))
+        return (self.inputs[start : start + BATCH] for start in starts)
+
+    def outputs(self) -> Iterator[list[np.ndarray]]:
+        return map(partial(models.direct, self.model), self.batches())
+
+    def rate(self, results: Iterator[Any], seconds: float) -> float:
+        got, start = [], time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < seconds:
+            got.append(next(results))
+            workload.work(self.steps)
+        wanted = list(itertools.islice(itertools.cycle(self.expected), len(got)))
+        np.testing.assert_allclose(got, wanted, atol=1e-4)
+        return len(got) / elapsed
+
+    def share(self, way: Callable[["Job"], Results], seconds: float) -> float:
+        before = self.rate(itertools.cycle(self.expected), seconds / 4)
+        with way(self) as results:
+            rate = self.rate(results, seconds)
+        return rate / ((before + self.rate(itertools.cycle(self.expected), seconds / 4)) / 2)
+
+
+@contextlib.contextmanager
+def inline(job: Job) -> Iterator[Iterator[Any]]:
+    yield itertools.chain.from_iterable(job.outputs())
+
+
+@contextlib.contextmanager
+def thread_and_queue(job: Job) -> Iterator[Iterator[Any]]:
+    ready: queue.Queue[Any] = queue.Queue(AHEAD // BATCH)
+    stop = threading.Event()
+
+    def fill() -> None:
+        for batch in itertools.takewhile(lambda _: not stop.is_set(), job.outputs()):
+            ready.put(batch)
+
+    threading.Thread(target=fill, daemon=True).start()
+    yield itertools.chain.from_iterable(iter(ready.get, None))
+    stop.set()
+
+
+@contextlib.contextmanager
+def torchdata(job: Job) -> Iterator[Iterator[Any]]:
+    from torchdata import nodes
+
+    node = nodes.Prefetcher(nodes.IterableWrapper(job.outputs()), prefetch_factor=AHEAD // BATCH)
+    yield itertools.chain.from_iterable(node)
+    node._it._shutdown()
+
+
+@contextlib.contextmanager
+def spdl(job: Job) -> Iterator[Iterator[Any]]:
+    from spdl.pipeline import PipelineBuilder
+
+    stages = PipelineBuilder().add_source(job.batches()).pipe(partial(models.direct, job.model))
+    pipeline = stages.add_sink(AHEAD // BATCH).build(num_threads=1)
+    with pipeline.auto_stop():
+        yield itertools.chain.from_iterable(pipeline)
+
+
+@contextlib.contextmanager
+def engine(job: Job, isolate: bool, capacity: int = AHEAD) -> Iterator[Iterator[Any]]:
+    warnings.filterwarnings("ignore", ".*waiting for the GIL")
+    options: dict[str, Any] = {"device": "cpu", "threads": 1, "max_batch": BATCH}
+    with prefetch.Engine(job.model, example=job.example, isolate=isolate, **options) as running:
+        yield running.stream(itertools.cycle(job.inputs), capacity=capacity)
+
+
+def contest(name: str, job: Job, ways: dict[str, Any], target: float | None) -> Contest:
+    """The first of the ways is ours."""
+    contestants: dict[str, Any] = {key: partial(job.share, way) for key, way in ways.items()}
+    return Contest(name, "share of the ideal", contestants, next(iter(ways)), [], target)
+
+
+def contests() -> Iterator[Contest]:
+    isolated = {"prefetch, isolated": partial(engine, isolate=True)}
+    in_process = {"prefetch, in-process": partial(engine, isolate=False)}
+    plain = {"inline": inline, "thread and queue": thread_and_queue}
+    job = Job(*models.board(), 1.25)
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        yield contest("board, a Python consumer, free-threaded", job, in_process | plain, 0.9)
+        return
+    others = {"torchdata": torchdata, "SPDL": spdl}
+    yield contest("board, a Python consumer", job, isolated | in_process | plain | others, 0.95)
+    for name, weight in ("board", 0.5), ("board", 4), ("tiny", 1.25), ("tiny", 100):
+        job = Job(*getattr(models, name)(), weight)
+        yield contest(f"{name}, consumer weight {weight}", job, isolated | plain, None)
+
+
+if __name__ == "__main__":
+    harness.main(__doc__, contests, seconds=3)
