@@ -22,9 +22,8 @@ BY_HAND = "by hand"
 
 
 def ours(work: Work, kind: str, seconds: float, **options: Any) -> tuple[float, dict[str, float]]:
-    with prefetch.Engine(
-        work.model, example=work.example, device="cpu", threads=1, **options
-    ) as engine:
+    options |= {"device": "cpu", "threads": torch.get_num_threads()}
+    with prefetch.Engine(work.model, example=work.example, **options) as engine:
         if kind == "threads":
             rate = callers.threads(work, lambda _: engine.infer, seconds)
         elif kind == "processes":
@@ -37,6 +36,7 @@ def ours(work: Work, kind: str, seconds: float, **options: Any) -> tuple[float, 
 
 
 def one_call(model: Any, x: np.ndarray) -> np.ndarray:
+    torch.get_num_threads()  # see `models.direct`
     with torch.no_grad():
         return model(torch.from_numpy(x)[None])[0].numpy()
 
@@ -108,13 +108,22 @@ def on_processes(name: str, work: Work, target: float) -> Contest:
     return Contest(name, UNIT, contestants, "prefetch", ["TorchRL"], target)
 
 
-def pair(name: str, unit: str, mine: Any, rival: str, theirs: Any, target: float) -> Contest:
+def with_two_threads(measure: harness.Measure, seconds: float) -> Any:
+    torch.set_num_threads(2)
+    return measure(seconds)
+
+
+def pair(name: str, unit: str, mine: Any, rival: str, theirs: Any, target: float | None) -> Contest:
     return Contest(name, unit, {"prefetch": mine, rival: theirs}, "prefetch", [rival], target)
 
 
 def contests() -> Iterator[Contest]:
     yield on_threads("tiny, one blocking caller", Work(*models.tiny(), 1), 1.1)
     yield on_threads("tiny, 64 threads", Work(*models.tiny(), 64), 1.7)
+    work = Work(*models.tiny(), 64)
+    mine = partial(with_two_threads, partial(ours, work, "threads"))
+    theirs = partial(with_two_threads, partial(rivals.by_hand_threads, work))
+    yield pair("tiny, 64 threads, two torch threads", UNIT, mine, BY_HAND, theirs, None)
     yield on_tasks("tiny, 256 asyncio tasks", Work(*models.tiny(), 256), 2)
     yield on_threads("dicts, 64 threads", Work(*models.two_headed(), 64), None)
     yield on_tasks("dicts, 256 asyncio tasks", Work(*models.two_headed(), 256), None)

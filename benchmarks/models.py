@@ -77,6 +77,7 @@ def inputs_like(example: Any, count: int) -> list[Any]:
 
 def direct(model: Callable[[Any], Any], samples: list[Any]) -> list[Any]:
     """Stack, call and split, as one would by hand."""
+    torch.get_num_threads()  # a new thread obeys `set_num_threads` only from this call on
     with torch.no_grad():
         if not isinstance(samples[0], dict):
             return list(model(torch.from_numpy(np.stack(samples))).numpy())

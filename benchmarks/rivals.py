@@ -85,10 +85,10 @@ def batched_settings(work: Work, on_tasks: bool) -> dict[str, Measure]:
 
     def measure(timeout: float, seconds: float) -> float:
         options = {"batch_size": min(MAX_BATCH, work.callers), "timeout_ms": timeout}
-        run = partial(direct, work.model)
+        decorator = batched.aio.dynamically if on_tasks else batched.dynamically
+        call = decorator(**options)(lambda samples: direct(work.model, samples))
         if on_tasks:
-            return callers.tasks(work, batched.aio.dynamically(**options)(lambda x: run(x)), seconds)
-        call = batched.dynamically(**options)(lambda x: run(x))
+            return callers.tasks(work, call, seconds)
         return callers.threads(work, lambda _: call, seconds)
 
     return {f"timeout {timeout} ms": partial(measure, timeout) for timeout in _TIMEOUTS_MS}
@@ -100,6 +100,7 @@ def torchrl_settings(work: Work, kind: str) -> dict[str, Measure]:
     from torchrl.modules import inference_server as torchrl
 
     def policy(batch: TensorDict) -> TensorDict:
+        torch.get_num_threads()  # see `direct`
         with torch.no_grad():
             return TensorDict({"y": work.model(batch["x"])}, batch.batch_size)
 

@@ -38,8 +38,8 @@ class Buffer:
         self.fault: Fault | None = None  # why the stream was cut short
         self._per_batch = per_batch
         self._refill_at = capacity - max(1, min(per_batch, capacity // 2))
-        self._max_staleness = max_staleness
-        self._lock = threading.RLock()
+        self.max_staleness = max_staleness
+        self._lock = threading.RLock()  # reentrant for a signal handler that closes the stream
         self._slots: deque[Slot] = deque()
         self._taken = 0
         self._finished = False
@@ -56,47 +56,41 @@ class Buffer:
 
     # ---- The feeder
 
-    def has_room(self) -> bool:
-        return len(self._slots) < self.capacity
+    def room(self) -> int:
+        return self.capacity - len(self._slots)
 
     def should_refill(self) -> bool | None:
         """Room for a burst: waking the feeder for each free place costs readers a tenth."""
         return len(self._slots) <= self._refill_at or bool(self.stopped) or None
 
-    def add(self, element: Any, job: Job | None, error: BaseException | None = None) -> None:
+    def add(self, element: Any, job: Job | None, error: BaseException | None = None) -> bool:
+        """Whether the stream goes on."""
         slot = Slot(self._taken, element, job, error)
         with self._lock:
-            if self.stopped:
-                return
+            if self.fault or self.dispatcher.fault:
+                return False
             self._taken += 1
             self._slots.append(slot)
             if job is not None:
                 slot.promoted = self._waiting_readers > 0 and len(self._slots) <= self._per_batch
-                self._send(job, slot.promoted)
-        if job is None:
-            self.readable.notify()
+                job.priority, job.signal = DIRECT if slot.promoted else STREAM, self.readable
+                self.dispatcher.send(job)
+                return True
+        self.readable.notify()
+        return True
 
     def finish(self, error: BaseException | None) -> None:
         with self._lock:
             self._source_error, self._finished = error, True
         self.readable.notify()
 
-    def _send(self, job: Job, direct: bool) -> None:
-        job.priority = DIRECT if direct else STREAM
-        job.wake = self.readable.notify
-        try:
-            self.dispatcher.send(job)
-        except Exception:
-            if not self.stopped:
-                raise
-
     # ---- The readers
 
     def oldest_allowed(self) -> int:
         """Fixed when a read begins, so that a run of updates can't keep it waiting for ever."""
-        if self._max_staleness is None or self.stopped:
+        if self.max_staleness is None or self.stopped:
             return 0
-        return self.dispatcher.port.version - self._max_staleness
+        return self.dispatcher.port.version - self.max_staleness
 
     def take(self, oldest: int) -> Slot | None:
         """The next slot, if its outcome is there."""
@@ -116,7 +110,7 @@ class Buffer:
                     return None
                 if job.fault and job.fault.fatal:
                     raise job.fault.exception()
-                if _is_stale(job, oldest):
+                if oldest > 0 and _is_stale(job, oldest):
                     self._recompute(oldest)
                     return None
             slot = slots.popleft()
@@ -161,7 +155,7 @@ class Buffer:
     # ---- Staleness
 
     def updated(self) -> None:
-        if self._max_staleness is not None and not self._refreshing and not self.stopped:
+        if self.max_staleness is not None and not self._refreshing and not self.stopped:
             self._refreshing = True
             self.dispatcher.helpers.run(self.refresh)
 
@@ -179,8 +173,8 @@ class Buffer:
                 slot.job = Job(
                     job.layout, job.data, job.rows, job.batched, job.tensors, job.lengths
                 )
-                slot.promoted = False
-                self._send(slot.job, direct=False)
+                slot.job.priority, slot.job.signal, slot.promoted = STREAM, self.readable, False
+                self.dispatcher.send(slot.job)
 
     # ---- The end
 

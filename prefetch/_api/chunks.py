@@ -11,8 +11,9 @@ from typing import Any, Literal
 import numpy as np
 
 from prefetch._api.dispatcher import ENDED, Dispatcher
+from prefetch._api.loops import checkpoint
 from prefetch._api.timeline import Leaves, Request, Timeline
-from prefetch._api.waiting import Signal, checkpoint
+from prefetch._api.waiting import Signal
 from prefetch._values import checks, leaves, results
 from prefetch._values import tree as trees
 from prefetch._values.errors import InputError, ModelError
@@ -180,7 +181,7 @@ class ActionQueue:
         return min(math.ceil(took * pace), timeline.remaining)
 
     def _send(self, timeline: Timeline, request: Request, job: Job) -> None:
-        job.wake, job.urgent = self._arrived.notify, True
+        job.signal, job.urgent = self._arrived, True
         try:
             self._dispatcher.send(job)
             self._jobs[request] = job

@@ -11,8 +11,10 @@ from collections.abc import Callable
 from typing import Any, Final
 
 from prefetch._api.helpers import Helpers
+from prefetch._api.loops import wake_on_loop
+from prefetch._api.relay import Relay
 from prefetch._api.trace import Waits
-from prefetch._api.waiting import Schedule, Signal, wake_on_loop
+from prefetch._api.waiting import Signal
 from prefetch._values import process
 from prefetch._values.errors import Fault
 from prefetch._values.port import DIRECT, Job, Listener, Port
@@ -31,6 +33,7 @@ class Dispatcher:
         self.info = port.info
         self.encode = Encoder(port.info).encode
         self.helpers = Helpers()
+        self.relay = Relay()
         self.fault: Fault | None = None  # once set, no job is accepted
         self.forked = False
         self.waits: Waits | None = None  # while profiling
@@ -77,17 +80,21 @@ class Dispatcher:
         if self.waits:
             self.waits.begin(job)
         with self._lock:
-            if self.fault:
-                raise self.fault.exception()
-            rows = self._rows + job.rows
-            if (rows > self._limit and self._rows) or (self._holding and self._must_queue(job)):
+            fault, rows = self.fault, self._rows + job.rows
+            if fault:
+                job.fault, job.stage = fault, ENDED
+            elif (rows > self._limit and self._rows) or (self._holding and self._must_queue(job)):
                 job.stage = HELD
                 self._holding += 1
                 self._held[job.priority][job] = admitted
                 return
-            job.stage = SENT
-            self._rows = rows
-        self.port.send(job)
+            else:
+                job.stage = SENT
+                self._rows = rows
+        if fault:
+            self._wake([job])
+        else:
+            self.port.send(job)
 
     def _must_queue(self, job: Job) -> bool:
         return job.priority != DIRECT or bool(self._held[DIRECT])
@@ -152,27 +159,34 @@ class Dispatcher:
                     job.stage = ENDED
                     self._rows -= job.rows
                     live.append(job)
-        self._admit()
+        if self._holding:
+            self._admit()
         self._wake(live)
 
     def _wake(self, jobs: list[Job]) -> None:
         if waits := self.waits:
             waits.end(jobs)
-        loops: dict[Schedule, list[Callable[[Any], object]]] = {}
-        loop, wakes = None, []
+        loops: dict[Any, list[Callable[[Any], object]]] = {}
+        loop, wakes, signal = None, [], None
         for job in jobs:
-            wake, job.wake = job.wake, None
-            if wake is None:
-                continue
-            if job.loop is None:
+            if job.relayed:
+                self.relay.append(job)
+            elif (wake := job.wake) is None:
+                if job.signal is not signal and (signal := job.signal):
+                    signal.notify()
+            elif job.loop is None:
+                job.wake = None
                 wake(job)
-                continue
-            if job.loop != loop:
-                loop = job.loop
-                wakes = loops.setdefault(loop, [])
-            wakes.append(wake)
+            else:
+                if job.loop is not loop:
+                    loop = job.loop
+                    wakes = loops.setdefault(loop, [])
+                job.wake = None
+                wakes.append(wake)
         for loop, wakes in loops.items():
             wake_on_loop(loop, wakes)
+        if self.relay:
+            self.relay.start()
 
     # ---- The port's news
 

@@ -3,14 +3,14 @@
 A feeder never refers to its `Stream`, so that a stream that nobody holds can close itself.
 """
 
-import contextlib
 import contextvars
+import itertools
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from prefetch._api.buffer import Buffer
-from prefetch._api.waiting import checkpoint, loop_waiter, running_asyncio
+from prefetch._api.loops import TrioWaiter, checkpoint, task_waiter, wake_on_loop
 from prefetch._values.errors import ClosedError
 
 Prepare = Callable[[Any], Any] | None
@@ -32,13 +32,13 @@ class Feeder:
     def start_async(self, source: AsyncIterator[Any]) -> None:
         import anyio
 
-        loop, schedule, scope = running_asyncio(), loop_waiter()[0], anyio.CancelScope()
-        self._interrupt = lambda: schedule(scope.cancel)
-        if loop is None:
+        here, scope = task_waiter(), anyio.CancelScope()
+        self._interrupt = lambda: wake_on_loop(here._loop, [lambda _: scope.cancel()])
+        if isinstance(here, TrioWaiter):
             spawn = sys.modules["trio"].lowlevel.spawn_system_task
             spawn(self._aread, source, scope, context=contextvars.copy_context())
         else:
-            task = loop.create_task(self._aread(source, scope))
+            task = here._loop.create_task(self._aread(source, scope))
             _tasks.add(task)
             task.add_done_callback(self._task_ended)
 
@@ -46,22 +46,26 @@ class Feeder:
         """Takes no lock, so that a finalizer may call it."""
         self._buffer.close()
         if self._interrupt and not self._buffer.dispatcher.forked:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._interrupt()
+            self._interrupt()
 
     def _read(self, source: Iterator[Any]) -> None:
         buffer, failure = self._buffer, None
         try:
-            while not buffer.stopped:
-                if not buffer.has_room():
+            while not buffer.stopped and self._burst(source):
+                if not buffer.room():
                     buffer.fillable.until(buffer.should_refill)
-                elif (element := next(source, _END)) is _END:
-                    break
-                else:
-                    self._add(element)
         except BaseException as error:
             failure = error
         self._end(failure)
+
+    def _burst(self, source: Iterator[Any]) -> bool:
+        """Fill the room that there is now. Returns whether there is more to do."""
+        room = self._buffer.room()
+        for element in itertools.islice(source, room):
+            if not self._add(element):
+                return False
+            room -= 1
+        return not room
 
     async def _aread(self, source: AsyncIterator[Any], scope: Any) -> None:
         buffer = self._buffer
@@ -69,7 +73,7 @@ class Feeder:
         try:
             with scope:
                 while not buffer.stopped:
-                    if not buffer.has_room():
+                    if not buffer.room():
                         await buffer.fillable.auntil(buffer.should_refill)
                     elif (element := await anext(source, _END)) is _END:
                         break
@@ -87,14 +91,13 @@ class Feeder:
         if task.cancelled():  # perhaps before it began
             self._end(_loop_gone())
 
-    def _add(self, element: Any) -> None:
+    def _add(self, element: Any) -> bool:
         try:
             sample = element if self._prepare is None else self._prepare(element)
             job = self._buffer.dispatcher.encode(sample, self._batched)
         except BaseException as error:
-            self._buffer.add(element, None, error)
-        else:
-            self._buffer.add(element, job)
+            return self._buffer.add(element, None, error)
+        return self._buffer.add(element, job)
 
     def _end(self, failure: BaseException | None) -> None:
         if self._buffer.stopped:

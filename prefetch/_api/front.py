@@ -9,10 +9,11 @@ from prefetch._api import chunks, feeder, waiting
 from prefetch._api.chunks import ActionQueue
 from prefetch._api.dispatcher import HELD, Dispatcher
 from prefetch._api.future import Future
+from prefetch._api.loops import checkpoint, task_waiter
 from prefetch._api.stream import Stream
 from prefetch._values import checks
 from prefetch._values import weights as state_dicts
-from prefetch._values.port import HINT, GetStats, Job, Op, Update
+from prefetch._values.port import HINT, GetStats, Op, Update
 from prefetch._values.process import refuse_to_block, this_thread
 from prefetch._values.results import result_of
 from prefetch._values.samples import Keys, cache_keys
@@ -50,12 +51,16 @@ class Front(abc.ABC):
         if job.output is None:
             if this_thread.inside:
                 refuse_to_block()
-            bell: SimpleQueue[Job] = SimpleQueue()
-            job.wake, job.urgent = bell.put, True
+            bell: SimpleQueue[object] = SimpleQueue()
+            job.wake, job.urgent, job.relayed = bell.put, True, True
             try:
                 dispatcher.send(job)
                 bell.get(True, timeout)
+                if dispatcher.relay:
+                    dispatcher.relay.pass_on()
             except BaseException as error:
+                job.relayed = False
+                dispatcher.relay.pass_on()
                 dispatcher.abandon(job)
                 if isinstance(error, Empty):
                     raise TimeoutError(f"no result within {timeout:g} s") from None
@@ -67,11 +72,12 @@ class Front(abc.ABC):
         dispatcher = self._dispatcher or self._connect()
         job = dispatcher.job_for(x, batched, key)
         if job.output is not None:
-            await waiting.checkpoint()
+            await checkpoint()
         else:
             if this_thread.inside:
                 refuse_to_block()
-            job.loop, job.wake, woken = waiting.loop_waiter()
+            woken = task_waiter()
+            job.loop, job.wake = woken._loop, woken.wake
             try:
                 dispatcher.send(job)
                 await woken

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 from prefetch._api.buffer import Buffer, Slot
 from prefetch._api.dispatcher import Dispatcher
 from prefetch._api.feeder import Feeder, Prepare
-from prefetch._api.waiting import checkpoint
+from prefetch._api.loops import checkpoint
 from prefetch._values import checks
 from prefetch._values.errors import EndOfStream, ModelError
 from prefetch._values.results import result_of
@@ -136,7 +136,7 @@ class Stream:
 
     def _take(self, timeout: float | None) -> Slot:
         buffer = self._buffer
-        oldest = buffer.oldest_allowed()
+        oldest = 0 if buffer.max_staleness is None else buffer.oldest_allowed()
         if (slot := buffer.take(oldest)) is not None:
             return slot
         if timeout is None and self._loop_thread == threading.get_ident():

@@ -7,7 +7,7 @@ only as far as they came back last time, and only for half a pass plus the time 
 
 import math
 
-_WAKE_TIME = 25e-6  # for each caller
+_WAKE_TIME = 50e-6  # for each caller
 _RETRY_EVERY = 64  # batches, after which callers that stayed away are expected again
 
 

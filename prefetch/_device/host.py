@@ -40,7 +40,8 @@ class HostPipeline:
         if self._device:
             self.drain()
         computed = perf_counter()
-        data = output.pack([tensors.read(tensor)[1][:rows] for tensor in found], rows)
+        arrays = [tensors.read(tensor)[1] for tensor in found]
+        data = output.pack(arrays if rows == size else [array[:rows] for array in arrays], rows)
         return Output(
             output, data, uploaded - start, computed - uploaded, perf_counter() - computed
         )

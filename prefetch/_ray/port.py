@@ -18,8 +18,9 @@ from typing import Any
 import msgspec
 import ray
 
-from prefetch._ray import parcels, replies
+from prefetch._ray import replies
 from prefetch._ray.router import Route, Router
+from prefetch._remote import wire
 from prefetch._values import process, weights
 from prefetch._values.errors import Fault
 from prefetch._values.port import HINT, GetStats, Info, Job, Listener, Op, Update, deliver
@@ -195,7 +196,7 @@ class RayPort:
         for peer in self._peers:
             route = peer.route
             if (route.outbox and peer.exchanges < 2) or (route.parts and not peer.exchanges):
-                parcel, route.outbox = parcels.pack(route.outbox), []
+                parcel, route.outbox = wire.encode(route.outbox), []
                 peer.exchanges += 1
                 answered = functools.partial(self._answered, peer, peer.session)
                 self._when(peer.actor.exchange.remote(peer.session, parcel), answered)
@@ -215,7 +216,7 @@ class RayPort:
             return
         peer.exchanges -= 1
         if done.exception() is None:
-            self._router.answered(peer.route, parcels.answers(done.result()))
+            self._router.answered(peer.route, wire.FROM_ENGINE.decode(done.result()))
             return
         self._router.died(peer.route)
         peer.session, peer.exchanges = uuid.uuid4().hex, 0

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import ray
 
-from prefetch._ray import parcels
+from prefetch._remote import wire
 from prefetch._remote.session import Session
 from prefetch._remote.wire import Messages
 from prefetch._values.errors import Fault
@@ -107,7 +107,7 @@ class Replica:
         if caller not in self._callers:
             self._forget_the_silent()
             self._callers[caller] = _Caller(self._core)
-        return parcels.pack(await self._callers[caller].exchange(parcels.calls(parcel)))
+        return wire.encode(await self._callers[caller].exchange(wire.TO_ENGINE.decode(parcel)))
 
     async def leave(self, caller: str) -> None:
         if known := self._callers.pop(caller, None):

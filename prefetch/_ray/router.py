@@ -79,13 +79,13 @@ class Router:
         for part in progress.parts if progress else ():
             if route := part.route:
                 self._release(route, part)
-                route.outbox.append((wire.Cancel(part.id), b""))
+                route.outbox.append(wire.Cancel(part.id))
 
     def promote(self, job: Job) -> None:
         job.priority = DIRECT
         for part in self.jobs[job].parts if job in self.jobs else ():
             if part.route:
-                part.route.outbox.append((wire.Promote([part.id]), b""))
+                part.route.outbox.append(wire.Promote([part.id]))
 
     def dispatch(self) -> None:
         """Put whatever can go now in the routes' outboxes."""
@@ -111,14 +111,14 @@ class Router:
                 self._assign(home if home in free else free[part.home % len(free)], part)
 
     def answered(self, route: Route, messages: wire.Messages) -> None:
-        for message, payload in messages:
+        for message in messages:
             if (part := route.parts.get(message.id)) is None:
                 continue
             self._release(route, part)
             if type(message) is wire.Failure:
                 self.fail(part.job, message.fault)
             else:
-                self._place(part, message, payload)
+                self._place(part, message)
 
     def died(self, route: Route) -> None:
         route.up, route.reserved, route.outbox = False, False, []
@@ -136,14 +136,14 @@ class Router:
             job.output, job.fault = None, fault
             self.ended.append(job)
 
-    def _call(self, part: _Part) -> tuple[wire.Call, Bytes]:
+    def _call(self, part: _Part) -> wire.Call:
         job, size = part.job, part.job.layout.row_bytes
         rows, keys, data = job.rows, job.keys, job.data
         if part.rows is not None and keys is not None:
             rows, keys = len(part.rows), [keys[row] for row in part.rows]
             data = b"".join([data[row * size : (row + 1) * size] for row in part.rows])
         part.id = next(self._ids)
-        return wire.Call(part.id, job.layout.code, rows, job.priority, keys), data
+        return wire.Call(part.id, job.layout.code, rows, job.priority, keys, data)
 
     def _assign(self, route: Route, part: _Part) -> None:
         route.outbox.append(self._call(part))
@@ -155,8 +155,8 @@ class Router:
             route.rows -= part.job.rows if part.rows is None else len(part.rows)
         part.route = None
 
-    def _place(self, part: _Part, answer: wire.Answer, data: Bytes) -> None:
-        job, output = part.job, layout_from(answer.layout)
+    def _place(self, part: _Part, answer: wire.Answer) -> None:
+        job, output, data = part.job, layout_from(answer.layout), answer.data
         if job.output is None:
             job.output, job.version = output, answer.version
         elif job.output.code != output.code:

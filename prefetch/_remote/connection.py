@@ -62,13 +62,13 @@ class Connection:
             space.release()
         if not count:
             raise EOFError
-        for message, payload in self._session.receive(self._decoder.received(count)):
-            self._control(message, payload)
+        for message in self._session.receive(self._decoder.received(count)):
+            self._control(message)
         return count == room or self._decoder.inside_large_frame
 
-    def _control(self, message: wire.Message, data: Bytes) -> None:
+    def _control(self, message: wire.Message) -> None:
         match message:
-            case wire.Weight(number, name, dtype, shape):
+            case wire.Weight(number, name, dtype, shape, data):
                 if dtype not in STORAGE or len(data) != STORAGE[dtype].itemsize * math.prod(shape):
                     raise wire.WireError("a weight's size or dtype is wrong")
                 self._weights.setdefault(number, {})[name] = RawWeight(dtype, shape, data)
@@ -88,10 +88,10 @@ class Connection:
         )
 
     def tell(self, message: wire.Message) -> None:
-        self._write([(message, b"")])
+        self._write([message])
 
     def _write(self, messages: wire.Messages) -> None:
-        buffers = [buffer for each in messages for buffer in wire.frame(*each)]
+        buffers = wire.frames(messages)
         with self._lock:
             if self._closed:
                 return

@@ -18,10 +18,13 @@ from prefetch._remote import handshake, wire
 from prefetch._remote.sender import Sender
 from prefetch._values import process, weights
 from prefetch._values.errors import Fault
-from prefetch._values.layout import Bytes, layout_from
+from prefetch._values.layout import layout_from
 from prefetch._values.port import HINT, Info, Job, Listener, Op, Update, deliver
 from prefetch._values.stats import Stats
 
+_TOO_MANY_KEYS = Fault(
+    "InputError", f"sample has over {wire.MAX_KEYS:,} rows, the limit for a cached remote call"
+)
 _log = logging.getLogger("prefetch")
 
 
@@ -78,42 +81,37 @@ class Link:
         return False  # the server's I/O thread answers hits
 
     def send(self, job: Job) -> None:
-        hint = job.priority == HINT
-        if hint and self._sender.backlog >= self.info.max_pending:
-            return
-        job.note = number = next(self._ids)
-        call = wire.Call(number, job.layout.code, job.rows, job.priority, job.keys)
-        try:
-            frame = wire.frame(call, job.data)
-        except ValueError as error:
-            job.fault = Fault("InputError", f"the sample is {error}")
+        if job.keys and len(job.keys) > wire.MAX_KEYS:
+            job.fault = _TOO_MANY_KEYS
             deliver([job])
             return
-        if not hint:
+        job.note = number = next(self._ids)
+        if job.priority != HINT:
             self._jobs[number] = job
-        self._sender.send(frame, job.urgent)
+        elif self._sender.backlog >= self.info.max_pending:
+            return
+        call = wire.Call(number, job.layout.code, job.rows, job.priority, job.keys, job.data)
+        self._sender.send(call, job.urgent)
         if self._fault:
             self._fail_all(self._fault)
 
     def cancel(self, job: Job) -> None:
         if self._jobs.pop(job.note, None):
-            self._sender.send(wire.frame(wire.Cancel(job.note)), urgent=True)
+            self._sender.send(wire.Cancel(job.note), urgent=True)
 
     def promote(self, jobs: list[Job]) -> None:
         ids = [job.note for job in jobs if job.note is not None]
-        self._sender.send(wire.frame(wire.Promote(ids)), urgent=True)
+        self._sender.send(wire.Promote(ids), urgent=True)
 
     def request(self, op: Op) -> concurrent.futures.Future[Any]:
         number = next(self._ids)
-        buffers: list[Bytes] = []
         if isinstance(op, Update):
-            for name, value in op.weights.items():
-                dtype, shape, data = weights.raw(name, value)
-                buffers += wire.frame(wire.Weight(number, name, dtype, shape), data)
+            raw = {name: weights.raw(name, x, wire.MAX_PAYLOAD) for name, x in op.weights.items()}
+            for name, weight in raw.items():
+                self._sender.send(wire.Weight(number, name, *weight))
             op = Update(op.strict, {})
-        buffers += wire.frame(wire.Request(number, op))  # type: ignore[arg-type]
         future = self._requests[number] = concurrent.futures.Future()
-        self._sender.send(tuple(buffers), urgent=True)
+        self._sender.send(wire.Request(number, op), urgent=True)  # type: ignore[arg-type]
         if self._fault:
             self._fail_all(self._fault)
         return future
@@ -188,13 +186,13 @@ class Link:
             if fault := self._handle(decoder.received(count)):
                 return fault
 
-    def _handle(self, frames: wire.Messages) -> Fault | None:
+    def _handle(self, messages: wire.Messages) -> Fault | None:
         ended, goodbye = [], None
-        for message, payload in frames:
+        for message in messages:
             if type(message) is wire.Answer:
                 output = layout_from(message.layout)
                 if job := self._jobs.pop(message.id, None):
-                    job.output, job.result, job.version = output, payload, message.version
+                    job.output, job.result, job.version = output, message.data, message.version
                     ended.append(job)
             elif type(message) is wire.Failure:
                 if job := self._jobs.pop(message.id, None):

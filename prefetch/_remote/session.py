@@ -5,7 +5,7 @@ from collections.abc import Callable
 from prefetch._remote import wire
 from prefetch._remote.wire import Messages
 from prefetch._values.errors import Fault
-from prefetch._values.layout import Bytes, layout_from
+from prefetch._values.layout import layout_from
 from prefetch._values.port import HINT, Job, Port
 
 
@@ -20,30 +20,30 @@ class Session:
         """Act on the messages about jobs, and return the others. Hits are answered at once."""
         hits: list[Job] = []
         others: Messages = []
-        for message, payload in messages:
+        for message in messages:
             if type(message) is wire.Call:
-                self._call(message, payload, hits)
+                self._call(message, hits)
             elif type(message) is wire.Cancel:
                 if job := self._jobs.pop(message.id, None):
                     self._core.cancel(job)
             elif type(message) is wire.Promote:
                 self._core.promote(list(filter(None, map(self._jobs.get, message.ids))))
             else:
-                others.append((message, payload))
+                others.append(message)
         if hits:
             self.deliver(hits)
         return others
 
-    def _call(self, call: wire.Call, data: Bytes, hits: list[Job]) -> None:
+    def _call(self, call: wire.Call, hits: list[Job]) -> None:
         try:
             layout = layout_from(call.layout)
         except ValueError as error:
             raise wire.WireError(str(error)) from None
-        if len(data) != call.rows * layout.row_bytes or call.id in self._jobs:
+        if len(call.data) != call.rows * layout.row_bytes or call.id in self._jobs:
             raise wire.WireError("a call's size or id is wrong")
         if call.keys is not None and len(call.keys) != call.rows:
             raise wire.WireError("a call needs one key per row")
-        job = Job(layout, data, call.rows)
+        job = Job(layout, call.data, call.rows)
         job.keys, job.priority, job.sink, job.ticket = call.keys, call.priority, self, call.id
         if call.priority == HINT:
             self._core.send(job)
@@ -58,9 +58,9 @@ class Session:
         for job in jobs:
             self._jobs.pop(job.ticket, None)
             if job.output is not None and len(job.result) <= wire.MAX_PAYLOAD:
-                messages.append((wire.Answer(job.ticket, job.output.code, job.version), job.result))
+                messages.append(wire.Answer(job.ticket, job.output.code, job.version, job.result))
             else:
-                messages.append((wire.Failure(job.ticket, job.fault or _TOO_LARGE), b""))
+                messages.append(wire.Failure(job.ticket, job.fault or _TOO_LARGE))
         self._send(messages)
 
     def close(self) -> None:

@@ -1,7 +1,10 @@
-"""Frames: two lengths, a MessagePack message, and raw bytes. There is no pickle on the wire."""
+"""Frames: two lengths, a MessagePack list of messages, and raw bytes. There is no pickle here.
+
+Small data travels inside its message. Large data ends its frame as the raw bytes, uncopied.
+"""
 
 import struct
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
@@ -13,11 +16,16 @@ from prefetch._values.tree import MAX_ROWS
 
 MAX_MESSAGE = 2**28
 MAX_PAYLOAD = 2**33
-SMALL = 16 << 10  # a frame up to this size is joined, and a socket takes all of it or none
+MAX_KEYS = 2**20  # of one call, so that they fit in a message
+SMALL = 16 << 10  # a socket takes all of a frame this small, or none of it
 _PREFIX = struct.Struct("<IQ")
 _BUFFER = 512 << 10
 _FIRST_ALLOCATION = 16 << 20  # a longer frame gets memory only as its bytes arrive
 
+if TYPE_CHECKING:
+    Data = Bytes
+else:
+    Data = bytes  # msgspec takes no union of the two
 Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -29,20 +37,19 @@ class Message(msgspec.Struct, array_like=True, tag=True, gc=False):
     pass
 
 
-Messages = list[tuple[Any, Bytes]]  # each with its payload
+Messages = list[Any]
 
 
 # ---- To the engine
 
 
 class Call(Message):
-    """The payload is the rows."""
-
     id: int
     layout: bytes
     rows: Annotated[int, msgspec.Meta(ge=0, le=MAX_ROWS)]
     priority: Annotated[int, msgspec.Meta(ge=DIRECT, le=HINT)]
     keys: list[bytes] | None
+    data: Data
 
 
 class Cancel(Message):
@@ -54,12 +61,13 @@ class Promote(Message):
 
 
 class Weight(Message):
-    """Part of the update that the request with this id will ask for. The payload is its values."""
+    """Part of the update that the request with this id will ask for."""
 
     id: int
     name: str
     dtype: str
     shape: tuple[Size, ...]
+    data: Data
 
 
 class Request(Message):
@@ -75,11 +83,10 @@ class ForwardLogs(Message):
 
 
 class Answer(Message):
-    """The payload is the rows."""
-
     id: int
     layout: bytes
     version: int
+    data: Data
 
 
 class Failure(Message):
@@ -108,21 +115,28 @@ class Goodbye(Message):
     stats: Stats
 
 
-TO_ENGINE = msgspec.msgpack.Decoder(Call | Cancel | Promote | Weight | Request | ForwardLogs)
-FROM_ENGINE = msgspec.msgpack.Decoder(Answer | Failure | Reply | Updated | Log | Goodbye)
-_encode = msgspec.msgpack.encode
+TO_ENGINE = msgspec.msgpack.Decoder(list[Call | Cancel | Promote | Weight | Request | ForwardLogs])
+FROM_ENGINE = msgspec.msgpack.Decoder(list[Answer | Failure | Reply | Updated | Log | Goodbye])
+encode = msgspec.msgpack.encode
 
 
-def frame(message: Message, payload: Bytes = b"") -> tuple[Bytes, ...]:
-    """The buffers to send. A large payload is not copied."""
-    encoded = _encode(message)
-    if len(encoded) > MAX_MESSAGE or len(payload) > MAX_PAYLOAD:
-        raise ValueError(
-            f"too large to send between processes: {len(payload):,} bytes of values and "
-            f"{len(encoded):,} of keys, where the limits are {MAX_PAYLOAD:,} and {MAX_MESSAGE:,}"
-        )
-    head = _PREFIX.pack(len(encoded), len(payload)) + encoded
-    return (head + payload,) if len(payload) <= SMALL else (head, payload)
+def frames(messages: Messages) -> list[Bytes]:
+    """The buffers to send. No message's data may exceed `MAX_PAYLOAD`."""
+    buffers: list[Bytes] = []
+    start = 0
+    for end, message in enumerate(messages, 1):
+        if len(data := getattr(message, "data", b"")) > SMALL:
+            last = msgspec.structs.replace(message, data=b"")
+            buffers += [*_heads([*messages[start : end - 1], last], len(data)), data]
+            start = end
+    return buffers + _heads(messages[start:], 0) if start < len(messages) else buffers
+
+
+def _heads(messages: Messages, payload: int) -> list[Bytes]:
+    encoded = encode(messages)
+    if len(encoded) > MAX_MESSAGE and (half := len(messages) // 2):
+        return _heads(messages[:half], 0) + _heads(messages[half:], payload)
+    return [_PREFIX.pack(len(encoded), payload) + encoded]
 
 
 class Decoder:
@@ -148,7 +162,7 @@ class Decoder:
         return memoryview(self._large)[self._filled :]
 
     def received(self, count: int) -> Messages:
-        """The frames that are now whole, or `WireError`."""
+        """The messages of the frames that are now whole, or `WireError`."""
         self._filled += count
         try:
             return self._small_frames() if self._large is None else self._large_frame(self._large)
@@ -162,7 +176,9 @@ class Decoder:
             message, payload = _PREFIX.unpack_from(buffer, start)
             middle, end = body + message, body + message + payload
             if end <= filled:
-                frames.append((self._decode(buffer[body:middle]), bytes(buffer[middle:end])))
+                frames += self._decode(buffer[body:middle])
+                if payload:
+                    _attach(frames, bytes(buffer[middle:end]))
                 start = end
                 continue
             if message > MAX_MESSAGE or payload > MAX_PAYLOAD:
@@ -182,7 +198,15 @@ class Decoder:
         if self._filled < sum(self._large_sizes):
             return []
         size = self._large_sizes[0]
-        message = self._decode(body[:size])
+        messages: Messages = self._decode(body[:size])
         del body[:size]
         self._large, self._filled = None, 0
-        return [(message, body)]
+        if body:
+            _attach(messages, body)
+        return messages
+
+
+def _attach(messages: Messages, payload: Bytes) -> None:
+    if not messages or getattr(messages[-1], "data", None) != b"":
+        raise WireError("raw bytes that belong to no message")
+    messages[-1].data = payload

@@ -18,8 +18,11 @@ STREAM: Final = 1
 HINT: Final = 2
 
 
-class Job(msgspec.Struct, eq=False):
-    """Rows to compute. Unless it is a hint or cancelled, a job reaches its sink exactly once."""
+class Job(msgspec.Struct, eq=False, gc=False):
+    """Rows to compute. Unless it is a hint or cancelled, a job reaches its sink exactly once.
+
+    The garbage collector does not see jobs, so whoever ends one must break the cycles it made.
+    """
 
     layout: Layout
     data: Bytes
@@ -43,8 +46,10 @@ class Job(msgspec.Struct, eq=False):
 
     # The sink's notes.
     stage: int = 0
-    wake: Callable[["Job"], object] | None = None
-    loop: Callable[..., object] | None = None  # schedules a call on the waiter's event loop
+    wake: Callable[[Any], object] | None = None
+    loop: Any = None  # the asyncio loop or trio token through which `wake` must be called
+    signal: Any = None  # in place of `wake`, where many jobs have the same waiters
+    relayed: bool = False  # a blocked thread waits for it
     ticket: int = 0
 
     # The port's notes.

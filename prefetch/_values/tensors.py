@@ -27,7 +27,10 @@ def in_known_dtype(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def read(tensor: torch.Tensor) -> tuple[str, Array]:
-    check(tensor)
+    try:
+        return NAMES[tensor.dtype], tensor.numpy()
+    except (KeyError, RuntimeError, TypeError):  # not a plain CPU tensor of a dtype that NumPy has
+        check(tensor)
     tensor = in_known_dtype(tensor)
     name = NAMES[tensor.dtype]
     if tensor.is_cuda:
@@ -37,9 +40,7 @@ def read(tensor: torch.Tensor) -> tuple[str, Array]:
         settle([device])
     if name == "bfloat16":
         tensor = tensor.detach().view(torch.int16)
-    if tensor.requires_grad or not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
-        return name, tensor.numpy(force=True)
-    return name, tensor.numpy()
+    return name, tensor.numpy(force=True)
 
 
 def wrap(array: Array, name: str) -> torch.Tensor:

@@ -40,9 +40,9 @@ def named(weights: Any) -> dict[str, Any]:
     return {plain_name(name): value for name, value in weights.items()}
 
 
-def raw(name: str, value: Any) -> RawWeight:
+def raw(name: str, value: Any, limit: int = sys.maxsize) -> RawWeight:
     try:
-        dtype, array = leaves.read(value, limit=sys.maxsize)
+        dtype, array = leaves.read(value, limit=limit)
     except Unusable as problem:
         raise ValueError(problem.describe(repr(name))) from None
     return RawWeight(dtype, array.shape, array.tobytes())
