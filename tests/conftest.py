@@ -1,0 +1,93 @@
+import os
+
+import hypothesis
+import pytest
+
+import prefetch
+from tests.support import ROOT, Gate
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+# For child processes, which load the tests' models by name.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+
+PORTS = ["in-process", "isolated", "client", pytest.param("ray", marks=pytest.mark.ray)]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--ray", action="store_true", help="run the tests that start Ray, and no others")
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = config.getoption("--ray")
+    items[:] = [item for item in items if bool(item.get_closest_marker("ray")) == wanted]
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    from examples.local_ray import confine
+
+    confine()
+    import ray
+    from ray.cluster_utils import Cluster
+
+    nodes = Cluster(initialize_head=True, head_node_args={"num_cpus": 2, "include_dashboard": False})
+    ray.init(address=nodes.address, log_to_driver=False)
+    yield nodes
+    ray.shutdown()
+    nodes.shutdown()
+
+
+@pytest.fixture
+def gate():
+    gate = Gate()
+    yield gate
+    gate.close()
+
+
+class Starter:
+    """Starts an engine behind one kind of port, and returns what a user would call."""
+
+    def __init__(self, request):
+        self.port = request.param
+        self.engines = []
+        self._handles = []
+        if self.port == "ray":
+            request.getfixturevalue("cluster")
+
+    def __call__(self, model, **options):
+        options.setdefault("device", "cpu")
+        if self.port == "ray":
+            from prefetch.ray import Engine
+
+            engine = Engine(model, **options)
+        else:
+            engine = prefetch.Engine(model, isolate=self.port == "isolated", **options)
+        self.engines.append(engine)
+        self._handles.append(engine.client() if self.port == "client" else engine)
+        return self._handles[-1]
+
+    def close(self):
+        for handle in self._handles + self.engines:
+            handle.close()
+
+
+@pytest.fixture(params=PORTS)
+def start(request, gate):
+    starter = Starter(request)
+    yield starter
+    gate.open()
+    starter.close()
+
+
+@pytest.fixture(scope="module", params=PORTS)
+def start_once(request):
+    starter = Starter(request)
+    yield starter
+    starter.close()

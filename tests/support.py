@@ -1,0 +1,180 @@
+"""A model whose passes a test can watch and hold, in whatever process it runs."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from multiprocessing import connection
+from pathlib import Path
+
+import numpy as np
+import torch
+
+ROOT = Path(__file__).parent.parent
+PATIENCE = 30
+
+# Values that make `Probe` misbehave.
+RAISE, EXIT, UNPICKLABLE, WRONG_ROWS, DIE, OTHER_STRUCTURE = -1, -2, -3, -4, -5, -6
+
+
+def sample(value, width=2):
+    return np.full(width, value, np.float32)
+
+
+def rows(*values):
+    return np.stack([sample(value) for value in values])
+
+
+def until(condition, patience=PATIENCE):
+    """For state that announces itself by no event, such as a counter in another process."""
+    deadline = time.monotonic() + patience
+    while not (outcome := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.002)
+    return outcome
+
+
+def python(code, *arguments, **options):
+    """Start a script of its own, with no `__main__` guard."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": ROOT} | options
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    return subprocess.Popen(command, text=True, **options)
+
+
+def output_of(process, patience=100):
+    try:
+        out, err = process.communicate(timeout=patience)
+    finally:
+        process.kill()
+    assert process.returncode == 0, err
+    return out
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+class Unpicklable(Exception):
+    def __init__(self):
+        super().__init__("holds a lock")
+        self.lock = threading.Lock()
+
+
+class Probe(torch.nn.Module):
+    """Returns `x * scale + shift`; with a horizon, that plus 0, 1, 2... along a new axis."""
+
+    def __init__(self, gate=None, horizon=None):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.ones(()))
+        self.shift = torch.nn.Parameter(torch.zeros(()))
+        self.address = gate and gate.address
+        self.horizon = horizon
+
+    def forward(self, x):
+        values = x.reshape(len(x), -1)[:, 0].tolist()
+        scaled = x * self.scale  # before the gate, and the shift after: mixed weights would show
+        if self.address:
+            with connection.Client(self.address) as gate:
+                gate.send((values, (os.getpid(), threading.get_ident())))
+                gate.recv()
+        if RAISE in values:
+            raise KeyError("a bad sample")
+        if EXIT in values:
+            raise SystemExit(3)
+        if UNPICKLABLE in values:
+            raise Unpicklable
+        if DIE in values:
+            os._exit(9)
+        y = scaled + self.shift
+        if WRONG_ROWS in values:
+            return torch.cat([y, y])
+        if OTHER_STRUCTURE in values:
+            return {"y": y}
+        return y if self.horizon is None else y[:, None] + torch.arange(self.horizon)[:, None]
+
+
+def weights(scale, shift=0.0):
+    return {"scale": torch.tensor(float(scale)), "shift": torch.tensor(float(shift))}
+
+
+class Gate:
+    """Records each pass of a `Probe`, and holds passes while it is shut."""
+
+    def __init__(self):
+        self._listener = connection.Listener(backlog=16)
+        self.address = self._listener.address
+        self.batches = []
+        self.threads = set()
+        self._held = []
+        self._shut = False
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    @property
+    def seen(self):
+        return [value for batch in self.batches for value in batch]
+
+    @property
+    def pid(self):
+        return next(iter(self.threads))[0]
+
+    def _serve(self):
+        while True:
+            model = self._listener.accept()
+            try:
+                report = model.recv()
+            except EOFError:
+                continue
+            if report is None:
+                return
+            with self._changed:
+                self.batches.append(report[0])
+                self.threads.add(report[1])
+                self._held.append(model)
+                if not self._shut:
+                    self._release()
+                self._changed.notify_all()
+
+    def _release(self):
+        while self._held:
+            with self._held.pop() as model:
+                try:
+                    model.send(None)
+                except OSError:
+                    continue
+
+    def shut(self):
+        self._shut = True
+
+    def wait_for_pass(self, count=1):
+        with self._changed:
+            assert self._changed.wait_for(lambda: len(self._held) >= count, PATIENCE)
+
+    def occupy(self, engine, value=1000):
+        """Keep the model busy with one call, whose future this returns."""
+        self.shut()
+        future = engine.submit(sample(value))
+        self.wait_for_pass()
+        return future
+
+    def let_one_through(self):
+        self.wait_for_pass()
+        with self._changed:
+            self._release()
+
+    def open(self):
+        with self._changed:
+            self._shut = False
+            self._release()
+
+    def close(self):
+        with connection.Client(self.address) as own:
+            own.send(None)
+            self._thread.join()
+        self._listener.close()
