@@ -12,16 +12,19 @@ hypothesis.settings.load_profile("seeded")
 # For child processes, which load the tests' models by name.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
 
+APART = ["cuda", "ray"]  # marks of the tests that need a run of their own
 PORTS = ["in-process", "isolated", "client", pytest.param("ray", marks=pytest.mark.ray)]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--ray", action="store_true", help="run the tests that start Ray, and no others")
+    parser.addoption("--only", choices=APART, help="run the tests with this mark, and no others")
 
 
 def pytest_collection_modifyitems(config, items):
-    wanted = config.getoption("--ray")
-    items[:] = [item for item in items if bool(item.get_closest_marker("ray")) == wanted]
+    def group(item):
+        return next(filter(item.get_closest_marker, APART), None)
+
+    items[:] = [item for item in items if group(item) == config.getoption("--only")]
 
 
 @pytest.fixture(params=["asyncio", "trio"])
@@ -37,7 +40,9 @@ def cluster():
     import ray
     from ray.cluster_utils import Cluster
 
-    nodes = Cluster(initialize_head=True, head_node_args={"num_cpus": 2, "include_dashboard": False})
+    nodes = Cluster(
+        initialize_head=True, head_node_args={"num_cpus": 2, "include_dashboard": False}
+    )
     ray.init(address=nodes.address, log_to_driver=False)
     yield nodes
     ray.shutdown()

@@ -1,0 +1,84 @@
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+
+import prefetch
+from tests.cuda.support import MAX_BATCH, distinct, schedules, standin, standin_only
+from tests.support import output_of, python
+
+pytestmark = pytest.mark.cuda
+
+
+def test_a_failed_pass_spoils_no_other():
+    passes = []
+
+    def model(x):
+        passes.append(len(x))
+        if len(passes) % 3 == 0 and len(x) > 1:
+            raise KeyError("before anything has waited for the upload")
+        return x.clone()
+
+    with prefetch.Engine(model, max_batch=MAX_BATCH) as engine:
+        for seed in schedules():
+            inputs = distinct(seed, 100)
+            assert_array_equal(list(engine.stream(inputs, capacity=100)), inputs)
+
+
+@standin_only
+def test_out_of_memory_splits_the_batch_and_is_remembered():
+    too_large = []
+
+    def model(x):
+        if len(x) > 2:
+            too_large.append(len(x))
+            standin.fail_allocations(2)
+            torch.empty(1 << 30, device="cuda")
+        return x.clone()
+
+    for seed in schedules():
+        too_large.clear()
+        with prefetch.Engine(model, max_batch=MAX_BATCH) as engine:
+            inputs = distinct(seed, 80)
+            assert_array_equal(engine.infer(inputs, batched=True), inputs)
+        assert too_large == [8, 4]
+
+
+STICKY = """
+    import sys, numpy as np, torch, prefetch
+    from tests.cuda.support import standin
+
+    passes = []
+
+    def model(x):
+        passes.append(len(x))
+        if x.shape[1] == 3 and standin:
+            standin.device_assert()
+        elif x.shape[1] == 3:
+            x = x[torch.full((len(x),), 10**6, device="cuda")]
+        return x.clone()
+
+    isolate, seed = sys.argv[1] == "isolated", int(sys.argv[2])
+    if standin:
+        standin.set_seed(seed)
+    engine = prefetch.Engine(model, max_batch=4, isolate=isolate)
+    assert engine.infer(np.ones(2))[0] == 1
+    futures = [engine.submit(np.ones((40, 3)), batched=True)]
+    try:
+        futures += [engine.submit(np.ones(3)) for _ in range(20)]
+    except prefetch.BrokenError:
+        pass
+    assert all(isinstance(future.exception(30), prefetch.BrokenError) for future in futures)
+    assert len(passes) <= 4, "it was retried"
+    try:
+        engine.infer(np.ones(2))
+    except prefetch.BrokenError as error:
+        print(error)
+    engine.close()
+"""
+
+
+@pytest.mark.parametrize(
+    ("where", "seed"), [("here", 0), ("here", 1), ("here", 2), ("isolated", 1)]
+)
+def test_a_sticky_error_breaks_the_engine_and_aborts_nothing(where, seed):
+    assert "fatal CUDA error" in output_of(python(STICKY, where, seed))

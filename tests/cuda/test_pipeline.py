@@ -1,0 +1,185 @@
+import concurrent.futures
+import threading
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+
+import prefetch
+from tests.cuda.support import (
+    MAX_BATCH,
+    Tagged,
+    distinct,
+    echo,
+    schedules,
+    standin,
+    standin_only,
+    written_late,
+)
+
+pytestmark = pytest.mark.cuda
+EXAMPLE = np.zeros(4, np.float32)
+
+
+@pytest.fixture(params=["eager", "graphs"])
+def options(request):
+    return {"max_batch": MAX_BATCH, "example": EXAMPLE, "cuda_graphs": request.param == "graphs"}
+
+
+def test_every_row_of_a_stream_is_its_own(options):
+    with prefetch.Engine(echo, **options) as engine:
+        for seed in schedules():
+            inputs = distinct(seed, 203)
+            assert_array_equal(list(engine.stream(inputs, capacity=64)), inputs)
+            assert_array_equal(engine.infer(inputs + 1000, batched=True), inputs + 1000)
+        assert engine.stats().rows == 20 * 2 * 203
+
+
+def test_callers_with_different_shapes_share_the_slots(options):
+    def call(inputs):
+        assert_array_equal([engine.infer(row) for row in inputs], inputs)
+
+    with (
+        prefetch.Engine(echo, **options) as engine,
+        concurrent.futures.ThreadPoolExecutor() as pool,
+    ):
+        for seed in schedules():
+            list(pool.map(call, [distinct(seed, 9, width) for width in (1, 4, 4, 4, 300 + seed)]))
+
+
+def test_structures_of_mixed_dtypes(options):
+    def sample(value):
+        return {"on": value % 2 == 0, "pixels": np.full((3, 5), value, np.uint8), "at": (value, [])}
+
+    def model(batch):
+        return batch["on"].clone(), batch["pixels"].clone(), batch["at"][0].clone()
+
+    with prefetch.Engine(model, **options | {"example": sample(0)}) as engine:
+        for seed in schedules():
+            values = range(seed * 12, seed * 12 + 12)
+            for value, (on, pixels, at) in zip(
+                values, engine.stream(map(sample, values)), strict=True
+            ):
+                assert (on, at) == (value % 2 == 0, value)
+                assert_array_equal(pixels, sample(value)["pixels"])
+
+
+def test_a_model_may_return_its_input_or_values_on_the_cpu():
+    with prefetch.Engine(lambda x: (x, x.cpu(), x.cpu().numpy()), max_batch=MAX_BATCH) as engine:
+        for seed in schedules():
+            inputs = distinct(seed, 50)
+            assert_array_equal(engine.infer(inputs, batched=True), [inputs] * 3)
+            assert engine.infer(inputs[:0], batched=True)[0].shape == (0, 4)
+
+
+def test_samples_on_the_callers_own_stream(options):
+    with prefetch.Engine(echo, **options) as engine, torch.cuda.stream(torch.cuda.Stream()):
+        for seed in schedules():
+            values = distinct(seed, 5)
+            sample = written_late(values)
+            future = engine.submit(sample, batched=True)
+            sample.fill_(-1)
+            assert future.result().is_cpu and not future.result().is_pinned()
+            assert_array_equal(future.result(), values)
+
+
+def test_a_model_on_the_callers_own_stream():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        model = Tagged(device="cuda").requires_grad_(False)
+        for seed in schedules():
+            model.tag.fill_(seed + 1)
+            with prefetch.Engine(model, max_batch=MAX_BATCH) as engine:
+                model.tag.fill_(-1)
+                torch.cuda.current_stream().synchronize()
+                assert engine.infer(EXAMPLE)["tag"][0] == seed + 1
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_weights_on_the_learners_own_stream(options, isolate):
+    with (
+        prefetch.Engine(Tagged(), isolate=isolate, **options) as engine,
+        torch.cuda.stream(torch.cuda.Stream()),
+    ):
+        for seed in schedules():
+            inputs = distinct(seed, 40)
+            stream = engine.stream(inputs)
+            tag = written_late(np.full((MAX_BATCH, 2), seed + 1, np.float32))
+            assert engine.update({"tag": tag}) == seed + 1
+            # The learner goes on, in whatever memory the update has let go of.
+            for tensor in tag, *(torch.empty_like(tag) for _ in range(3)):
+                tensor.fill_(-1)
+            torch.cuda.current_stream().synchronize()
+            assert engine.infer(EXAMPLE)["tag"][0] == seed + 1
+            for item in stream.items():
+                assert item.output["tag"][0] == item.version
+                assert_array_equal(item.output["x"], item.input)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two devices")
+def test_two_devices_share_the_queue_and_every_update():
+    both, seen = threading.Barrier(2), set()
+
+    def forward(model, x):
+        seen.add((x.device.index, model.tag.device.index, torch.cuda.current_device()))
+        both.wait(30)
+        return model(x)
+
+    with prefetch.Engine(Tagged(), forward=forward, device=[0, 1], max_batch=1) as engine:
+        for seed in schedules():
+            engine.update(Tagged(seed + 1))
+            inputs = distinct(seed, 2)
+            result = engine.infer(inputs, batched=True)
+            assert_array_equal(result["x"], inputs)
+            assert (result["tag"] == seed + 1).all()
+    assert seen == {(0, 0, 0), (1, 1, 1)}
+
+
+@standin_only
+def test_a_warm_engine_neither_stalls_nor_allocates(options):
+    with prefetch.Engine(echo, **options) as engine:
+        standin.reset_counters()
+        for seed in schedules():
+            list(engine.stream(distinct(seed, 100 + seed)))
+        counts, batches = standin.counters(), engine.stats().batches
+    assert counts.device_syncs == counts.stream_syncs == counts.pageable_copies == 0
+    assert counts.pinned_allocations == counts.device_allocations == 0
+    assert counts.pinned_copies == 2 * batches
+    assert counts.graph_launches == batches * options["cuda_graphs"]
+    assert (counts.streams_used, counts.launching_threads) == (3, 1)
+
+
+@standin_only
+def test_a_batch_is_launched_before_the_last_has_landed():
+    standin.set_seed(0)
+    rows_done = []
+
+    def model(x):
+        rows_done.append(engine.stats().rows)
+        return x.clone()
+
+    with prefetch.Engine(model, max_batch=MAX_BATCH) as engine:
+        engine.infer(distinct(0, 3 * MAX_BATCH), batched=True)
+    assert rows_done == [0, 0, 0]
+
+
+@standin_only
+def test_ten_thousand_shapes_take_the_buffers_of_the_largest():
+    with prefetch.Engine(echo, max_batch=MAX_BATCH, example=np.zeros(10_000, np.int8)) as engine:
+        standin.reset_counters()
+        inputs = (np.full(width, width % 100, np.int8) for width in range(1, 10_001))
+        for item in engine.stream(inputs).items():
+            assert_array_equal(item.output, item.input)
+        assert standin.counters().pinned_allocations == 0
+
+
+def test_stage_latencies_come_from_the_device(options):
+    with prefetch.Engine(echo, **options) as engine:
+        list(engine.stream(distinct(0, 100)))
+        latency = engine.stats().latency
+    assert all(0 <= latency[stage].p50 <= latency["total"].p99 for stage in latency)
+
+
+def test_a_device_that_is_not_there():
+    with pytest.raises(ValueError, match="torch sees"):
+        prefetch.Engine(echo, device="cuda:99")
