@@ -10,10 +10,13 @@ from multiprocessing import connection
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 ROOT = Path(__file__).parent.parent
 PATIENCE = 30
+HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 # Values that make `Probe` misbehave.
 RAISE, EXIT, UNPICKLABLE, WRONG_ROWS, DIE, OTHER_STRUCTURE = -1, -2, -3, -4, -5, -6
@@ -36,10 +39,10 @@ def until(condition, patience=PATIENCE):
     return outcome
 
 
-def python(code, *arguments, **options):
+def python(code, *arguments, under=(), **options):
     """Start a script of its own, with no `__main__` guard."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": ROOT} | options
-    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    command = [*under, sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
     return subprocess.Popen(command, text=True, **options)
 
 

@@ -179,7 +179,7 @@ class Timeline:
         self._runs = np.where(chosen, np.maximum(self._runs, steps), self._runs)
 
     def _blended(self, old: Leaves, new: Leaves, steps: int) -> Leaves:
-        old, new = [x[:, :steps] for x in old], [x[:, :steps].copy() for x in new]
+        old, new = [x[:, :steps].copy() for x in old], [x[:, :steps].copy() for x in new]
         blend = self._blend
         if callable(blend):
             for step in range(steps):

@@ -8,7 +8,7 @@ from prefetch._values.layout import Layout
 
 # What an entry costs besides its key's and its result's bytes: two bytes headers and the entry
 # with the allocator's rounding, a list node, and a share of a hash table that churn keeps sparse.
-ENTRY_OVERHEAD = 384
+ENTRY_OVERHEAD = 416
 
 
 class Entry(msgspec.Struct, gc=False):

@@ -24,6 +24,25 @@ def test_a_failed_pass_spoils_no_other():
             assert_array_equal(list(engine.stream(inputs, capacity=100)), inputs)
 
 
+@pytest.mark.parametrize("error", [KeyError, torch.OutOfMemoryError])
+def test_what_a_failed_pass_has_queued_still_reads_its_own_input(error):
+    kept = []
+
+    def model(x):
+        kept.append(x.clone())
+        if len(kept) == 1:
+            raise error
+        return x.clone()
+
+    for seed in schedules():
+        kept.clear()
+        with prefetch.Engine(model, max_batch=MAX_BATCH) as engine:
+            failing = engine.submit(distinct(seed, 2), batched=True)
+            engine.submit(distinct(seed, 2, 5), batched=True).result()
+            failing.exception()
+        assert_array_equal(kept[0].cpu(), distinct(seed, 2))
+
+
 @standin_only
 def test_out_of_memory_splits_the_batch_and_is_remembered():
     too_large = []

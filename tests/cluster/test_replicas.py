@@ -1,0 +1,129 @@
+import concurrent.futures
+import itertools
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+import prefetch
+from tests.support import DIE, PATIENCE, Probe, rows, sample, until, weights
+
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(300)]
+
+
+@pytest.fixture
+def engine_on(cluster, gate):
+    from prefetch.ray import Engine
+
+    engines = []
+
+    def start(model, **options):
+        engines.append(Engine(model, device="cpu", **options))
+        return engines[-1]
+
+    yield start
+    gate.open()
+    for engine in engines:
+        engine.close()
+
+
+def pids(gate):
+    return {pid for pid, _ in gate.threads}
+
+
+def test_a_node_is_removed_under_load_and_nothing_is_lost(cluster, engine_on, gate):
+    nodes = [cluster.add_node(num_cpus=1, resources={"model": 1}) for _ in range(2)]
+    engine = engine_on(Probe(gate), replicas=2, actor_options={"resources": {"model": 1}})
+    engine.update(weights(2))
+    stop = threading.Event()
+
+    def call(caller):
+        for value in itertools.takewhile(lambda _: not stop.is_set(), itertools.count(caller, 16)):
+            assert engine.infer(sample(value), timeout=120)[0] == 2 * value
+
+    with concurrent.futures.ThreadPoolExecutor(16) as pool:
+        callers = [pool.submit(call, caller) for caller in range(16)]
+        try:
+            until(lambda: len(pids(gate)) == 2 and len(gate.seen) > 500)
+            gate.shut()
+            engine.submit(sample(0))
+            gate.wait_for_pass(2)  # so that the node takes calls with it
+            cluster.remove_node(nodes[1], allow_graceful=False)
+            gate.open()
+            enough = len(gate.seen) + 500
+            until(lambda: len(gate.seen) > enough, patience=120)
+        finally:
+            stop.set()
+        assert [caller.result() for caller in callers] == [None] * 16
+    assert engine.update(weights(3)) == 2 and engine.infer(sample(1))[0] == 3
+    assert engine.stats().version == 2
+    engine.close()
+    cluster.remove_node(nodes[0])
+
+
+def test_a_replica_restarts_with_the_current_weights(engine_on, gate):
+    engine = engine_on(Probe(gate))
+    engine.update(weights(2, 1))
+    engine.update({"shift": np.float32(5)}, strict=False)
+    future = gate.occupy(engine, 10)
+    os.kill(gate.pid, signal.SIGKILL)
+    gate.open()
+    assert (future.result(PATIENCE * 3)[0], future.version, len(pids(gate))) == (25, 2, 2)
+    assert engine.update(weights(4)) == 3 and engine.infer(sample(1))[0] == 4
+
+
+def test_a_sample_that_kills_replicas_fails_alone(engine_on):
+    engine = engine_on(Probe(), replicas=2)
+    futures = [engine.submit(sample(value)) for value in (1, 2, DIE, 3, 4)]
+    with pytest.raises(prefetch.ModelError, match="died 4 times"):
+        futures.pop(2).result()
+    assert [future.result()[0] for future in futures] == [1, 2, 3, 4]
+
+
+def test_with_no_replica_left_the_engine_is_broken(engine_on):
+    engine = engine_on(Probe(), actor_options={"max_restarts": 0})
+    for value in DIE, 1:
+        with pytest.raises(prefetch.BrokenError, match="no replica is left"):
+            engine.infer(sample(value))
+
+
+def test_each_key_has_one_home_so_the_caches_add_up(engine_on, gate):
+    engine = engine_on(Probe(gate), replicas=2, cache="1MiB")
+    inputs = rows(*range(100))
+    np.testing.assert_array_equal(engine.infer(inputs, batched=True), inputs)
+    with engine.client() as client:
+        np.testing.assert_array_equal(list(map(client.infer, inputs)), inputs)
+    assert (engine.stats().rows, engine.stats().hits, len(pids(gate))) == (100, 100, 2)
+
+
+def test_a_client_works_in_tasks_and_actors(engine_on):
+    import ray
+
+    @ray.remote(num_cpus=0)
+    def task(client, value):
+        return client.infer([value])[0]
+
+    @ray.remote(num_cpus=0)
+    class Learner:
+        async def train(self, client):
+            await client.aupdate({"scale": np.float32(7), "shift": np.float32(0)})
+            return (await client.ainfer([1.0]))[0]
+
+    engine = engine_on(Probe(), replicas=2)
+    client = engine.client()
+    assert ray.get([task.remote(client, float(value)) for value in range(4)]) == [0, 1, 2, 3]
+    assert ray.get(Learner.remote().train.remote(client)) == 7 and engine.version == 1
+    engine.close()
+    with pytest.raises(prefetch.ClosedError):
+        ray.get(task.remote(client, 1.0))
+
+
+def test_bad_arguments(engine_on):
+    with pytest.raises(TypeError, match="max_bacth"):
+        engine_on(Probe(), max_bacth=3)
+    with pytest.raises(ValueError, match="replicas"):
+        engine_on(Probe(), replicas=0)
+    with pytest.raises(ValueError, match="num_gpu"):
+        engine_on(Probe(), actor_options={"num_gpu": 1})

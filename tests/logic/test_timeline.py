@@ -1,0 +1,125 @@
+"""The timeline against a model that keeps one dict of step -> action for each environment."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from prefetch._api.timeline import Timeline
+
+
+def chunk_for(step, horizon, episodes):
+    """Each action says which step it is for, which step asked for it, and in which episode."""
+    return [np.array([[(step + i, step, e) for i in range(horizon)] for e in episodes], float)]
+
+
+class Loop:
+    """A control loop whose chunks take given numbers of steps, unless a step waits for one."""
+
+    def __init__(self, timeline, horizon, latencies):
+        self.timeline, self.horizon, self.latencies = timeline, horizon, iter(latencies)
+        self.episodes = np.zeros(timeline.environments, int)
+        self.flights = {}
+        self.asked, self.waited = [], []
+
+    def step(self):
+        timeline = self.timeline
+        while True:
+            for request in list(timeline.requests):
+                arrival, chunk = self.flights[request]
+                if arrival <= timeline.now and timeline.takes_in(request):
+                    timeline.land(request, chunk, request.start)
+            if request := timeline.wanted():
+                chunk = chunk_for(timeline.now, self.horizon, self.episodes)
+                self.flights[request] = timeline.now + max(1, next(self.latencies, 1)), chunk
+                self.asked.append(timeline.now)
+                timeline.ask(request)
+            needed = list(filter(timeline.needs, timeline.requests))
+            if not needed:
+                (action,), version = timeline.play()
+                assert version == action[:, 1].min() or timeline._blend != 1
+                return action
+            self.waited.append(timeline.now)
+            for request in needed:
+                self.flights[request] = timeline.now, self.flights[request][1]
+
+    def reset(self, mask):
+        self.episodes += mask
+        self.timeline.reset(mask)
+
+
+def simple_model(horizon, refill_at, blend, latencies, steps):
+    """For each step, which steps asked for its action, blended."""
+    plan, flight, played, latencies = {}, None, [], iter(latencies)
+    for now in range(steps):
+
+        def land(start, now=now):
+            for step in range(now, start + horizon):
+                plan[step] = (1 - blend) * plan[step] + blend * start if step in plan else start
+
+        asked_now = False
+        while True:
+            if flight and (flight[1] <= now or now not in plan):
+                land(flight[0])
+                flight = None
+            if not flight and (not plan or (len(plan) <= refill_at and not asked_now)):
+                flight, asked_now = (now, now + max(1, next(latencies, 1))), True
+            if now in plan:
+                break
+        played.append(plan.pop(now))
+    return played
+
+
+LATENCIES = st.lists(st.integers(0, 14), max_size=30)
+
+
+@given(st.integers(1, 12), st.integers(0, 12), st.sampled_from([0.0, 0.25, 1.0]), LATENCIES)
+def test_one_environment_plays_what_the_simple_model_plays(horizon, refill_at, blend, latencies):
+    loop = Loop(Timeline(1, refill_at, None, blend), horizon, latencies)
+    actions = np.array([loop.step()[0] for _ in range(50)])
+    assert actions[:, 0] == pytest.approx(range(50))
+    assert actions[:, 1] == pytest.approx(simple_model(horizon, refill_at, blend, latencies, 50))
+
+
+RESETS = st.dictionaries(st.integers(0, 49), st.lists(st.booleans(), min_size=3, max_size=3))
+
+
+def play(timeline, horizon, latencies, resets):
+    loop, actions = Loop(timeline, horizon, latencies), []
+    for step in range(50):
+        if step in resets:
+            loop.reset(np.array(resets[step]))
+        actions.append(loop.step())
+        assert actions[-1][:, 0] == pytest.approx([step] * 3)
+        assert actions[-1][:, 2] == pytest.approx(loop.episodes)
+    return np.array(actions)
+
+
+@given(st.integers(1, 12), st.sampled_from([None, 0, 3, 0.5, 1.0]), LATENCIES, RESETS)
+def test_every_action_is_for_its_step_and_its_episode(horizon, refill_at, latencies, resets):
+    actions = play(Timeline(3, refill_at, None, 0.5), horizon, latencies, resets)
+    assert (actions[..., 0] - actions[..., 1] < horizon).all()
+
+
+@given(st.integers(0, 5), st.integers(1, 5), LATENCIES, LATENCIES, RESETS)
+def test_with_a_delay_the_latencies_make_no_difference(delay, spare, one, other, resets):
+    horizon = 2 * delay + spare
+    runs = [play(Timeline(3, None, delay, 1.0), horizon, each, resets) for each in (one, other)]
+    np.testing.assert_array_equal(*runs)
+
+
+def test_a_latency_spike_leaves_no_mark():
+    loop = Loop(Timeline(1, None, None, 1.0), 30, [4] * 6 + [25] + [4] * 100)
+    estimates = []
+    for _ in range(600):
+        loop.step()
+        estimates.append(loop.timeline.expected_delay())
+    assert set(estimates) == {None, 4}
+    assert len(loop.waited) == 2  # the first chunk, and the spike itself
+
+
+def test_a_model_that_stays_slower_is_soon_asked_earlier():
+    loop = Loop(Timeline(1, None, None, 1.0), 30, [2] * 6 + [9] * 100)
+    for _ in range(600):
+        loop.step()
+    assert loop.timeline.expected_delay() == 9 and max(loop.waited) < 300

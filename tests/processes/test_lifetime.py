@@ -1,0 +1,184 @@
+"""Start, exit, fork and signals, each in a script of its own."""
+
+import gc
+import os
+import signal
+import subprocess
+import threading
+
+import pytest
+
+import prefetch
+from tests.support import Probe, is_running, linux_only, output_of, python, sample, until
+
+either = pytest.mark.parametrize("isolate", [False, True], ids=["in-process", "isolated"])
+
+
+def script(code, isolate, *arguments, **options):
+    start = f"import os, sys, time, numpy as np, torch, prefetch; isolate = {isolate}\n"
+    return python(start + code, *arguments, **options)
+
+
+def test_importing_needs_no_torch_and_starts_nothing():
+    code = (
+        "import sys, threading, prefetch; print('torch' in sys.modules, threading.active_count())"
+    )
+    assert output_of(python(code)).split() == ["False", "1"]
+
+
+def test_the_engine_in_process_needs_nothing_of_unix():
+    code = """
+        import os, socket, sys, time, torch
+        for module, names in [
+            (os, "fork register_at_fork memfd_create sched_getaffinity"),
+            (socket, "AF_UNIX MSG_DONTWAIT MSG_NOSIGNAL"),
+            (time, "pthread_getcpuclockid clock_gettime"),
+        ]:
+            for name in names.split():
+                vars(module).pop(name, None)
+        sys.modules["resource"] = sys.modules["fcntl"] = None
+        import prefetch
+        print(*prefetch.Engine(torch.neg, example=0).stream([1, 2]))
+    """
+    assert output_of(python(code)) == "-1 -2\n"
+
+
+@linux_only
+@either
+@pytest.mark.parametrize("busy", ["x @ x", "time.sleep(1000)"])
+def test_exit_in_the_middle_of_a_pass(isolate, busy):
+    code = f"""
+def model(batch):
+    x = torch.ones(300, 300)
+    print(os.getpid(), flush=True)
+    while True:
+        {busy}
+
+engine = prefetch.Engine(model, isolate=isolate)
+stream, client = engine.stream(iter(lambda: torch.ones(500, 500).sum(), None)), engine.client()
+client.submit(1.0)
+input()
+"""
+    with script(code, isolate, stdin=subprocess.PIPE) as process:
+        pid = int(process.stdout.readline())
+        assert process.communicate("\n", timeout=30) == ("", "")
+    assert process.returncode == 0 and not is_running(pid)
+
+
+@linux_only
+def test_nothing_outlives_a_killed_program_even_with_a_forked_child():
+    code = """
+engine = prefetch.Engine(lambda x: x * 0 + os.getpid(), isolate=isolate)
+pid = engine.client().infer(0)
+if not os.fork():
+    sys.stdin.read()
+    os._exit(0)
+print(pid, flush=True)
+time.sleep(1000)
+"""
+    before = set(os.listdir("/dev/shm"))
+    with script(code, True, stdin=subprocess.PIPE) as process:
+        pid = int(process.stdout.readline())
+        process.kill()
+        until(lambda: not is_running(pid))
+    assert set(os.listdir("/dev/shm")) <= before
+
+
+@either
+def test_a_forked_child_gets_an_error_and_its_exit_ends_nothing(isolate):
+    code = """
+engine = prefetch.Engine(torch.neg, isolate=isolate)
+client, stream = engine.client(), engine.stream(range(1000), capacity=2)
+if not os.fork():
+    for call in lambda: engine.infer(1), stream.get, engine.stats, engine.client:
+        try:
+            call()
+        except prefetch.BrokenError as error:
+            print("fork" in str(error))
+    print(client.infer(2))
+    engine.close()
+    sys.exit()
+print(os.wait()[1], engine.infer(3), client.infer(4), sum(stream))
+"""
+    words = output_of(script(code, isolate)).split()
+    assert words == ["True"] * 4 + ["-2", "0", "-3", "-4", "-499500"]
+
+
+@either
+def test_after_ctrl_c_the_next_call_gets_its_own_answer(isolate, gate):
+    code = """
+import signal, types
+from tests.support import Probe
+signal.signal(signal.SIGINT, signal.default_int_handler)
+engine = prefetch.Engine(Probe(types.SimpleNamespace(address=sys.argv[1])), isolate=isolate)
+try:
+    engine.infer([1.0])
+except KeyboardInterrupt:
+    print("interrupted", flush=True)
+print(engine.infer([2.0]))
+"""
+    gate.shut()
+    with script(code, isolate, gate.address, start_new_session=True) as process:
+        gate.wait_for_pass()
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+        assert process.stdout.readline() == "interrupted\n"
+        gate.open()
+        assert output_of(process) == "[2.]\n"
+
+
+@either
+def test_ctrl_c_at_any_moment_leaks_nothing(isolate):
+    code = """
+import random, signal
+engine = prefetch.Engine(torch.neg, isolate=isolate, max_pending=2, example=0)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+random.seed(0)
+for value in range(1500):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 4e-4))
+        while True:
+            assert engine.infer(value, timeout=20) == -value
+    except KeyboardInterrupt:
+        pass
+print(engine.infer(np.arange(2), batched=True, timeout=20))
+"""
+    assert output_of(script(code, isolate)) == "[ 0 -1]\n"
+
+
+@linux_only
+@either
+def test_an_engine_that_nothing_refers_to_releases_everything(isolate, gate):
+    def resources():
+        return set(threading.enumerate()), set(os.listdir("/proc/self/fd"))
+
+    gc.collect()
+    threads, descriptors = resources()
+    engine = prefetch.Engine(Probe(gate), isolate=isolate)
+    assert len(list(engine.client().stream([1.0]))) == 1
+    future = gate.occupy(engine)
+    del engine
+    gate.open()
+    assert future.result()[0] == 1000
+    del future
+    until(lambda: gc.collect() >= 0 and resources()[0] <= threads)
+    until(lambda: len(resources()[1]) <= len(descriptors))
+    assert not isolate or not is_running(gate.pid)
+
+
+class FailsToLoad(Probe):
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+
+    def __setstate__(self, state):
+        if state["how"] == "dies":
+            os._exit(7)
+        raise OSError("no such checkpoint")
+
+
+@pytest.mark.parametrize(
+    ("how", "words"), [("raises", "(?s)no such checkpoint.*__setstate__"), ("dies", "code 7")]
+)
+def test_a_child_that_fails_while_it_starts(how, words):
+    with pytest.raises(prefetch.BrokenError, match=words):
+        prefetch.Engine(FailsToLoad(how), isolate=True, example=sample(0))
