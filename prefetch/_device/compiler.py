@@ -1,5 +1,6 @@
 """`torch.compile`, made safe beside other threads."""
 
+import builtins
 import collections
 import contextlib
 import getpass
@@ -102,7 +103,8 @@ class Compiled:
 def _compile(arguments: dict[str, Any]) -> Any:
     """Dynamo keeps compiled code and its limits by code object, so each use gets one of its own."""
     code = _template.__code__.replace(co_name=f"forward_{next(_serial)}")
-    return torch.compile(types.FunctionType(code, {"__name__": __name__}), **arguments)
+    scope = {"__name__": __name__, "__builtins__": builtins}
+    return torch.compile(types.FunctionType(code, scope), **arguments)
 
 
 @contextlib.contextmanager

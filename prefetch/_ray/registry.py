@@ -21,7 +21,8 @@ class Registry:
         self._model = model
         self._replicas: list[Any] = []
         self._members: dict[int, object] = {}  # by index, a token of the process that joined
-        self._version = 0
+        self._version = 0  # that every replica has
+        self._newest = 0  # one ahead while an update is on its way to them
         self._weights: dict[str, RawWeight] = {}  # what the updates so far add up to
         self._warmups: list[Warmup] = []
         self._closed = False
@@ -39,7 +40,7 @@ class Registry:
 
     async def join(self, index: int) -> tuple[int, dict[str, RawWeight], list[Warmup]]:
         self._members[index] = object()
-        return self._version, dict(self._weights), list(self._warmups)
+        return self._newest, dict(self._weights), list(self._warmups)
 
     async def version(self) -> int:
         return self._version
@@ -64,17 +65,18 @@ class Registry:
                 state_dicts.check_fit(self._shapes, shapes, strict)
             except (ValueError, TypeError) as error:
                 return Fault.of(error)
-            self._version += 1
+            self._newest += 1
             self._weights.update(weights)
             await asyncio.gather(
                 *(self._load(*member, boxed[0]) for member in self._members.items())
             )
+            self._version = self._newest
             await self._announce()
             return self._version
 
     async def _load(self, index: int, token: object, weights: Any) -> None:
         try:
-            await self._replicas[index].load.remote(weights, self._version)
+            await self._replicas[index].load.remote(weights, self._newest)
         except ray.exceptions.RayError:
             if self._members.get(index) is token:  # out of reach, but perhaps still answering
                 del self._members[index]

@@ -66,8 +66,9 @@ def test_hints(start, gate):
     gate.occupy(engine)
     engine.prefetch(rows(1, 2, support.RAISE, 3), batched=True)
     promoted, cancelled = engine.submit(sample(3)), engine.submit(sample(2))
+    until(lambda: engine.stats().joined == 2)
     cancelled.cancel()
-    until(lambda: engine.stats().joined == 2 and engine.stats().pending == 5)
+    until(lambda: engine.stats().pending == 5)
     gate.open()
     until(lambda: engine.stats().pending == 0)
     assert gate.seen[:2] == [1000, 3] and promoted.result()[0] == 3

@@ -121,12 +121,13 @@ async def test_async_calls(start, gate):
         for value in range(100, 150):
             doomed.start_soon(call, value)
         await anyio.wait_all_tasks_blocked()
+        until(lambda: engine.stats().pending == 20)
         doomed.cancel_scope.cancel()
     future = engine.submit(sample(150))
     with anyio.move_on_after(0):
         await future
     assert future.cancelled()
-    until(lambda: engine.stats().requests >= 20 and engine.stats().pending == 1)
+    until(lambda: engine.stats().pending == 1)
     gate.open()
 
     async with anyio.create_task_group() as tasks:

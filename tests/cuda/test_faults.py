@@ -36,11 +36,11 @@ def test_what_a_failed_pass_has_queued_still_reads_its_own_input(error):
 
     for seed in schedules():
         kept.clear()
-        with prefetch.Engine(model, max_batch=MAX_BATCH) as engine:
-            failing = engine.submit(distinct(seed, 2), batched=True)
-            engine.submit(distinct(seed, 2, 5), batched=True).result()
-            failing.exception()
-        assert_array_equal(kept[0].cpu(), distinct(seed, 2))
+        inputs = distinct(seed, 10)  # a retry with five of them fills a sixth row
+        with prefetch.Engine(model, max_batch=10) as engine:
+            engine.submit(inputs, batched=True).exception()
+            engine.infer(-inputs, batched=True)
+        assert_array_equal(kept[0].cpu(), inputs)
 
 
 @standin_only
