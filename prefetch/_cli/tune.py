@@ -123,8 +123,8 @@ class Tuner:
                 with prefetch.Engine(self._model, example=self._example, **options) as engine:
                     if self._reference is None:
                         self._reference = self._repeatable_leaves(engine)
-                    answer = asyncio.run(self._load(engine, trial, seconds))
-            trial.agrees = all(map(_same, self._reference, _leaves(answer)))
+                    answers = asyncio.run(self._load(engine, trial, seconds))
+            trial.agrees = all(all(map(_same, self._reference, _leaves(x))) for x in answers)
         except (prefetch.Error, TypeError, ValueError) as error:
             trial.results_per_second, trial.problem = 0.0, _one_line(error)
         return trial
@@ -137,8 +137,8 @@ class Tuner:
             for index, leaf in enumerate(first)
         ]
 
-    async def _load(self, engine: prefetch.Engine, trial: Trial, seconds: float) -> Any:
-        """Two batches' worth of callers in a closed loop. Returns one of their answers."""
+    async def _load(self, engine: prefetch.Engine, trial: Trial, seconds: float) -> list[Any]:
+        """Two batches' worth of callers in a closed loop. Returns each one's last answer."""
         latencies: list[float] = []
         start = time.perf_counter()
 
@@ -155,7 +155,7 @@ class Tuner:
         trial.results_per_second = len(latencies) / (time.perf_counter() - start)
         percentiles = statistics.quantiles(latencies, n=100, method="inclusive")
         trial.p50, trial.p99 = percentiles[49], percentiles[98]
-        return answers[-1]
+        return answers
 
 
 def _leaves(result: Any) -> Iterator[Any]:

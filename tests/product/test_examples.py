@@ -1,0 +1,87 @@
+"""Each example, in a short form."""
+
+import re
+import tracemalloc
+
+import pytest
+
+import prefetch
+from examples import sweep
+from tests.product.support import run
+
+
+def example(name, *arguments, **options):
+    return run(f"examples/{name}.py", *arguments, **options)
+
+
+def figures(pattern, text):
+    return [float(found.replace(",", "")) for found in re.findall(pattern, text)]
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_service_fails_only_the_bad_requests(backend):
+    out = example("async_service", "--users", 20, "--requests", 10, "--backend", backend).stdout
+    assert "statuses: {200: 198, 400: 2}" in out
+    assert "version 1" in out
+
+
+def test_sweep_finds_the_best_setting():
+    out = example("sweep", "--images", 2000).stdout
+    accuracies = figures(r"accuracy ([\d.]+)", out)
+    assert accuracies[-1] == max(accuracies) > accuracies[0] + 0.2
+    assert "8,000 images" in out
+
+
+def test_sweep_takes_no_more_memory_for_more_data(tmp_path):
+    def peak(images):
+        with prefetch.Engine(sweep.make_data(tmp_path, images), max_batch=sweep.BATCH) as engine:
+            tracemalloc.start()
+            try:
+                sweep.accuracy(engine, sweep.Images(tmp_path), sweep.SETTINGS["centred"])
+                return tracemalloc.get_traced_memory()[1]
+            finally:
+                tracemalloc.stop()
+
+    assert peak(40_000) < peak(4000) + 4e6  # the larger data set has 40 MB
+
+
+def test_embed_text_finds_the_paraphrase(tmp_path):
+    pytest.importorskip("transformers")
+    paragraphs = [
+        "The café opens at nine in the morning\nand closes at five.",
+        "Tree search expands the most promising move first.",
+        "The café is open from nine in the morning until five.",
+    ]
+    path = tmp_path / "notes.txt"
+    path.write_text("\n\n".join(paragraphs), encoding="utf-16", newline="\r\n")
+    out = example("embed_text", path).stdout
+    assert figures(r"line (\d+): The café", out) == [1, 6]
+    assert "1 near-duplicates among 3 paragraphs" in out
+
+
+def test_search_plays_the_same_moves_and_hints_save_passes():
+    pytest.importorskip("pyspiel")
+    out = example("mcts", "--games", 6, "--simulations", 25, "--moves", 2).stdout
+    assert re.findall(r"same moves in (\d+) of", out) == ["6", "1", "1"]
+    _, plain, hinted = figures(r"([\d,]+) passes waited for", out)
+    assert hinted < plain / 2
+
+
+def test_actor_learner_learns():
+    pytest.importorskip("gymnasium")
+    out = example("actor_learner", "--goal", 100, "--seconds", 90).stdout
+    assert figures(r"mean return (\d+) after", out)[0] >= 100  # random play gets 22
+
+
+def test_control_draws_both_timelines(tmp_path):
+    pytest.importorskip("gymnasium")
+    out = example("control", "--ticks", 70, "--png", tmp_path / "control.png").stdout
+    assert figures(r"blocking: (\d+) steps waited", out)[0] > 0
+    assert "prefetched:" in out
+    assert (tmp_path / "control.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.ray
+def test_ray_actors_play_with_updated_weights():
+    out = example("ray_actors", "--rounds", 3, "--steps", 30).stdout
+    assert figures(r"([\d,]+) steps on 2 replicas, version 3", out)[0] > 0

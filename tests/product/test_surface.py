@@ -1,0 +1,116 @@
+"""What programs are written against. A change here breaks them, unless it only adds."""
+
+import inspect
+
+import pytest
+
+import prefetch
+from tests.product.support import run
+from tests.support import Probe, sample
+
+SHARED = {
+    "infer": "(x, *, batched=False, key=None, timeout=None)",
+    "ainfer": "(x, *, batched=False, key=None)",
+    "submit": "(x, *, batched=False, key=None, timeout=None)",
+    "prefetch": "(x, *, batched=False, key=None)",
+    "stream": "(source, *, capacity=None, batched=False, prepare=None, max_staleness=None)",
+    "chunks": "(*, refill_at='auto', delay=None, blend=1.0, prepare=None, batched=False)",
+    "update": "(weights, *, strict=True)",
+    "aupdate": "(weights, *, strict=True)",
+    "version": None,
+    "stats": "()",
+    "close": "()",
+    "aclose": "()",
+}
+MEMBERS = {
+    "Engine": SHARED | {"warmup": "(x)", "client": "()", "profile": "(path)"},
+    "Client": SHARED,
+    "Stream": {"get": "(timeout=None)", "aget": "()", "items": "()", "close": "()"}
+    | dict.fromkeys(["ready", "waits", "wait_time"]),
+    "ActionQueue": {"step": "(obs, timeout=None)", "astep": "(obs)", "reset": "(mask=None)"}
+    | dict.fromkeys(["remaining", "version", "waits"]),
+}
+ERRORS = ["BrokenError", "ClosedError", "EndOfStream", "Error", "InputError", "ModelError"]
+
+
+def spelling(function):
+    _, *parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+
+
+def test_names():
+    assert set(prefetch.__all__) == {*MEMBERS, *ERRORS, "Future", "Item", "Latency", "Stats"}
+    assert all(vars(getattr(prefetch, name))["__doc__"] for name in prefetch.__all__)
+    assert all(issubclass(getattr(prefetch, name), prefetch.Error) for name in ERRORS)
+    assert prefetch.Item._fields == ("index", "input", "output", "version", "error")
+    assert prefetch.Stats.__struct_fields__ == (
+        *("requests", "rows", "hits", "joined", "hints", "hints_used", "pending", "batches"),
+        *("cache_bytes", "version", "recompiles", "latency"),
+    )
+
+
+def test_constructor():
+    assert spelling(prefetch.Engine.__init__) == (
+        "(model, *, copy=True, forward=None, example=None, device='auto', max_batch=64, "
+        "max_pending=4096, cache=0, isolate=False, seed=None, dtype='auto', autocast=None, "
+        "compile=False, cuda_graphs=False, pad=None, unpad=False, threads=None)"
+    )
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_members(name):
+    public = {key: x for key, x in inspect.getmembers(getattr(prefetch, name)) if key[0] != "_"}
+    assert {key: spelling(x) if callable(x) else None for key, x in public.items()} == MEMBERS[name]
+    assert all(member.__doc__ for member in public.values())
+
+
+def test_reprs_say_what_matters():
+    with prefetch.Engine(Probe(), device="cpu", max_batch=8) as engine:
+        stream = engine.stream([sample(1)], capacity=5)
+        assert all(part in repr(engine) for part in ["Probe", "cpu", "8", "version 0"])
+        assert "/5 ready" in repr(stream)
+        stream.get()
+        assert "requests=1" in repr(engine.stats())
+    assert "closed" in repr(engine) and "closed" in repr(stream)
+
+
+def test_importing_leaves_the_heavy_packages_alone():
+    code = "import sys, prefetch; print({'torch', 'ray', 'rich'} & set(sys.modules))"
+    assert run("-c", code).stdout == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("extra", "package"), [("ray", "ray"), ("prometheus", "prometheus_client")]
+)
+def test_a_missing_extra_is_named(extra, package):
+    code = f"import sys; sys.modules['{package}'] = None; import prefetch.{extra}"
+    assert f"extra '{extra}'" in run("-c", code, code=1).stderr
+
+
+def test_a_ray_engine_never_starts_a_cluster(monkeypatch):
+    ray = pytest.importorskip("ray")
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("it started one"))
+    import prefetch.ray
+
+    assert spelling(prefetch.ray.Engine.__init__) == (
+        "(model, *, replicas=1, actor_options=None, **engine_options)"
+    )
+    with pytest.raises(RuntimeError, match=r"ray\.init"):
+        prefetch.ray.Engine(Probe())
+
+
+def test_the_in_process_engine_needs_nothing_of_posix():
+    code = """
+import os, socket, sys, time, numpy, torch
+for module, names in [
+    (os, "fork register_at_fork getuid memfd_create sched_getaffinity"),
+    (socket, "AF_UNIX MSG_DONTWAIT MSG_NOSIGNAL"),
+    (time, "pthread_getcpuclockid clock_gettime"),
+]:
+    for name in names.split():
+        vars(module).pop(name, None)
+sys.modules.update(dict.fromkeys(["resource", "fcntl", "pwd"]))
+import prefetch
+print(*prefetch.Engine(torch.nn.ReLU(), example=1.0).stream([-1.0, 2.0]))
+"""
+    assert run("-c", code).stdout == "0.0 2.0\n"
