@@ -55,7 +55,8 @@ class AsyncioWaiter:
 class TrioWaiter:
     __slots__ = ("_event", "_loop")
 
-    def __init__(self, trio: Any) -> None:
+    def __init__(self) -> None:
+        trio = _modules["trio"]
         self._loop = trio.lowlevel.current_trio_token()
         self._event = trio.Event()
 
@@ -68,9 +69,10 @@ class TrioWaiter:
 
 def task_waiter() -> AsyncioWaiter | TrioWaiter:
     """Something for the current task to await, until `wake` is called on `_loop`."""
-    trio = _modules.get("trio")
-    if trio is not None and trio.lowlevel.in_trio_task():
-        return TrioWaiter(trio)
+    if "trio" in _modules:
+        trio = getattr(_modules["trio"], "lowlevel", None)  # another thread may be importing it
+        if trio and trio.in_trio_task():
+            return TrioWaiter()
     try:
         return AsyncioWaiter(_modules["asyncio"].get_running_loop())
     except (KeyError, RuntimeError):

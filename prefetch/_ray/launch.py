@@ -9,7 +9,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from prefetch._ray.port import Actors, kill, require_cluster
 from prefetch._ray.registry import Registry
 from prefetch._ray.replica import Replica
-from prefetch._remote.spawn import pack
+from prefetch._remote.parcel import pack
 from prefetch._values.errors import BrokenError, Fault
 from prefetch._values.options import Options
 

@@ -11,11 +11,11 @@ import subprocess
 import sys
 from typing import IO, Any
 
-import cloudpickle
 import msgspec
 
 from prefetch._remote import wire
 from prefetch._remote.link import Address, Link
+from prefetch._remote.parcel import pack
 from prefetch._values import process
 from prefetch._values.errors import BrokenError, Fault
 from prefetch._values.options import Options
@@ -46,13 +46,6 @@ def spawn(model: Any, options: Options) -> tuple[Link, Address]:
             child.end(0)
             raise
     return _OwnersLink(address, child), address
-
-
-def pack(model: Any, options: Options) -> bytes:
-    try:
-        return bytes(cloudpickle.dumps((model, options)))
-    except Exception as error:
-        raise TypeError(f"the model can't be sent to another process: {error}") from error
 
 
 def _read_report(reports: IO[bytes], child: "_Child") -> Address:

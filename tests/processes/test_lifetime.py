@@ -2,11 +2,13 @@
 
 import gc
 import os
+import pickle
 import signal
 import subprocess
 import threading
 
 import pytest
+import torch
 
 import prefetch
 from tests.support import Probe, is_running, linux_only, output_of, python, sample, until
@@ -182,3 +184,23 @@ class FailsToLoad(Probe):
 def test_a_child_that_fails_while_it_starts(how, words):
     with pytest.raises(prefetch.BrokenError, match=words):
         prefetch.Engine(FailsToLoad(how), isolate=True, example=sample(0))
+
+
+def test_a_model_that_names_torchs_special_modules_can_be_sent():
+    def model(x):
+        with torch.backends.cudnn.flags(enabled=False):
+            return torch.ops.aten.add(x, torch._dynamo.config.recompile_limit * 0 + 1)
+
+    with prefetch.Engine(model, isolate=True) as engine:
+        assert engine.infer(1.0) == 2
+
+
+@pytest.mark.parametrize("package", ["trio", "torch"])
+def test_a_package_that_another_thread_is_still_importing(package):
+    script = f"""
+    import asyncio, pickle, sys, types, prefetch
+    sys.modules["{package}"] = types.ModuleType("{package}")
+    print(asyncio.run(pickle.loads(bytes.fromhex(sys.argv[1])).ainfer([3.0])))
+    """
+    with prefetch.Engine(Probe(), device="cpu") as engine:
+        assert output_of(python(script, pickle.dumps(engine.client()).hex())) == "[3.]\n"
