@@ -5,9 +5,11 @@ import multiprocessing
 import threading
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 import trio
 from models import direct, inputs_like
 
@@ -55,6 +57,24 @@ class Work:
         for offset, answer in enumerate(answers):
             self.check(2 * caller + offset, answer)
         return count
+
+
+def repeated(call: Callable[[], Any], rows: int, seconds: float) -> float:
+    """Rows a second. The clock is read once in 20 calls, since a call may cost little more."""
+    for _ in range(20):
+        call()
+    count, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < seconds:
+        for _ in range(20):
+            call()
+        count += 20 * rows
+    return count / elapsed
+
+
+def bare_loop(model: Any, inputs: list[np.ndarray], seconds: float) -> float:
+    batch = torch.from_numpy(np.stack(inputs[:64]))
+    with torch.no_grad():
+        return repeated(partial(model, batch), 64, seconds)
 
 
 def _window(seconds: float, lead: float = _WARM_UP) -> tuple[float, float]:

@@ -1,8 +1,7 @@
 """Calls a second from threads, tasks and processes, against the rivals."""
 
 import asyncio
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -12,8 +11,8 @@ import models
 import numpy as np
 import rivals
 import torch
-from callers import Work
-from harness import Contest
+from callers import Work, bare_loop, repeated
+from harness import Contest, pair
 
 import prefetch
 
@@ -21,7 +20,7 @@ UNIT = "calls/s"
 BY_HAND = "by hand"
 
 
-def ours(work: Work, kind: str, seconds: float, **options: Any) -> tuple[float, dict[str, float]]:
+def ours(work: Work, kind: str, seconds: float, **options: Any) -> harness.Outcome:
     options |= {"device": "cpu", "threads": torch.get_num_threads()}
     with prefetch.Engine(work.model, example=work.example, **options) as engine:
         if kind == "threads":
@@ -39,23 +38,6 @@ def one_call(model: Any, x: np.ndarray) -> np.ndarray:
     torch.get_num_threads()  # see `models.direct`
     with torch.no_grad():
         return model(torch.from_numpy(x)[None])[0].numpy()
-
-
-def repeated(call: Callable[[], Any], rows: int, seconds: float) -> float:
-    for _ in range(20):
-        call()
-    count, start = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < seconds:
-        for _ in range(20):
-            call()
-        count += 20 * rows
-    return count / elapsed
-
-
-def bare_loop(work: Work, seconds: float) -> float:
-    batch = torch.from_numpy(np.stack(work.inputs[:64]))
-    with torch.no_grad():
-        return repeated(partial(work.model, batch), 64, seconds)
 
 
 def one_caller(work: Work, x: Any, rows: int, seconds: float, **options: Any) -> float:
@@ -113,10 +95,6 @@ def with_two_threads(measure: harness.Measure, seconds: float) -> Any:
     return measure(seconds)
 
 
-def pair(name: str, unit: str, mine: Any, rival: str, theirs: Any, target: float | None) -> Contest:
-    return Contest(name, unit, {"prefetch": mine, rival: theirs}, "prefetch", [rival], target)
-
-
 def contests() -> Iterator[Contest]:
     yield on_threads("tiny, one blocking caller", Work(*models.tiny(), 1), 1.1)
     yield on_threads("tiny, 64 threads", Work(*models.tiny(), 64), 1.7)
@@ -131,11 +109,12 @@ def contests() -> Iterator[Contest]:
     yield on_processes("600 kB samples, 4 actor processes", Work(*models.camera(), 4), 1)
 
     work = Work(*models.board(), 256)
-    mine, bare = partial(ours, work, "tasks"), partial(bare_loop, work)
+    mine, bare = partial(ours, work, "tasks"), partial(bare_loop, work.model, work.inputs)
     yield pair("board, 256 tasks", "rows/s", mine, "bare loop", bare, 0.9)
 
     work = Work(*models.tiny(), 32)
-    mine, bare = partial(one_caller, work, np.stack(work.inputs), 64), partial(bare_loop, work)
+    mine = partial(one_caller, work, np.stack(work.inputs), 64)
+    bare = partial(bare_loop, work.model, work.inputs)
     yield pair("tiny, batched=True with 64 rows", "rows/s", mine, "bare loop", bare, 0.5)
     mine = partial(one_caller, work, work.inputs[0], 1, cache="1MiB")
     direct = partial(repeated, partial(one_call, work.model, work.inputs[0]), 1)

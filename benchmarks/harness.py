@@ -11,8 +11,10 @@ from pathlib import Path
 
 import msgspec
 
-# Given the seconds to run for, returns a figure where more is better; or that and further figures.
-Measure = Callable[[float], float | tuple[float, dict[str, float]]]
+Outcome = tuple[float, dict[str, float]]  # a figure where more is better, and further ones by name
+Measure = Callable[[float], float | Outcome]  # given the seconds to run for
+Entry = Measure | dict[str, Measure]
+Runner = Callable[[Measure, float], Outcome]
 
 
 class Contest(msgspec.Struct):
@@ -23,10 +25,16 @@ class Contest(msgspec.Struct):
 
     work: str
     unit: str
-    contestants: dict[str, Measure | dict[str, Measure]]
+    contestants: dict[str, Entry]
     ours: str
     against: list[str]
     target: float | None = None
+
+
+def pair(
+    work: str, unit: str, ours: Entry, rival: str, theirs: Entry, target: float | None
+) -> Contest:
+    return Contest(work, unit, {"prefetch": ours, rival: theirs}, "prefetch", [rival], target)
 
 
 class Score(msgspec.Struct):
@@ -47,7 +55,12 @@ class Result(msgspec.Struct):
     target: float | None
 
 
-def apart(measure: Measure, seconds: float) -> tuple[float, dict[str, float]]:
+def here(measure: Measure, seconds: float) -> Outcome:
+    figure = measure(seconds)
+    return figure if isinstance(figure, tuple) else (figure, {})
+
+
+def apart(measure: Measure, seconds: float) -> Outcome:
     """In a process of its own, so that no contestant's threads outlive its turn."""
     if not hasattr(os, "fork"):
         raise SystemExit("the benchmarks need fork")
@@ -55,8 +68,7 @@ def apart(measure: Measure, seconds: float) -> tuple[float, dict[str, float]]:
     sys.stdout.flush()
     if not (pid := os.fork()):
         try:
-            figure = measure(seconds)
-            sender.send(figure if isinstance(figure, tuple) else (figure, {}))
+            sender.send(here(measure, seconds))
         except BaseException:
             traceback.print_exc()
             sender.send(None)
@@ -70,17 +82,17 @@ def apart(measure: Measure, seconds: float) -> tuple[float, dict[str, float]]:
     return outcome
 
 
-def hold(contest: Contest, rounds: int, seconds: float) -> Result:
+def hold(contest: Contest, rounds: int, seconds: float, run: Runner) -> Result:
     chosen: dict[str, tuple[str, Measure]] = {}
     for name, entry in contest.contestants.items():
         if isinstance(entry, dict):
-            chosen[name] = max(entry.items(), key=lambda item: apart(item[1], seconds / 2)[0])
+            chosen[name] = max(entry.items(), key=lambda item: run(item[1], seconds / 2)[0])
         else:
             chosen[name] = "", entry
-    runs: dict[str, list[tuple[float, dict[str, float]]]] = {name: [] for name in chosen}
+    runs: dict[str, list[Outcome]] = {name: [] for name in chosen}
     for turn in range(rounds):
         for name in reversed(chosen) if turn % 2 else chosen:
-            runs[name].append(apart(chosen[name][1], seconds))
+            runs[name].append(run(chosen[name][1], seconds))
     scores = {}
     for name, outcomes in runs.items():
         figures = [figure for figure, _ in outcomes]
@@ -131,12 +143,13 @@ def main(
     contests: Callable[[], Iterable[Contest]],
     rounds: int = 5,
     seconds: float = 1.0,
+    run: Runner = apart,
 ) -> None:
     options = arguments(about, rounds, seconds)
     results = []
     for contest in contests():
         if not options.only or any(word in contest.work for word in options.only):
-            results.append(hold(contest, options.rounds, options.seconds))
+            results.append(hold(contest, options.rounds, options.seconds, run))
             print(table(results[-1]), end="\n\n", flush=True)
     if options.json:
         options.json.write_bytes(msgspec.json.encode(results))

@@ -1,7 +1,9 @@
 """A pure-Python consumer drains a model's results: what share of the ideal does it reach?
 
-The ideal is the same consumer with every result in hand. It is timed just before and just after
-each turn, in the same process, since this machine's speed drifts.
+The ideal is the same consumer with every result in hand, timed just before and just after each
+turn. The share compares how much of the wall clock went to the consumer's own work, by its CPU
+time, so it does not move with the machine's speed. "By rate" compares results a second instead:
+that also counts cores that slow each other down, and drift.
 """
 
 import contextlib
@@ -44,20 +46,25 @@ class Job:
     def outputs(self) -> Iterator[list[np.ndarray]]:
         return map(partial(models.direct, self.model), self.batches())
 
-    def rate(self, results: Iterator[Any], seconds: float) -> float:
-        got, start = [], time.perf_counter()
+    def consume(self, results: Iterator[Any], seconds: float) -> np.ndarray:
+        """The share of the time that went to work, and the results a second."""
+        got, working, start = [], 0.0, time.perf_counter()
         while (elapsed := time.perf_counter() - start) < seconds:
             got.append(next(results))
+            before = time.thread_time()
             workload.work(self.steps)
+            working += time.thread_time() - before
         wanted = list(itertools.islice(itertools.cycle(self.expected), len(got)))
         np.testing.assert_allclose(got, wanted, atol=1e-4)
-        return len(got) / elapsed
+        return np.array([working, len(got)]) / elapsed
 
-    def share(self, way: Callable[["Job"], Results], seconds: float) -> float:
-        before = self.rate(itertools.cycle(self.expected), seconds / 4)
+    def share(self, way: Callable[["Job"], Results], seconds: float) -> harness.Outcome:
+        before = self.consume(itertools.cycle(self.expected), seconds / 4)
         with way(self) as results:
-            rate = self.rate(results, seconds)
-        return rate / ((before + self.rate(itertools.cycle(self.expected), seconds / 4)) / 2)
+            during = self.consume(results, seconds)
+        after = self.consume(itertools.cycle(self.expected), seconds / 4)
+        by_time, by_rate = (2 * during / (before + after)).tolist()
+        return by_time, {"by rate": by_rate}
 
 
 @contextlib.contextmanager
@@ -122,7 +129,7 @@ def contests() -> Iterator[Contest]:
         return
     others = {"torchdata": torchdata, "SPDL": spdl}
     yield contest("board, a Python consumer", job, isolated | in_process | plain | others, 0.95)
-    for name, weight in ("board", 0.5), ("board", 4), ("tiny", 1.25), ("tiny", 100):
+    for name, weight in ("board", 0.5), ("board", 4), ("tiny", 10), ("tiny", 100):
         job = Job(*getattr(models, name)(), weight)
         yield contest(f"{name}, consumer weight {weight}", job, isolated | plain, None)
 

@@ -92,11 +92,15 @@ def play_all(
     return list(played), sum(done) / (time.perf_counter() - start)
 
 
+def passes_waited_for(stats: prefetch.Stats) -> int:
+    """A lone caller waits for one pass for each miss; many callers share passes."""
+    return min(stats.requests - stats.hits, stats.batches)
+
+
 def describe(stats: prefetch.Stats) -> str:
-    waited = min(stats.requests - stats.hits, stats.batches)
     return (
-        f"batch size {stats.rows / stats.batches:.1f}, "
-        f"hit rate {stats.hits / stats.requests:.0%}, {waited:,} passes waited for"
+        f"batch size {stats.rows / stats.batches:.1f}, hit rate {stats.hits / stats.requests:.0%}, "
+        f"{passes_waited_for(stats):,} passes waited for"
     )
 
 

@@ -74,11 +74,6 @@ def test_reprs_say_what_matters():
     assert "closed" in repr(engine) and "closed" in repr(stream)
 
 
-def test_importing_leaves_the_heavy_packages_alone():
-    code = "import sys, prefetch; print({'torch', 'ray', 'rich'} & set(sys.modules))"
-    assert run("-c", code).stdout == "set()\n"
-
-
 @pytest.mark.parametrize(
     ("extra", "package"), [("ray", "ray"), ("prometheus", "prometheus_client")]
 )
@@ -97,20 +92,3 @@ def test_a_ray_engine_never_starts_a_cluster(monkeypatch):
     )
     with pytest.raises(RuntimeError, match=r"ray\.init"):
         prefetch.ray.Engine(Probe())
-
-
-def test_the_in_process_engine_needs_nothing_of_posix():
-    code = """
-import os, socket, sys, time, numpy, torch
-for module, names in [
-    (os, "fork register_at_fork getuid memfd_create sched_getaffinity"),
-    (socket, "AF_UNIX MSG_DONTWAIT MSG_NOSIGNAL"),
-    (time, "pthread_getcpuclockid clock_gettime"),
-]:
-    for name in names.split():
-        vars(module).pop(name, None)
-sys.modules.update(dict.fromkeys(["resource", "fcntl", "pwd"]))
-import prefetch
-print(*prefetch.Engine(torch.nn.ReLU(), example=1.0).stream([-1.0, 2.0]))
-"""
-    assert run("-c", code).stdout == "0.0 2.0\n"

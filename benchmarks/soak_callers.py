@@ -1,0 +1,134 @@
+"""The callers of soak.py: what one process does to its engines or clients, and what it checks."""
+
+import contextlib
+import random
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from typing import Any
+
+import anyio
+import numpy as np
+
+import prefetch
+
+OUTCOMES = "right", "failed as due", "cancelled", "timed out", "wrong", "hung"
+PATIENCE = 60  # seconds, after which a call counts as hung
+WAYS = "blocking", "in_rows", "with_futures", "streaming", "on_asyncio", "on_trio"  # a thread each
+_TASKS = 64  # on each event loop
+
+
+class Caller:
+    """One thread, and its own part of the tally."""
+
+    def __init__(self, handles: list[Any], seed: str, tally: Any, part: int, stop: Any) -> None:
+        self._handles, self._random, self._stop = handles, random.Random(seed), stop
+        self._tally, self._first = tally, part * len(OUTCOMES)
+
+    def _count(self, outcome: str) -> None:
+        self._tally[self._first + OUTCOMES.index(outcome)] += 1
+
+    def _rounds(self) -> Iterator[Any]:
+        while not self._stop.value:
+            yield self._random.choice(self._handles)
+
+    def _sample(self) -> np.ndarray:
+        """A few are poisoned, and many are popular enough to be hits or to be joined."""
+        chance = self._random.random()
+        value = -1 if chance < 0.001 else self._random.randrange(50 if chance < 0.3 else 2**24)
+        return np.array([value, value % 7], np.float32)
+
+    def _patience(self) -> float:
+        return self._random.random() / 200 if self._random.random() < 0.03 else PATIENCE
+
+    def _check(self, x: np.ndarray, y: np.ndarray, oldest: int, version: int | None = None) -> None:
+        *echo, first, second = y.tolist()
+        fresh = first == second >= oldest and version in (None, first)
+        self._count("right" if echo == x.tolist() and x[0] >= 0 and fresh else "wrong")
+
+    @contextlib.contextmanager
+    def _ending(self, x: np.ndarray, patience: float = PATIENCE) -> Iterator[None]:
+        try:
+            yield
+        except prefetch.ModelError:
+            self._count("failed as due" if x.min() < 0 else "wrong")
+        except CancelledError:
+            self._count("cancelled")
+        except TimeoutError:
+            self._count("hung" if patience == PATIENCE else "timed out")
+
+    def blocking(self) -> None:
+        for handle in self._rounds():
+            x, patience, oldest = self._sample(), self._patience(), handle.version
+            handle.prefetch(self._sample())
+            with self._ending(x, patience):
+                self._check(x, handle.infer(x, timeout=patience), oldest)
+
+    def in_rows(self) -> None:
+        for handle in self._rounds():
+            x = np.stack([self._sample() for _ in range(self._random.choice([2, 30, 100]))])
+            oldest = handle.version
+            with self._ending(x):
+                y = handle.infer(x, batched=True, timeout=PATIENCE)
+                one_version = len(x) > 64 or np.ptp(y[:, 2:]) == 0
+                right = np.array_equal(y[:, :2], x) and y[:, 2:].min() >= oldest and one_version
+                self._count("right" if right else "wrong")
+            time.sleep(0.01)  # or these few calls would take most of the rows
+
+    def with_futures(self) -> None:
+        for handle in self._rounds():
+            oldest, samples = handle.version, [self._sample() for _ in range(40)]
+            futures = [handle.submit(x) for x in samples]
+            for future in self._random.sample(futures, 4):
+                future.cancel()
+            for x, future in zip(samples, futures, strict=True):
+                with self._ending(x):
+                    self._check(x, future.result(PATIENCE), oldest, future.version)
+
+    def streaming(self) -> None:
+        for handle in self._rounds():
+            samples = [self._sample() for _ in range(200)]
+            with handle.stream(samples, capacity=64, max_staleness=0) as stream:
+                for x in samples[: self._random.randrange(150, 201)]:
+                    oldest = handle.version
+                    with self._ending(x):
+                        self._check(x, stream.get(PATIENCE), oldest)
+
+    async def _task(self) -> None:
+        for handle in self._rounds():
+            x, patience, oldest = self._sample(), self._patience(), handle.version
+            deadline = (
+                anyio.fail_after(patience) if patience < PATIENCE else contextlib.nullcontext()
+            )
+            with self._ending(x, patience), deadline:  # `Soak.finish` sees a task that hangs
+                self._check(x, await handle.ainfer(x), oldest)
+
+    async def _tasks(self) -> None:
+        async with anyio.create_task_group() as group:
+            for _ in range(_TASKS):
+                group.start_soon(self._task)
+
+    def on_asyncio(self) -> None:
+        anyio.run(self._tasks)
+
+    def on_trio(self) -> None:
+        anyio.run(self._tasks, backend="trio")
+
+    def live(self, way: str) -> None:
+        try:
+            getattr(self, way)()
+        except BaseException:
+            traceback.print_exc()
+            self._count("wrong")
+
+
+def run(handles: list[Any], seed: int, tally: Any, stop: Any) -> None:
+    threads = []
+    for part, way in enumerate(WAYS):
+        caller = Caller(handles, f"{seed} {way}", tally, part, stop)
+        threads.append(threading.Thread(target=caller.live, args=(way,), daemon=True))
+        threads[-1].start()
+    for thread in threads:
+        thread.join()

@@ -1,0 +1,18 @@
+"""The benchmarks that check more than speed, in a short form."""
+
+import pytest
+
+from tests.product.support import run
+from tests.support import linux_only
+
+
+@linux_only
+def test_soak():
+    out = run("benchmarks/soak.py", "--seconds", 15, "--calls", 50_000).stdout
+    assert "none lost, wrong or hung" in out
+
+
+@pytest.mark.cuda
+def test_gpu_benchmark():
+    out = run("benchmarks/gpu.py", "U-Net", "--rounds", 1).stdout
+    assert "| prefetch, graphed and isolated |" in out
