@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import trio
 from models import direct, inputs_like
 
 _WARM_UP = 0.2  # seconds
@@ -111,6 +110,8 @@ def tasks(work: Work, call: Callable[[Any], Awaitable[Any]], seconds: float) -> 
 
 
 def trio_tasks(work: Work, call: Callable[[Any], Awaitable[Any]], seconds: float) -> float:
+    import trio
+
     counts: list[int] = []
 
     async def one(caller: int, window: tuple[float, float]) -> None:

@@ -10,6 +10,7 @@ import harness
 import models
 import numpy as np
 import rivals
+import sketch
 import torch
 from callers import Work, bare_loop, repeated
 from harness import Contest, pair
@@ -18,6 +19,7 @@ import prefetch
 
 UNIT = "calls/s"
 BY_HAND = "by hand"
+SKETCH = "bare sketch"
 
 
 def ours(work: Work, kind: str, seconds: float, **options: Any) -> harness.Outcome:
@@ -62,6 +64,8 @@ def on_threads(name: str, work: Work, target: float | None) -> Contest:
     if work.callers == 1:
         against.remove("direct")  # it uses no thread, and wins: see docs/performance.md
     contestants["prefetch, isolated"] = partial(ours, work, "threads", isolate=True)
+    if isinstance(work.example, np.ndarray):
+        contestants[SKETCH] = partial(sketch.on_threads, work)
     return Contest(name, UNIT, contestants, "prefetch", against, target)
 
 
@@ -78,6 +82,8 @@ def on_tasks(name: str, work: Work, target: float | None) -> Contest:
     against = [name for name in contestants if name != "prefetch"]
     contestants["prefetch, isolated"] = partial(ours, work, "tasks", isolate=True)
     contestants["prefetch, trio"] = partial(ours, work, "trio_tasks")
+    if isinstance(work.example, np.ndarray):
+        contestants[SKETCH] = partial(sketch.on_tasks, work)
     return Contest(name, UNIT, contestants, "prefetch", against, target)
 
 

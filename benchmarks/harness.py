@@ -1,6 +1,7 @@
 """Runs contestants in alternating rounds, and reports medians, their spread and one ratio."""
 
 import argparse
+import gc
 import multiprocessing
 import os
 import statistics
@@ -66,6 +67,7 @@ def apart(measure: Measure, seconds: float) -> Outcome:
         raise SystemExit("the benchmarks need fork")
     receiver, sender = multiprocessing.Pipe(duplex=False)
     sys.stdout.flush()
+    gc.collect()  # or the full collection that importing torch made due lands in somebody's turn
     if not (pid := os.fork()):
         try:
             sender.send(here(measure, seconds))

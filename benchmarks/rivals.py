@@ -19,7 +19,7 @@ MAX_BATCH = 64
 _TIMEOUTS_MS = (0.01, 0.1, 1.0)
 
 
-def _gather(source: Any) -> list[Any]:
+def gather(source: Any) -> list[Any]:
     """Whatever is queued, up to a batch."""
     items = [source.get()]
     try:
@@ -39,7 +39,7 @@ class ByHand:
 
     def _serve(self, model: Any, run: Callable[[Any, list[Any]], list[Any]]) -> None:
         while True:
-            samples, futures = zip(*_gather(self._requests), strict=True)
+            samples, futures = zip(*gather(self._requests), strict=True)
             for future, result in zip(futures, run(model, list(samples)), strict=True):
                 future.set_result(result)
 
@@ -68,7 +68,7 @@ def by_hand_processes(work: Work, seconds: float) -> float:
 
     def serve() -> None:
         while True:
-            senders, samples = zip(*_gather(requests), strict=True)
+            senders, samples = zip(*gather(requests), strict=True)
             for sender, result in zip(senders, direct(work.model, list(samples)), strict=True):
                 replies[sender].put(result)
 

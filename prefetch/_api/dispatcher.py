@@ -75,7 +75,7 @@ class Dispatcher:
         return job
 
     def send(self, job: Job, admitted: Signal | None = None) -> None:
-        """Never blocks: a job that finds no room is held, and sent when others have ended."""
+        """A job that finds no room is held, and sent when others have ended."""
         job.sink = self
         if self.waits:
             self.waits.begin(job)
@@ -137,7 +137,7 @@ class Dispatcher:
                     if self._rows and self._rows + job.rows > self._limit:
                         break
                     admitted.append((job, held.pop(job)))
-                    job.stage, job.urgent = SENT, False
+                    job.stage, job.urgent, job.blocking = SENT, False, False
                     self._holding -= 1
                     self._rows += job.rows
                 if held:
@@ -166,6 +166,9 @@ class Dispatcher:
     def _wake(self, jobs: list[Job]) -> None:
         if waits := self.waits:
             waits.end(jobs)
+        if len(jobs) == 1 and jobs[0].relayed and (alone := jobs[0].wake):
+            alone(None)
+            return
         loops: dict[Any, list[Callable[[Any], object]]] = {}
         loop, wakes, signal = None, [], None
         for job in jobs:

@@ -94,6 +94,7 @@ class Engine(Owner):
 
             self._core = Core(model, options)
             self._own(self._core, example)
+            self._core.asleep = self._dispatcher.relay
 
     def client(self) -> Client:
         """A picklable handle for other processes of this user on this machine."""

@@ -53,6 +53,7 @@ class Front(abc.ABC):
                 refuse_to_block()
             bell: SimpleQueue[object] = SimpleQueue()
             job.wake, job.urgent, job.relayed = bell.put, True, True
+            job.blocking = timeout is None
             try:
                 dispatcher.send(job)
                 bell.get(True, timeout)

@@ -8,29 +8,26 @@ import sys
 from collections.abc import Awaitable, Callable, Generator, Iterable
 from typing import Any
 
+import msgspec
+
 Wake = Callable[[Any], object]
 
 _modules = sys.modules
 
 
-class AsyncioWaiter:
+class AsyncioWaiter(msgspec.Struct, eq=False):
     """The least of asyncio's future protocol that a task can wait on.
 
     A real future would go through the loop's queue once more for every task that it wakes.
     """
 
-    __slots__ = ("_asyncio_future_blocking", "_context", "_loop", "_resume")
-
-    def __init__(self, loop: Any) -> None:
-        self._loop = loop
-        self._resume: Wake | None = None
-        self._asyncio_future_blocking = True
+    _loop: Any
+    _resume: Wake | None = None
+    _context: Any = None
+    _asyncio_future_blocking: bool = True
 
     def __await__(self) -> Generator[Any, None, None]:
         yield self
-
-    def get_loop(self) -> Any:
-        return self._loop
 
     def add_done_callback(self, resume: Wake, *, context: Any) -> None:
         self._resume, self._context = resume, context

@@ -14,7 +14,7 @@ import logging
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from time import perf_counter
 from typing import Any
 
@@ -54,6 +54,7 @@ class Core:
         self._ended = False
         self._gil_warned = options.isolate
         self.before_batch: Any = None  # the server's chance to read cancellations first
+        self.asleep: Sized = ()  # answered callers of this process whose turn to wake has not come
 
         process.exit_aware.add(self)
         await_callers_writes(model)
@@ -158,7 +159,7 @@ class Core:
 
     def next_step(self, worker: Worker) -> list[Job] | Control | None:
         """Wait for something to do, for a worker with nothing in flight. `None` means stop."""
-        scheduler = self._scheduler
+        scheduler, lanes, pacer = self._scheduler, self._scheduler.lanes, self._pacer
         while True:
             worker.silence_bell()
             self._wake_at = 1
@@ -167,18 +168,22 @@ class Core:
             with self._lock:
                 if self._fault:
                     return None
-                self._admit()
-                ready = scheduler.lanes.jobs or scheduler.retries
+                if self._inbox:
+                    self._admit()
+                ready = lanes.jobs or scheduler.retries
                 if self._controls and not (self._batch_owed and ready):
                     if worker in self._controls[0].waiting:
                         step = self._controls[0]
-                elif patience := self._patience():
+                elif not (self._controls or scheduler.retries) and (
+                    patience := pacer.patience(lanes.rows, perf_counter(), len(self.asleep))
+                ):
                     self._wake_at, timeout = patience
                 elif ready:
                     step = scheduler.plan()
                 self._batch_owed = False
                 ended, scheduler.ended = scheduler.ended, []
-            deliver(ended)
+            if ended:
+                deliver(ended)
             if step:
                 if len(self._workers) == 1:
                     self._wake_at = _NEVER
@@ -187,11 +192,6 @@ class Core:
                 return step
             if not ready or timeout is not None or self._controls:
                 worker.await_bell(timeout)
-
-    def _patience(self) -> tuple[int, float] | None:
-        if self._controls or self._scheduler.retries:
-            return None
-        return self._pacer.patience(self._scheduler.lanes.rows, perf_counter())
 
     def batch_ahead(self, rows: int) -> list[Job]:
         """A batch to stage behind those in flight, if it would be no smaller than the last."""
@@ -206,7 +206,8 @@ class Core:
         scheduler, now = self._scheduler, perf_counter()
         sent = batch[int(now * 1e6) % len(batch)].sent  # any one call stands for the batch
         with self._lock:
-            self._admit()
+            if self._inbox:
+                self._admit()
             self._latencies.append(
                 (
                     len(batch),

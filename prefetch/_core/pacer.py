@@ -35,11 +35,16 @@ class Pacer:
     def arrived(self, jobs: int) -> None:
         self._arrived += jobs
 
-    def patience(self, waiting_rows: int, now: float) -> tuple[int, float] | None:
-        """How many more jobs to wait for, and for how many seconds; or `None` to go now."""
+    def patience(self, waiting_rows: int, now: float, asleep: int = 0) -> tuple[int, float] | None:
+        """How many more jobs to wait for, and for how many seconds; or `None` to go now.
+
+        `asleep` counts the answered callers that are known not to have been woken yet.
+        """
         missing = self._expected - self._arrived
         if missing <= 0 or (missing == 1 and not waiting_rows):
             return None
+        if asleep:
+            self._deadline = max(self._deadline, now + 2 * _WAKE_TIME * (asleep + 2))
         fitting = math.floor((self._max_batch - waiting_rows) / self._rows_each)
         if fitting > 0 and now < self._deadline:
             return min(missing, fitting), self._deadline - now

@@ -40,8 +40,10 @@ class HostPipeline:
         if self._device:
             self.drain()
         computed = perf_counter()
-        arrays = [tensors.read(tensor)[1] for tensor in found]
-        data = output.pack(arrays if rows == size else [array[:rows] for array in arrays], rows)
+        if len(found) == 1 and rows == size:
+            data: Bytes = tensors.read(found[0])[1].tobytes()
+        else:
+            data = output.pack([tensors.read(tensor)[1][:rows] for tensor in found], rows)
         return Output(
             output, data, uploaded - start, computed - uploaded, perf_counter() - computed
         )

@@ -49,12 +49,6 @@ class Model:
             if torch.is_tensor(value) and not lazy(value)
         }
 
-    def cast(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Callers have already made every cast that NumPy can make."""
-        if self.floats != "bfloat16":
-            return inputs
-        return [x.bfloat16() if x.is_floating_point() else x for x in inputs]
-
     def load(self, given: dict[str, torch.Tensor], strict: bool) -> None:
         """Copies in place, so that graphs and compiled code see the new values."""
         weights.check_fit(self.shapes, {name: tuple(x.shape) for name, x in given.items()}, strict)

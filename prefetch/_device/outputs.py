@@ -1,6 +1,7 @@
 """What a pass gives back."""
 
 import functools
+import operator
 from typing import Any, Protocol, Self
 
 import msgspec
@@ -10,6 +11,9 @@ from prefetch._values import leaves, tensors
 from prefetch._values import tree as trees
 from prefetch._values.layout import Bytes, Layout, Leaf, layout_of
 from prefetch._values.tree import Unusable
+
+_MAX_KNOWN = 1024
+_known: dict[Any, Layout] = {}  # of flat dicts and tuples that have passed the full check
 
 
 class Output(msgspec.Struct):
@@ -43,6 +47,23 @@ def flatten(output: Any, rows: int) -> tuple[Layout, list[torch.Tensor]]:
         shape = output.shape
         if shape and shape[0] == rows and output.layout is torch.strided:
             return _single(name, shape), [output]
+    signature = None
+    if type(output) in (dict, tuple):
+        named = type(output) is dict
+        values = list(output.values() if named else output)
+        if all(map(_is_plain, values)):
+            signature = rows, named and tuple(output), *[(x.dtype, x.shape) for x in values]
+            if layout := _known.get(signature):
+                return layout, values
+    layout, found = _examine(output, rows)
+    if signature and all(map(operator.is_, found, values)):
+        if len(_known) >= _MAX_KNOWN:
+            _known.clear()
+        _known[signature] = layout
+    return layout, found
+
+
+def _examine(output: Any, rows: int) -> tuple[Layout, list[torch.Tensor]]:
     found: list[torch.Tensor] = []
     try:
         tree, values = trees.flatten(output, sort_keys=False)
@@ -56,6 +77,10 @@ def flatten(output: Any, rows: int) -> tuple[Layout, list[torch.Tensor]]:
         raise ValueError(problem.describe("output")) from None
     described = [Leaf(tensors.NAMES[leaf.dtype], tuple(leaf.shape)[1:]) for leaf in found]
     return layout_of(tree, tuple(described)), found
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
 
 
 def _as_tensor(value: Any, rows: int) -> torch.Tensor:

@@ -22,7 +22,6 @@ from prefetch._values.layout import Bytes, Layout, layout_from
 from prefetch._values.options import Options
 from prefetch._values.padding import round_up
 from prefetch._values.port import GetShapes, Op, StartProfile, StopProfile, Update, Warmup
-from prefetch._values.tree import unflatten
 
 _log = logging.getLogger("prefetch")
 
@@ -134,8 +133,9 @@ class Runner:
         return outputs.flatten(output, size)
 
     def _call(self, layout: Layout, inputs: list[torch.Tensor], size: int) -> Any:
-        inputs = self._model.cast(inputs)
-        batch = inputs[0] if layout.bare else unflatten(layout.tree, iter(inputs))
+        if self._model.floats == "bfloat16":  # callers have made every cast that NumPy can make
+            inputs = [x.bfloat16() if x.is_floating_point() else x for x in inputs]
+        batch = inputs[0] if layout.bare else layout.build(inputs)
         if self._compiled is None:
             return self._model.call(batch)
         return self._compiled(batch, layout, inputs, size)

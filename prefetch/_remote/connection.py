@@ -29,7 +29,7 @@ class Connection:
         self, sock: socket.socket, core: Core, on_backlog: Callable[["Connection"], None]
     ) -> None:
         self.socket = sock
-        self.wants_logs = False
+        self.wants_updates, self.wants_logs = True, False
         self._core = core
         self._on_backlog = on_backlog
         self._decoder = wire.Decoder(wire.TO_ENGINE)
@@ -76,8 +76,8 @@ class Connection:
                 if isinstance(op, Update):
                     op = Update(op.strict, self._weights.pop(number, {}))
                 self._core.request(op).add_done_callback(lambda done: self._reply(number, done))
-            case wire.ForwardLogs():
-                self.wants_logs = True
+            case wire.Subscribe(updates, logs):
+                self.wants_updates, self.wants_logs = updates, logs
 
     # ---- Writing
 
@@ -95,6 +95,14 @@ class Connection:
         with self._lock:
             if self._closed:
                 return
+            if not self._unsent and len(buffers) == 1:
+                try:
+                    sent = self.socket.send(buffers[0], NO_SIGNAL)
+                except OSError:  # full or gone, which `_flush` deals with
+                    sent = 0
+                if sent == len(buffers[0]):
+                    return
+                buffers[0] = buffers[0][sent:]
             was_idle, was_overloaded = not self._unsent, self.overloaded
             self._outbox.extend(buffers)
             self._unsent += sum(map(len, buffers))

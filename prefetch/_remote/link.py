@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 
 from prefetch._remote import handshake, wire
+from prefetch._remote.line import Line, receive
 from prefetch._remote.sender import Sender
 from prefetch._values import process, weights
 from prefetch._values.errors import Fault
@@ -47,6 +48,8 @@ class Link:
         self.info = address.info
         self._socket = socket.socket(socket.AF_UNIX)
         self._sender = Sender(self._socket)
+        self._line = Line()
+        self._hinted = False  # then calls keep off the line, so as not to overtake their hints
         self._ids = itertools.count()
         self._jobs: dict[int, Job] = {}
         self._requests: dict[int, concurrent.futures.Future[Any]] = {}
@@ -85,11 +88,16 @@ class Link:
             job.fault = _TOO_MANY_KEYS
             deliver([job])
             return
+        if job.blocking and not self._jobs and not self._hinted and self._line.call(job):
+            deliver([job])
+            return
         job.note = number = next(self._ids)
         if job.priority != HINT:
             self._jobs[number] = job
         elif self._sender.backlog >= self.info.max_pending:
             return
+        else:
+            self._hinted = True
         call = wire.Call(number, job.layout.code, job.rows, job.priority, job.keys, job.data)
         self._sender.send(call, job.urgent)
         if self._fault:
@@ -119,6 +127,7 @@ class Link:
     def stop(self) -> None:
         self._stopped = True
         self._hang_up()
+        self._line.hang_up()
 
     def close(self) -> None:
         self.stop()
@@ -130,6 +139,7 @@ class Link:
 
     def _after_fork(self) -> None:
         self._socket.close()  # or the engine would not see this process die
+        self._line.socket.close()
         self._connected = threading.Event()
         self._connected.set()
 
@@ -138,7 +148,7 @@ class Link:
     def _live(self, address: Address) -> None:
         try:
             fault = self._receive() if self._connect(address) else self._why_gone(connected=False)
-        except OSError:
+        except (OSError, EOFError):
             fault = self._why_gone(connected=True)
         except BaseException as error:
             fault = Fault.broken("the connection to the engine failed", error)
@@ -162,6 +172,7 @@ class Link:
             return False
         self._sender.start()
         self._connected.set()
+        self._line.connect(address.path, address.secret)
         return True
 
     def _why_gone(self, connected: bool) -> Fault:
@@ -173,17 +184,14 @@ class Link:
 
     def _release(self) -> None:
         self._socket.close()
+        self._line.close()
         if self._page:
             self._page.close()
 
     def _receive(self) -> Fault:
         decoder = wire.Decoder(wire.FROM_ENGINE)
         while True:
-            flags = socket.MSG_WAITALL if decoder.inside_large_frame else 0
-            count = self._socket.recv_into(decoder.space(), 0, flags)
-            if not count:
-                return self._why_gone(connected=True)
-            if fault := self._handle(decoder.received(count)):
+            if fault := self._handle(receive(self._socket, decoder)):
                 return fault
 
     def _handle(self, messages: wire.Messages) -> Fault | None:

@@ -15,8 +15,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         """Cloudpickle refuses modules that have a class of their own, such as `torch.backends`."""
         special = isinstance(obj, ModuleType) and type(obj) is not ModuleType
-        if special and obj is sys.modules.get(obj.__name__, False):
-            return importlib.import_module, (obj.__name__,)
+        if special and sys.modules.get(name := obj.__name__) is obj:
+            return importlib.import_module, (name,)
         return super().reducer_override(obj)
 
 

@@ -77,7 +77,8 @@ class Server:
             if not self._fault:
                 self._page.write(self._core.version)
         for connection in list(self._connections.values()):
-            if not connection.backlogged:  # it's only a nudge: the page has the version
+            # It's only a nudge: the page has the version.
+            if connection.wants_updates and not connection.backlogged:
                 connection.tell(wire.Updated())
 
     def ended(self, fault: Fault) -> None:

@@ -112,7 +112,7 @@ class _OwnersLink(Link):
     def __init__(self, address: Address, child: _Child) -> None:
         self._child = child
         super().__init__(address)
-        self._sender.send(wire.ForwardLogs())
+        self._sender.send(wire.Subscribe(updates=True, logs=True))
         self._connected.wait()
 
     def request(self, op: Op) -> concurrent.futures.Future[Any]:

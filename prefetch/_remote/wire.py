@@ -75,8 +75,11 @@ class Request(Message):
     op: Update | Warmup | GetStats | StartProfile | StopProfile
 
 
-class ForwardLogs(Message):
-    pass
+class Subscribe(Message):
+    """Which news the client wants. At first it gets updates, and no logs."""
+
+    updates: bool
+    logs: bool
 
 
 # ---- From the engine
@@ -115,13 +118,16 @@ class Goodbye(Message):
     stats: Stats
 
 
-TO_ENGINE = msgspec.msgpack.Decoder(list[Call | Cancel | Promote | Weight | Request | ForwardLogs])
+TO_ENGINE = msgspec.msgpack.Decoder(list[Call | Cancel | Promote | Weight | Request | Subscribe])
 FROM_ENGINE = msgspec.msgpack.Decoder(list[Answer | Failure | Reply | Updated | Log | Goodbye])
 encode = msgspec.msgpack.encode
 
 
 def frames(messages: Messages) -> list[Bytes]:
     """The buffers to send. No message's data may exceed `MAX_PAYLOAD`."""
+    if len(messages) == 1 and len(getattr(messages[0], "data", b"")) <= SMALL:
+        encoded = encode(messages)
+        return [_PREFIX.pack(len(encoded), 0) + encoded]
     buffers: list[Bytes] = []
     start = 0
     for end, message in enumerate(messages, 1):

@@ -40,8 +40,6 @@ class Leaf(NamedTuple):
 class Layout:
     """The structure, dtypes and shapes of a row. Get one from `layout_of` or `layout_from`."""
 
-    __slots__ = ("bare", "code", "digest", "leaves", "offsets", "row_bytes", "sizes", "tree")
-
     def __init__(self, tree: Tree, leaves: tuple[Leaf, ...]) -> None:
         self.tree = tree
         self.leaves = leaves
@@ -49,14 +47,27 @@ class Layout:
         *self.offsets, self.row_bytes = itertools.accumulate(self.sizes, initial=0)
         self.code = msgspec.msgpack.encode((tree, leaves))  # equal layouts have equal codes
         self.digest = xxhash.xxh3_128_digest(self.code)
-        # A row that is one NumPy array and nothing else: the common case has a fast path.
-        self.bare: tuple[tuple[int, ...], np.dtype[Any]] | None = None
-        if tree.kind == "leaf" and leaves[0].dtype != "bfloat16":
-            self.bare = leaves[0].shape, STORAGE[leaves[0].dtype]
+        # For the fast paths: each leaf's shape, dtype and offset, if NumPy has all the dtypes;
+        # and the first two again, if the row is one array and nothing else.
+        self.fields = [
+            (shape, STORAGE[dtype], offset)
+            for (dtype, shape), offset in zip(leaves, self.offsets, strict=True)
+            if dtype != "bfloat16"
+        ]
+        if len(self.fields) < len(leaves):
+            self.fields = []
+        self.bare = self.fields[0][:2] if self.fields and tree.kind == "leaf" else None
+        self.flat_dict = tree.kind == "dict" and all(x.kind == "leaf" for x in tree.children)
 
     def __repr__(self) -> str:
-        shown = (f"{dtype}{list(shape)}" for dtype, shape in self.leaves)
-        return str(trees.unflatten(self.tree, shown)).replace("'", "")
+        shown = [f"{dtype}{list(shape)}" for dtype, shape in self.leaves]
+        return str(self.build(shown)).replace("'", "")
+
+    def build(self, values: list[Any]) -> Any:
+        """The structure, from one value per leaf."""
+        if self.flat_dict:
+            return dict(zip(self.tree.keys, values))  # noqa: B905 (a keyword doubles the cost)
+        return trees.unflatten(self.tree, iter(values))
 
     def pack(self, arrays: Sequence[Array], rows: int) -> Bytes:
         """Records from one array per leaf, already in the leaf's storage dtype."""
@@ -73,6 +84,8 @@ class Layout:
 
     def unpack(self, records: Bytes, rows: int) -> list[Array]:
         """One new array per leaf, with a leading axis of `rows`."""
+        if rows == 1 and self.fields:
+            return [np.ndarray((1, *s), dtype, records, at).copy() for s, dtype, at in self.fields]
         arrays = [np.empty((rows, *shape), STORAGE[dtype]) for dtype, shape in self.leaves]
         self.unpack_into(records, rows, arrays)
         return arrays

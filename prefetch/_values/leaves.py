@@ -1,5 +1,7 @@
 """From whatever a user passes or a model returns as a leaf, to a NumPy array and back."""
 
+import functools
+import importlib
 import sys
 from typing import Any
 
@@ -16,6 +18,20 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, getattr(torch, "Tensor", ()))
 
 
+def shared_array(value: Any) -> Array | None:
+    """The memory of a plain CPU tensor; `None` for anything else."""
+    try:
+        return value.numpy() if is_tensor(value) else None
+    except (RuntimeError, TypeError):
+        return None
+
+
+@functools.cache
+def tensors() -> Any:
+    """The module that needs torch, on first need."""
+    return importlib.import_module("prefetch._values.tensors")
+
+
 def read(value: Any, floats: str | None = None, limit: int = MAX_BYTES) -> tuple[str, Array]:
     """A leaf's dtype name, and its values in that name's storage dtype. May share its memory.
 
@@ -23,10 +39,8 @@ def read(value: Any, floats: str | None = None, limit: int = MAX_BYTES) -> tuple
     """
     if type(value) is not np.ndarray:
         if is_tensor(value):
-            from prefetch._values import tensors
-
             _check_size(value.numel() * value.element_size(), limit)
-            name, value = tensors.read(value)
+            name, value = tensors().read(value)
             if name == "bfloat16":
                 if floats is None:
                     return name, value

@@ -36,6 +36,7 @@ class Job(msgspec.Struct, eq=False, gc=False):
     keys: list[bytes] | None = None  # one per row; `None` bypasses the cache
     priority: int = DIRECT
     urgent: bool = False  # worth a system call of its own, rather than a ride with the next jobs
+    blocking: bool = False  # its sender only waits for it, so `send` may do that waiting
     sink: "Sink | None" = None
 
     # The outcome, set by the port: `output`, `result` and `version`, or else `fault`.
@@ -120,7 +121,7 @@ class StopProfile(Op):
 
 
 class Port(Protocol):
-    """Every method may be called from any thread, and only `close` waits for the model."""
+    """Safe on any thread. Only `close`, and sending a blocking job, wait for the model."""
 
     info: Info
 
@@ -151,7 +152,8 @@ class Port(Protocol):
 
 def deliver(jobs: list[Job]) -> None:
     """Hand ended jobs to their sinks, in one call per sink."""
-    if not jobs:
+    if len(jobs) == 1 and (only := jobs[0].sink):
+        only.deliver(jobs)
         return
     groups: dict[Sink | None, list[Job]] = {}
     for job in jobs:

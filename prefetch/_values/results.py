@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from prefetch._values import leaves, padding
-from prefetch._values import tree as trees
 from prefetch._values.errors import ModelError
 from prefetch._values.layout import Array, Layout
 from prefetch._values.port import Info, Job
@@ -16,13 +15,20 @@ _ndarray = np.ndarray
 
 def result_of(job: Job, info: Info) -> Any:
     """The job's result in memory of its own; or raises the job's error."""
-    layout = job.output
-    if layout is not None and (bare := layout.bare) and not job.tensors and not job.lengths:
-        shape, dtype = bare
-        if job.batched:
-            return _ndarray((job.rows, *shape), dtype, job.result).copy()
-        if shape:
-            return _ndarray(shape, dtype, job.result).copy()
+    layout, data = job.output, job.result
+    if layout is not None and layout.fields and not job.lengths:
+        if (bare := layout.bare) and not job.tensors:
+            shape, dtype = bare
+            if job.batched:
+                return _ndarray((job.rows, *shape), dtype, data).copy()
+            if shape:
+                return _ndarray(shape, dtype, data).copy()
+        if not job.batched:
+            values: list[Any] = []
+            for shape, dtype, offset in layout.fields:
+                array = _ndarray(shape, dtype, data, offset)
+                values.append(array.copy() if shape or job.tensors else array[()])
+            return layout.build(list(map(leaves.tensors().wrap, values)) if job.tensors else values)
     layout, arrays = arrays_of(job, info)
     return present(layout, arrays, job.batched, job.tensors)
 
@@ -48,10 +54,8 @@ def present(layout: Layout, arrays: list[Array], batched: bool, as_tensors: bool
         if not batched:
             array = array[0, ...].copy()
         if as_tensors:
-            from prefetch._values import tensors
-
-            values.append(tensors.wrap(array, dtype))
+            values.append(leaves.tensors().wrap(array, dtype))
         else:
             array = leaves.widen(array) if dtype == "bfloat16" else array
             values.append(array if array.ndim else array[()])
-    return trees.unflatten(layout.tree, iter(values))
+    return layout.build(values)

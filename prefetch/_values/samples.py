@@ -25,8 +25,8 @@ _digest = xxhash.xxh3_128_digest
 class Encoder:
     """Reads samples. Safe on any thread.
 
-    Arrays and flat dicts of arrays are checked in full once for each combination of dtypes and
-    shapes. After that a shortcut leads straight to their layout.
+    Arrays, tensors and flat dicts of arrays are checked in full once for each combination of dtypes
+    and shapes. After that a shortcut leads straight to their layout.
     """
 
     def __init__(self, info: Info) -> None:
@@ -44,9 +44,13 @@ class Encoder:
             signature = tuple([type(v) is _ndarray and (k, v.dtype, v.shape) for k, v in x.items()])
             if known := self._shortcuts.get(signature):
                 layout, casts = known
-                data = b"".join([x[k].astype(cast, copy=False).tobytes() for k, cast in casts])
-                return Job(layout, data, 1)
+                parts = [(x[k] if to is None else x[k].astype(to)).tobytes() for k, to in casts]
+                return Job(layout, b"".join(parts), 1)
             signature = signature if all(signature) else None
+        elif (array := leaves.shared_array(x)) is not None:
+            job = self.encode(array, batched)
+            job.tensors = True
+            return job
         else:
             signature = None
         try:
@@ -60,11 +64,13 @@ class Encoder:
     def _remember(self, signature: Any, x: Any, layout: Layout) -> None:
         if len(self._shortcuts) >= _MAX_SHORTCUTS:
             self._shortcuts.clear()
-        dtypes = [STORAGE[leaf.dtype] for leaf in layout.leaves]
-        if type(x) is dict:
-            self._shortcuts[signature] = layout, list(zip(layout.tree.keys, dtypes, strict=True))
-        else:
-            self._shortcuts[signature] = layout, None if x.dtype == dtypes[0] else dtypes[0]
+        arrays = [x[key] for key in layout.tree.keys] if layout.flat_dict else [x]
+        casts = [
+            None if array.dtype == STORAGE[dtype] else STORAGE[dtype]
+            for array, (dtype, _) in zip(arrays, layout.leaves, strict=True)
+        ]
+        by_key = list(zip(layout.tree.keys, casts, strict=False))
+        self._shortcuts[signature] = layout, by_key if layout.flat_dict else casts[0]
 
     def _read(self, x: Any, batched: bool) -> Job:
         info = self._info

@@ -43,7 +43,7 @@ def read(tensor: torch.Tensor) -> tuple[str, Array]:
     return name, tensor.numpy(force=True)
 
 
-def wrap(array: Array, name: str) -> torch.Tensor:
+def wrap(array: Array, name: str | None = None) -> torch.Tensor:
     """A tensor on `array`'s memory that a training step can use, whatever mode the caller is in."""
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False):

@@ -30,3 +30,10 @@ def test_callers_that_stayed_away_are_not_waited_for_again():
     assert pacer.patience(4, 0.6) is None
     pacer.answered(4, 4, pass_time=1.0, now=2.0)
     assert pacer.patience(4, 2.0) is None
+
+
+def test_callers_that_have_not_been_woken_yet_are_not_late():
+    pacer = Pacer(64)
+    pacer.answered(4, 4, pass_time=1.0, now=0.0)
+    assert pacer.patience(4, 0.6, asleep=2)[1] < 0.001
+    assert pacer.patience(4, 0.7) is None
