@@ -36,8 +36,7 @@ class Job:
         self.model, self.example = model, example
         self.inputs = models.inputs_like(example, 8 * BATCH)
         self.expected = models.direct(model, self.inputs)
-        per_row = workload.seconds_per_row(model, np.stack(self.inputs[:BATCH]))
-        self.steps = workload.steps_for(weight * per_row)
+        self.steps = workload.steps_beside(model, np.stack(self.inputs[:BATCH]), weight)
 
     def batches(self) -> Iterator[list[np.ndarray]]:
         starts = itertools.cycle(range(0, len(self.inputs), BATCH))

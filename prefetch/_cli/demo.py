@@ -38,7 +38,7 @@ def run(seconds: float, on_progress: Callable[[list[Run]], object]) -> list[Run]
     torch.set_num_threads(1)
     model, example = workload.board()
     inputs = np.random.default_rng(0).random((_DISTINCT_INPUTS, *example.shape), np.float32)
-    steps = workload.steps_for(_CONSUMER_WEIGHT * workload.seconds_per_row(model, inputs[:BATCH]))
+    steps = workload.steps_beside(model, inputs[:BATCH], _CONSUMER_WEIGHT)
 
     def forward(batch: Array) -> Array:
         with torch.no_grad():

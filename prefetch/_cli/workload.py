@@ -1,5 +1,6 @@
 """The demo's model and consumer, which the benchmarks use too."""
 
+import statistics
 import time
 
 import numpy as np
@@ -57,11 +58,19 @@ def steps_for(seconds: float) -> int:
     return steps
 
 
-def seconds_per_row(model: nn.Module, batch: NDArray[np.float32]) -> float:
-    times = []
+def steps_beside(model: nn.Module, batch: NDArray[np.float32], weight: float) -> int:
+    """The argument that makes `work` take `weight` times the model's time for a row.
+
+    The two are timed in turns, since a shared machine's speed changes from second to second.
+    """
+    steps, estimates = 2000, []
     with torch.no_grad():
-        for _ in range(31):
+        for _ in range(41):
             start = time.perf_counter()
             model(torch.from_numpy(batch))
-            times.append(time.perf_counter() - start)
-    return sorted(times)[15] / len(batch)
+            middle = time.perf_counter()
+            for _ in batch:
+                work(steps)
+            estimates.append(steps * (middle - start) / (time.perf_counter() - middle))
+            steps = max(1, round(statistics.median(estimates)))
+    return max(1, round(weight * steps))

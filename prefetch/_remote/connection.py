@@ -8,16 +8,14 @@ import concurrent.futures
 import math
 import socket
 import threading
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from prefetch._core.core import Core
-from prefetch._remote import wire
-from prefetch._remote.sender import NO_SIGNAL, drop_sent
+from prefetch._remote import sockets, wire
 from prefetch._remote.session import Session
 from prefetch._values.errors import Fault
-from prefetch._values.layout import STORAGE, Bytes
+from prefetch._values.layout import STORAGE
 from prefetch._values.port import Update
 from prefetch._values.weights import RawWeight
 
@@ -36,7 +34,7 @@ class Connection:
         self._session = Session(core, self._write)
         self._weights: dict[int, dict[str, Any]] = {}
         self._lock = threading.Lock()
-        self._outbox: deque[Bytes | memoryview] = deque()
+        self._outbox = sockets.Outbox()
         self._unsent = 0
         self._closed = False
 
@@ -95,14 +93,8 @@ class Connection:
         with self._lock:
             if self._closed:
                 return
-            if not self._unsent and len(buffers) == 1:
-                try:
-                    sent = self.socket.send(buffers[0], NO_SIGNAL)
-                except OSError:  # full or gone, which `_flush` deals with
-                    sent = 0
-                if sent == len(buffers[0]):
-                    return
-                buffers[0] = buffers[0][sent:]
+            if not self._unsent and not (buffers := sockets.send_at_once(self.socket, buffers)):
+                return
             was_idle, was_overloaded = not self._unsent, self.overloaded
             self._outbox.extend(buffers)
             self._unsent += sum(map(len, buffers))
@@ -117,11 +109,9 @@ class Connection:
             self._flush()
 
     def _flush(self) -> None:
-        sent = 0
         try:
-            while buffers := drop_sent(self._outbox, sent):
-                sent = self.socket.sendmsg(buffers, (), NO_SIGNAL)
-                self._unsent -= sent
+            while self._outbox:
+                self._unsent -= sockets.send_some(self.socket, self._outbox)
         except BlockingIOError:
             pass
         except OSError:  # the client is gone, which the next read finds out

@@ -9,7 +9,7 @@ import socket
 import threading
 
 from prefetch._remote import handshake, wire
-from prefetch._remote.sender import NO_SIGNAL
+from prefetch._remote.sockets import NO_SIGNAL, receive
 from prefetch._values.layout import layout_from
 from prefetch._values.port import Job
 
@@ -72,12 +72,3 @@ class Line:
         self._in_use.acquire(timeout=_LAST_ANSWER)
         self.hang_up()
         self.socket.close()
-
-
-def receive(sock: socket.socket, decoder: wire.Decoder) -> wire.Messages:
-    """Blocks for one read. Raises `EOFError` once the engine has hung up."""
-    flags = socket.MSG_WAITALL if decoder.inside_large_frame else 0
-    count = sock.recv_into(decoder.space(), 0, flags)
-    if not count:
-        raise EOFError
-    return decoder.received(count)

@@ -14,8 +14,8 @@ from typing import Any
 
 import msgspec
 
-from prefetch._remote import handshake, wire
-from prefetch._remote.line import Line, receive
+from prefetch._remote import handshake, sockets, wire
+from prefetch._remote.line import Line
 from prefetch._remote.sender import Sender
 from prefetch._values import process, weights
 from prefetch._values.errors import Fault
@@ -191,7 +191,7 @@ class Link:
     def _receive(self) -> Fault:
         decoder = wire.Decoder(wire.FROM_ENGINE)
         while True:
-            if fault := self._handle(receive(self._socket, decoder)):
+            if fault := self._handle(sockets.receive(self._socket, decoder)):
                 return fault
 
     def _handle(self, messages: wire.Messages) -> Fault | None:

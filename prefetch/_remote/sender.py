@@ -1,23 +1,17 @@
 """A link's outgoing messages, in order, without ever blocking the caller.
 
-Beside a busy Python thread every system call costs its thread a switch interval. So messages
-gather, and a thread of their own sends all that have gathered in one call. `_lock` guards the
-fields; while `_busy` is set, only that thread writes to the socket.
+Each write wakes the engine's process. So messages gather, and a thread of their own sends all that
+have gathered in one call. `_lock` guards the fields; while `_busy` is set, only that thread writes
+to the socket.
 """
 
 import contextlib
-import itertools
 import queue
 import socket
 import threading
-from collections import deque
 
-from prefetch._remote import wire
+from prefetch._remote import sockets, wire
 from prefetch._values.layout import Bytes
-
-_MOST_BUFFERS = 1024  # in one system call
-NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
-_AT_ONCE = socket.MSG_DONTWAIT | NO_SIGNAL
 
 
 class Sender:
@@ -25,7 +19,7 @@ class Sender:
         self._socket = sock
         self._lock = threading.Lock()
         self._busy = False
-        self._rest: Bytes = b""  # of a frame that the socket would not take at once
+        self._rest: list[Bytes] = []  # of a frame that the socket would not take at once
         self._messages: wire.Messages = []
         self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._open = False
@@ -45,19 +39,17 @@ class Sender:
         with self._lock:
             if not self._busy:
                 if urgent and self._open and len(getattr(message, "data", b"")) < wire.SMALL:
-                    self._write_at_once(wire.frames([message])[0])
+                    self._write_at_once(wire.frames([message]))
                     return
                 self._busy = True
                 self._bell.put(True)
             self._messages.append(message)
 
-    def _write_at_once(self, frame: Bytes) -> None:
-        try:
-            sent = self._socket.send(frame, _AT_ONCE) if len(frame) <= wire.SMALL else 0
-        except OSError:  # full; or gone, which the link's reader finds out
-            sent = 0
-        if sent < len(frame):
-            self._rest, self._busy = frame[sent:], True
+    def _write_at_once(self, frame: list[Bytes]) -> None:
+        """Only a frame that goes whole or not at all, since Ctrl-C could lose its rest."""
+        whole = len(frame[0]) <= wire.SMALL
+        if rest := sockets.send_at_once(self._socket, frame) if whole else frame:
+            self._rest, self._busy = rest, True
             self._bell.put(True)
 
     def stop(self) -> None:
@@ -72,21 +64,12 @@ class Sender:
         with contextlib.suppress(OSError):  # the link's reader finds out why
             while self._bell.get():
                 while buffers := self._take():
-                    sent = 0
-                    while unsent := drop_sent(buffers, sent):
-                        sent = self._socket.sendmsg(unsent, (), NO_SIGNAL)
+                    outbox = sockets.Outbox(sockets.send_at_once(self._socket, buffers))
+                    while outbox:
+                        sockets.send_some(self._socket, outbox)
 
-    def _take(self) -> deque[Bytes | memoryview]:
+    def _take(self) -> list[Bytes]:
         with self._lock:
             rest, messages = self._rest, self._messages
-            self._rest, self._messages, self._busy = b"", [], bool(rest or messages)
-        return deque(filter(None, [rest, *wire.frames(messages)]))
-
-
-def drop_sent(buffers: deque[Bytes | memoryview], sent: int) -> list[Bytes | memoryview]:
-    """Remove the first `sent` bytes, and return the buffers for the next system call."""
-    while sent and sent >= len(buffers[0]):
-        sent -= len(buffers.popleft())
-    if sent:
-        buffers[0] = memoryview(buffers[0])[sent:]
-    return list(itertools.islice(buffers, _MOST_BUFFERS))
+            self._rest, self._messages, self._busy = [], [], bool(rest or messages)
+        return rest + wire.frames(messages)
