@@ -231,3 +231,19 @@ def test_closing_the_engine_wakes_a_reader(start):
         start.engines[0].close()
         assert isinstance(reader.exception(PATIENCE), prefetch.ClosedError)
     never.set()
+
+
+def test_a_source_that_stalls_strands_nothing_that_it_gave(start):
+    go_on = threading.Event()
+
+    def source():
+        yield from map(sample, range(22))
+        go_on.wait()
+
+    with start(Probe(), max_batch=4).stream(source(), capacity=16) as stream:
+        for first in 0, 4:  # a whole burst follows, and then one that the source cuts short
+            until(lambda: stream.ready == 16)
+            assert [stream.get()[0] for _ in range(4)] == list(range(first, first + 4))
+        until(lambda: stream.ready == 14)
+        go_on.set()
+        assert [y[0] for y in stream] == list(range(8, 22))
