@@ -98,10 +98,10 @@ def draw(runs: dict[str, Run], path: Path, ticks: int = 200) -> None:
         held = np.array([run.in_hand.get(tick, 0) for tick in range(run.ticks)])
         arrivals = np.flatnonzero(np.diff(held) > 0) + 1
         spans = [
-            (a * TICK, (b - a - 0.3) * TICK) for a, b in zip(run.asked[1:], arrivals, strict=False)
+            (a * TICK, (b - a - 0.5) * TICK) for a, b in zip(run.asked[1:], arrivals, strict=False)
         ]
         axes.stairs(held, np.arange(run.ticks + 1) * TICK, fill=True, label="actions in hand")
-        axes.broken_barh(spans, (33, 3), color="tab:orange", label="inference")
+        axes.broken_barh(spans, (33, 3), color="tab:orange", linewidth=0, label="inference")
         missed = [(tick * TICK, TICK) for tick in run.missed]
         axes.broken_barh(missed, (0, 31), color="tab:red", linewidth=0, label="missed ticks")
         axes.set(xlim=(0, min(ticks, run.ticks) * TICK), ylim=(0, 38), ylabel="actions")

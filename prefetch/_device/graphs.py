@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from prefetch._device.host import Forward
-from prefetch._device.staging import leaf_views, offsets
+from prefetch._device.staging import anchors, leaf_views, offsets
 from prefetch._values import leaves, tensors
 from prefetch._values.layout import Array, Layout
 
@@ -22,6 +22,7 @@ class Graph(NamedTuple):
     layout: Layout  # of the output
     static_in: torch.Tensor  # both flat, and outside the pool
     static_out: torch.Tensor
+    anchors: list[torch.Tensor]
 
     def run(self, source: torch.Tensor, target: torch.Tensor) -> None:
         self.static_in.copy_(source, non_blocking=True)
@@ -70,7 +71,9 @@ class Graphs:
         with _capture_lock, _capturing(graph, self._pool, self._device):
             for target, tensor in zip(targets, eager()[1], strict=True):
                 target.copy_(tensor, non_blocking=True)
-        self._graphs[layout.code, size] = Graph(graph, output, static_in, static_out)
+        self._graphs[layout.code, size] = Graph(
+            graph, output, static_in, static_out, anchors(static_in)
+        )
 
         def replay() -> list[torch.Tensor]:
             graph.replay()

@@ -28,6 +28,14 @@ def leaf_views(flat: torch.Tensor, layout: Layout, rows: int) -> list[torch.Tens
     ]
 
 
+def anchors(*targets: torch.Tensor) -> list[torch.Tensor]:
+    """Views to keep beside tensors that are copied into. These must not be views themselves.
+
+    While only Python refers to a tensor, torch takes the GIL again in the middle of each copy.
+    """
+    return [target.view_as(target) for target in targets]
+
+
 class Views(NamedTuple):
     """A batch's place in both memories. One flat copy moves all its leaves."""
 
@@ -36,6 +44,7 @@ class Views(NamedTuple):
     host_leaves: list[Array]
     device_leaves: list[torch.Tensor]
     host_bytes: memoryview
+    anchors: list[torch.Tensor]
 
     def fill(self, layout: Layout, parts: list[Bytes], rows: int) -> None:
         if len(layout.leaves) > 1:
@@ -78,12 +87,14 @@ class Staging:
         self.reserve(size)
         if len(self._views) >= _MAX_VIEWS:
             self._views.clear()
-        host, device = self._host[:size], self._device[:size]
+        host, device = self._host[:size].detach(), self._device[:size].detach()
         memory = host.numpy()
         host_leaves: list[Array] = [
             np.ndarray((rows, *shape), STORAGE[dtype], memory, start)
             for start, (dtype, shape) in zip(starts, layout.leaves, strict=True)
         ]
-        views = Views(host, device, host_leaves, leaf_views(device, layout, rows), memory.data)
+        device_leaves = [leaf.detach() for leaf in leaf_views(device, layout, rows)]
+        kept = anchors(host, device, *device_leaves)
+        views = Views(host, device, host_leaves, device_leaves, memory.data, kept)
         self._views[layout, rows] = views
         return views

@@ -69,6 +69,11 @@ CLEAN = {
     "mapping": (types.MappingProxyType({"b": GRID, 3: GRID}), {3: GRID, "b": GRID}),
     "user dict": (collections.UserDict(a=GRID), {"a": GRID}),
     "mixed": ([torch.ones(2), np.zeros(1)], [torch.ones(2), torch.zeros(1)]),
+    "float64 tensor": (torch.tensor(2, dtype=torch.float64), torch.tensor(2.0)),
+    "casts in a dict": (
+        {"b": GRID.astype(">f8"), "a": np.ones(3, np.uint8), "c": np.array(2, np.int32)},
+        {"a": np.ones(3, np.uint8), "b": GRID, "c": np.int32(2)},
+    ),
     "empty leaf": ((np.zeros(0, np.uint8), GRID), (np.zeros(0, np.uint8), GRID)),
 }
 

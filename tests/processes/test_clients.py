@@ -2,6 +2,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -133,3 +134,54 @@ def test_every_client_learns_that_the_engine_closed(engine, gate):
 def test_an_engine_cannot_be_pickled(engine):
     with pytest.raises(TypeError, match=r"client\(\)"):
         pickle.dumps(engine)
+
+
+def lone(handle):
+    """A handle whose next blocking call does its own socket I/O."""
+    handle.stats()
+    until(lambda: handle._dispatcher.port._line.open)
+    return handle
+
+
+def test_a_lone_call_gets_its_large_answer_though_the_engine_closes(gate):
+    with prefetch.Engine(Probe(gate), isolate=True) as engine, ThreadPoolExecutor(2) as pool:
+        gate.shut()
+        call = pool.submit(lone(engine).infer, sample(7, 5_000_000))
+        gate.wait_for_pass()
+        refused = engine.submit(sample(1))
+        until(lambda: engine.stats().pending == 2)
+        closing = pool.submit(engine.close)
+        assert isinstance(refused.exception(PATIENCE), prefetch.ClosedError)
+        gate.open()
+        assert (call.result() == 7).all() and closing.result() is None
+
+
+def test_closing_a_client_ends_its_lone_call_and_withdraws_it(engine, gate):
+    first, client = gate.occupy(engine), lone(engine.client())
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(client.infer, sample(7))
+        until(lambda: engine.stats().pending == 2)
+        client.close()
+        assert isinstance(call.exception(PATIENCE), prefetch.ClosedError)
+    until(lambda: engine.stats().pending == 1)
+    gate.open()
+    assert first.result()[0] == 1000 and gate.seen == [1000]
+
+
+def test_ctrl_c_at_any_moment_of_a_lone_call_gives_no_later_call_its_answer(engine):
+    code = """
+import copy, random, signal
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+random.seed(0)
+for value in range(0, 300, 2):
+    with copy.copy(client) as fresh:
+        fresh.stats()
+        try:
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 3e-3))
+            while True:
+                fresh.infer([float(value)])
+        except KeyboardInterrupt:
+            assert fresh.infer([value + 1.0]) == value + 1
+print("done")
+"""
+    assert output_of(with_client(engine.client(), code)) == "done\n"
