@@ -3,9 +3,11 @@
 import builtins
 import collections
 import contextlib
+import functools
 import getpass
 import itertools
 import os
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -18,6 +20,7 @@ from prefetch._values.layout import Layout
 _MAX_SEEN = 4096
 _MOST_COMPILATIONS = 256
 _one_at_a_time = threading.Lock()
+_keeper_lock = threading.Lock()
 _serial = itertools.count()
 
 
@@ -39,6 +42,34 @@ def _name_the_user() -> None:
         getpass.getuser()
     except (KeyError, OSError):
         os.environ["USER"] = f"uid_{os.getuid()}"
+
+
+def make_safe_to_leave() -> None:
+    """Call this on a thread that may compile, and then end before its process does.
+
+    A CUDA build of torch 2.11 that finds no device installs a stand-in for it, which the first
+    thread to compile owns and frees. The next use is a segfault. So a thread that never ends goes
+    first.
+    """
+    exposed = torch.version.cuda and torch.__version__ < "2.13" and "torch._dynamo" in sys.modules
+    if exposed and not torch.cuda.is_available():
+        with _keeper_lock:
+            _start_keeper()
+
+
+@functools.cache
+def _start_keeper() -> None:
+    installed = threading.Event()
+
+    def keep() -> None:
+        try:
+            torch._C._ensureCUDADeviceGuardSet()
+        finally:
+            installed.set()
+        threading.Event().wait()
+
+    threading.Thread(target=keep, name="torch-device-guard", daemon=True).start()
+    installed.wait()
 
 
 def _template(call: Callable[[Any], Any], batch: Any) -> Any:

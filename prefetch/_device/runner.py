@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from prefetch._device import memory, outputs
-from prefetch._device.compiler import Compiled
+from prefetch._device.compiler import Compiled, make_safe_to_leave
 from prefetch._device.cuda import CudaPipeline
 from prefetch._device.host import HostPipeline
 from prefetch._device.model import Model
@@ -45,6 +45,7 @@ class Runner:
             self._compiled = None
             if options.compile is not None:
                 self._compiled = Compiled(self._model.call, options.compile, options.max_batch)
+            make_safe_to_leave()  # the user's model may be a compiled one, too
         except BaseException:
             self._pipeline.close()
             raise

@@ -98,6 +98,21 @@ def test_bad_arguments_to_compile():
         prefetch.Engine(Net(), compile={"speed": 11})
 
 
+@pytest.mark.parametrize("start", ["Engine(f, compile=quick)", "Engine(torch.compile(f, **quick))"])
+def test_compiling_goes_on_after_the_first_thread_that_did_has_ended(start):
+    code = f"""
+    import torch
+    from prefetch import Engine
+    quick = {QUICK}
+    for f in lambda x: x + 1, lambda x: x + 2:
+        with {start} as engine:
+            print(engine.infer(0))
+    print(torch.compile(lambda x: x + 3, **quick)(torch.tensor(0)).item())
+    """
+    scrubbing = os.environ | {"MALLOC_PERTURB_": "85"}  # so that freed memory does not work by luck
+    assert output_of(python(code, env=scrubbing)).split() == ["1", "2", "3"]
+
+
 NAMELESS = """
     import getpass, os, torch, prefetch
 
