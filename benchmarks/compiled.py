@@ -66,4 +66,4 @@ def contests() -> Iterator[Contest]:
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, contests, rounds=3, seconds=6)
+    harness.main(__doc__, contests, rounds=3, seconds=4)

@@ -130,8 +130,8 @@ def contests() -> Iterator[Contest]:
     yield contest("board, a Python consumer", job, isolated | in_process | plain | others, 0.95)
     for name, weight in ("board", 0.5), ("board", 4), ("tiny", 10), ("tiny", 100):
         job = Job(*getattr(models, name)(), weight)
-        yield contest(f"{name}, consumer weight {weight}", job, isolated | plain, None)
+        yield contest(f"{name}, consumer weight {weight}", job, isolated | {"inline": inline}, None)
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, contests, seconds=3)
+    harness.main(__doc__, contests, seconds=2)

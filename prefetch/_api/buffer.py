@@ -6,7 +6,6 @@ notify, without the lock, so they are safe on any thread and in a finalizer.
 """
 
 import itertools
-import threading
 from collections import deque
 from typing import Any
 
@@ -15,6 +14,7 @@ import msgspec
 from prefetch._api.dispatcher import ENDED, Dispatcher
 from prefetch._api.waiting import Signal
 from prefetch._values.errors import EndOfStream, Fault
+from prefetch._values.locks import new_reentrant_lock
 from prefetch._values.port import DIRECT, STREAM, Job
 
 
@@ -39,7 +39,7 @@ class Buffer:
         self._per_batch = per_batch
         self._refill_at = capacity - max(1, min(per_batch, capacity // 2))
         self.max_staleness = max_staleness
-        self._lock = threading.RLock()  # reentrant for a signal handler that closes the stream
+        self._lock = new_reentrant_lock()  # reentrant for a signal handler that closes the stream
         self._slots: deque[Slot] = deque()
         self._taken = 0
         self._finished = False

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import numbers
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
@@ -18,6 +17,7 @@ from prefetch._values import checks, leaves, results
 from prefetch._values import tree as trees
 from prefetch._values.errors import InputError, ModelError
 from prefetch._values.layout import Layout, Leaf, layout_of
+from prefetch._values.locks import new_reentrant_lock
 from prefetch._values.port import Job
 from prefetch._values.tree import Unusable
 
@@ -52,7 +52,7 @@ class ActionQueue:
         self._dispatcher = dispatcher
         self._owner = owner  # keeps the engine open
         self._arrived = Signal()
-        self._lock = threading.RLock()  # guards the rest; the user's hooks run under it
+        self._lock = new_reentrant_lock()  # guards the rest; the user's hooks run under it
         self._timeline: Timeline | None = None  # made at the first step, which shows its width
         self._jobs: dict[Request, Job] = {}
         self._form: tuple[Layout, bool] | None = None  # of an action, and whether it is tensors

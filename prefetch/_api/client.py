@@ -1,6 +1,5 @@
 """A handle on an engine for other processes."""
 
-import threading
 import weakref
 from typing import Any
 
@@ -9,6 +8,7 @@ from prefetch._api.front import Front
 from prefetch._api.owner import stop
 from prefetch._values import process
 from prefetch._values.errors import Fault
+from prefetch._values.locks import new_lock
 from prefetch._values.port import Invitation
 
 
@@ -26,7 +26,7 @@ class Client(Front):
         self._after_fork()
 
     def _after_fork(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._dispatcher = None
         process.fork_aware.add(self)
 

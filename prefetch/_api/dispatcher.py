@@ -4,7 +4,6 @@ A job ends here exactly once, by delivery or by abandonment, whichever first tak
 sets its stage. The lock guards stages, `_rows` and `_held`; nothing is called while it is held.
 """
 
-import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from prefetch._api.trace import Waits
 from prefetch._api.waiting import Signal
 from prefetch._values import process
 from prefetch._values.errors import Fault
+from prefetch._values.locks import new_lock
 from prefetch._values.port import DIRECT, Job, Listener, Port
 from prefetch._values.samples import Encoder, Keys, cache_keys
 
@@ -37,7 +37,7 @@ class Dispatcher:
         self.fault: Fault | None = None  # once set, no job is accepted
         self.forked = False
         self.waits: Waits | None = None  # while profiling
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._limit = port.info.max_pending
         self._rows = 0
         # By priority, each with the signal of a caller that waits for the admission itself.
@@ -222,7 +222,7 @@ class Dispatcher:
             self.helpers.join()
 
     def _after_fork(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self.forked = True
         self.fault = self.fault or Fault.broken(
             "an Engine, or a stream or future from before a fork, can't be used after it; "

@@ -1,11 +1,11 @@
 """The engine on this machine."""
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from prefetch._api.client import Client
 from prefetch._api.owner import Owner
+from prefetch._values.locks import new_lock
 from prefetch._values.options import Options
 from prefetch._values.port import Invitation
 from prefetch._values.process import this_thread
@@ -80,7 +80,7 @@ class Engine(Owner):
             threads=threads,
         )
         self._summary = options.summary(model) + ", isolated" * options.isolate
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._invitation: Invitation | None = None
         self._server: Any = None
         # Imported here: the core needs torch, and the child needs POSIX.

@@ -5,8 +5,8 @@ from collections.abc import AsyncIterable, Iterable
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
-from prefetch._api import chunks, feeder, waiting
-from prefetch._api.chunks import ActionQueue
+from prefetch._api import feeder, waiting
+from prefetch._api.chunks import ActionQueue, Blend, Prepare, RefillAt
 from prefetch._api.dispatcher import HELD, Dispatcher
 from prefetch._api.future import Future
 from prefetch._api.loops import checkpoint, task_waiter
@@ -148,10 +148,10 @@ class Front(abc.ABC):
     def chunks(
         self,
         *,
-        refill_at: chunks.RefillAt = "auto",
+        refill_at: RefillAt = "auto",
         delay: int | None = None,
-        blend: chunks.Blend = 1.0,
-        prepare: chunks.Prepare = None,
+        blend: Blend = 1.0,
+        prepare: Prepare = None,
         batched: bool = False,
     ) -> ActionQueue:
         """An `ActionQueue`, for a model that returns `(H, ...)` actions per observation.

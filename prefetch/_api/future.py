@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from prefetch._api import waiting
 from prefetch._api.dispatcher import Dispatcher
+from prefetch._values.locks import Condition
 from prefetch._values.port import Job
 from prefetch._values.process import refuse_to_block, this_thread
 from prefetch._values.results import result_of
@@ -23,6 +24,7 @@ class Future(concurrent.futures.Future[Any]):
 
     def __init__(self, dispatcher: Dispatcher, job: Job, owner: object) -> None:
         super().__init__()
+        self._condition = Condition()  # the inference thread takes it too
         self.version = None
         self._dispatcher = dispatcher
         self._call: tuple[Job, object] | None = job, owner  # keeps the engine open meanwhile

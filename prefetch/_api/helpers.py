@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from prefetch._values.locks import new_lock
 from prefetch._values.process import this_thread
 
 _MOST_PARKED = 32
@@ -19,7 +20,7 @@ class Helpers:
     """A thread that finishes a task parks, and takes the next. `_lock` guards every field."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._threads: set[threading.Thread] = set()
         self._parked: list[queue.SimpleQueue[Task | None]] = []
         self._closed = False

@@ -1,5 +1,6 @@
 """Results by key, bounded in real bytes. Plain state: the core's lock guards it."""
 
+import sysconfig
 from collections import OrderedDict
 
 import msgspec
@@ -8,7 +9,8 @@ from prefetch._values.layout import Layout
 
 # What an entry costs besides its key's and its result's bytes: two bytes headers and the entry
 # with the allocator's rounding, a list node, and a share of a hash table that churn keeps sparse.
-ENTRY_OVERHEAD = 416
+# A free-threaded build has longer headers, and an allocator that rounds up by as much as a quarter.
+_OVERHEAD, _ROUNDING = (512, 1.25) if sysconfig.get_config_var("Py_GIL_DISABLED") else (416, 1)
 
 
 class Entry(msgspec.Struct, gc=False):
@@ -38,11 +40,11 @@ class Cache:
 
     def put(self, key: bytes, entry: Entry) -> None:
         """`key` must not be in the cache."""
-        cost = _cost(key, entry)
-        if cost <= self.capacity:
-            self.size += cost
+        size = cost(key, entry)
+        if size <= self.capacity:
+            self.size += size
             while self.size > self.capacity:
-                self.size -= _cost(*self.entries.popitem(last=False))
+                self.size -= cost(*self.entries.popitem(last=False))
             self.entries[key] = entry
 
     def clear(self) -> object:
@@ -51,5 +53,5 @@ class Cache:
         return old
 
 
-def _cost(key: bytes, entry: Entry) -> int:
-    return len(key) + len(entry.data) + ENTRY_OVERHEAD
+def cost(key: bytes, entry: Entry) -> int:
+    return int((len(key) + len(entry.data)) * _ROUNDING) + _OVERHEAD

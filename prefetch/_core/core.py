@@ -12,7 +12,6 @@ import concurrent.futures
 import contextlib
 import logging
 import sys
-import threading
 from collections import deque
 from collections.abc import Iterator, Sized
 from time import perf_counter
@@ -28,6 +27,7 @@ from prefetch._device.model import await_callers_writes, snapshot
 from prefetch._device.outputs import Output
 from prefetch._values import process
 from prefetch._values.errors import Fault
+from prefetch._values.locks import new_lock
 from prefetch._values.options import Options
 from prefetch._values.port import HINT, GetStats, Info, Job, Listener, Op, Update, deliver
 from prefetch._values.stats import Stats
@@ -42,7 +42,7 @@ class Core:
         self._inbox: deque[Job] = deque()
         self._wake_at = _NEVER  # the length of the inbox at which a sender rings the workers
         self._fault: Fault | None = None  # once set, no new batch starts
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._scheduler = Scheduler(options.max_batch, options.max_pending, options.cache)
         self._pacer = Pacer(options.max_batch if len(options.devices) == 1 else 0)
         self._controls: deque[Control] = deque()

@@ -12,12 +12,13 @@ import threading
 
 from prefetch._remote import sockets, wire
 from prefetch._values.layout import Bytes
+from prefetch._values.locks import new_lock
 
 
 class Sender:
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._busy = False
         self._rest: list[Bytes] = []  # of a frame that the socket would not take at once
         self._messages: wire.Messages = []

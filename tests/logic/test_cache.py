@@ -2,7 +2,7 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from prefetch._core.cache import ENTRY_OVERHEAD, Cache, Entry
+from prefetch._core.cache import Cache, Entry, cost
 from tests.logic.support import ANSWER
 from tests.support import linux_only, output_of, python
 
@@ -17,7 +17,7 @@ class CacheMachine(RuleBasedStateMachine):
         self.model = []  # (key, data), the least recently used first
 
     def cost(self, pairs):
-        return sum(len(key) + len(data) + ENTRY_OVERHEAD for key, data in pairs)
+        return sum(cost(key, Entry(ANSWER, data, 0, False)) for key, data in pairs)
 
     @rule(key=KEYS, size=st.sampled_from([0, 10, 500, 2500, 4000]))
     def look_up_or_store(self, key, size):

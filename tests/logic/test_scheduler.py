@@ -2,7 +2,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from prefetch._core.cache import ENTRY_OVERHEAD
+from prefetch._core.cache import Entry, cost
 from prefetch._core.scheduler import Scheduler
 from prefetch._values.errors import Fault
 from prefetch._values.port import DIRECT, HINT, STREAM
@@ -12,12 +12,13 @@ MAX_BATCH = 4
 POISON = 0
 FAULT = Fault("ModelError", "poison")
 VALUES = st.lists(st.integers(0, 11), max_size=10)
+ENTRY = cost(bytes(17), Entry(ANSWER, bytes(16), 0, False))
 
 
 class SchedulerMachine(RuleBasedStateMachine):
     @initialize(window=st.integers(1, 3), entries=st.sampled_from([1, 5, 100]))
     def start(self, window, entries):
-        self.scheduler = Scheduler(MAX_BATCH, 16, entries * (ENTRY_OVERHEAD + 33))
+        self.scheduler = Scheduler(MAX_BATCH, 16, entries * ENTRY)
         self.scheduler.window = window
         self.open = {}  # by job, the version at its admission
         self.hinted = set()
@@ -118,7 +119,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         assert stats.requests == self.requested
         assert stats.pending >= sum(job.rows for job in self.open)
         assert stats.hints_used <= min(stats.hints, stats.hits)
-        assert stats.cache_bytes == len(cache.entries) * (ENTRY_OVERHEAD + 33) <= cache.capacity
+        assert stats.cache_bytes == len(cache.entries) * ENTRY <= cache.capacity
         for key, entry in cache.entries.items():
             assert values_in(entry.data) == [key[-1], stats.version]
 

@@ -173,13 +173,15 @@ def test_ctrl_c_at_any_moment_of_a_lone_call_gives_no_later_call_its_answer(engi
 import copy, random, signal
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 random.seed(0)
+def call_until_interrupted(value):
+    signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 3e-3))
+    while True:
+        fresh.infer([float(value)])
 for value in range(0, 300, 2):
     with copy.copy(client) as fresh:
         fresh.stats()
         try:
-            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 3e-3))
-            while True:
-                fresh.infer([float(value)])
+            call_until_interrupted(value)
         except KeyboardInterrupt:
             assert fresh.infer([value + 1.0]) == value + 1
 print("done")

@@ -135,13 +135,18 @@ import random, signal
 engine = prefetch.Engine(torch.neg, isolate=isolate, max_pending=2, example=0)
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 random.seed(0)
-for value in range(1500):
+def call_until_interrupted(value):
+    signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 4e-4))
+    while True:
+        y = engine.infer(value, timeout=20) if value % 2 else engine.submit(value).result(20)
+        assert y == -value
+for value in range(3000):
     try:
-        signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 4e-4))
-        while True:
-            assert engine.infer(value, timeout=20) == -value
+        call_until_interrupted(value)
     except KeyboardInterrupt:
         pass
+    except RuntimeError as error:  # how `Condition.wait` can pass on an interruption
+        assert isinstance(error.__context__, KeyboardInterrupt)
 print(engine.infer(np.arange(2), batched=True, timeout=20))
 """
     assert output_of(script(code, isolate)) == "[ 0 -1]\n"

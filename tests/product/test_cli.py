@@ -17,6 +17,12 @@ from tests.product.support import run
 
 VARIANTS = ["inline", "thread per call", "engine", "isolated engine"]
 HERE = "tests.product.test_cli"
+# A test run that was started in the background passes on an ignored SIGINT.
+IN_THE_FOREGROUND = """
+import runpy, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+runpy.run_module("prefetch")
+"""
 
 
 def command(*arguments, **options):
@@ -68,7 +74,7 @@ def test_demo_is_plain_text_when_piped():
 def test_demo_is_live_on_a_terminal_and_ctrl_c_is_clean(no_color):
     screen, terminal = pty.openpty()
     demo = subprocess.Popen(
-        [sys.executable, "-m", "prefetch", "demo", "--seconds", "1"],
+        [sys.executable, "-c", IN_THE_FOREGROUND, "demo", "--seconds", "1"],
         stdout=terminal,
         stderr=terminal,
         env=os.environ | {"TERM": "xterm-256color", "NO_COLOR": no_color},
