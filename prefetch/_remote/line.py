@@ -1,6 +1,6 @@
 """A link's second connection, on which one blocked caller at a time sends and receives by itself.
 
-That saves waking the link's reader thread, which is half of what a lone caller's call costs. A line
+That saves waking the link's reader thread, which is much of what a lone caller's call costs. A line
 is only a shortcut: after any trouble it stays shut, and the link takes the job.
 """
 
