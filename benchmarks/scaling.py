@@ -20,7 +20,7 @@ from harness import Contest
 import prefetch
 
 WITHIN = round(1 / 1.5, 3)  # of the usual rate
-_ENTRY_BYTES = 540  # a row of `tiny` with its key, its result and the bookkeeping
+_ENTRY_BYTES = 588  # a row of `tiny` with its key, its result and the bookkeeping
 
 
 def start(**options: Any) -> tuple[prefetch.Engine, Any]:

@@ -10,7 +10,7 @@ from prefetch._values.layout import Layout
 # What an entry costs besides its key's and its result's bytes: two bytes headers and the entry
 # with the allocator's rounding, a list node, and a share of a hash table that churn keeps sparse.
 # A free-threaded build has longer headers, and an allocator that rounds up by as much as a quarter.
-_OVERHEAD, _ROUNDING = (512, 1.25) if sysconfig.get_config_var("Py_GIL_DISABLED") else (416, 1)
+_OVERHEAD, _ROUNDING = (560, 1.25) if sysconfig.get_config_var("Py_GIL_DISABLED") else (464, 1)
 
 
 class Entry(msgspec.Struct, gc=False):
