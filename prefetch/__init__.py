@@ -5,12 +5,12 @@ Importing this package does not import torch.
 
 import logging
 
-from prefetch._api.chunks import ActionQueue
+from prefetch._api.actions import ActionQueue
 from prefetch._api.client import Client
 from prefetch._api.engine import Engine
 from prefetch._api.future import Future
 from prefetch._api.stream import Item, Stream
-from prefetch._values.errors import (
+from prefetch._data.errors import (
     BrokenError,
     ClosedError,
     EndOfStream,
@@ -18,7 +18,7 @@ from prefetch._values.errors import (
     InputError,
     ModelError,
 )
-from prefetch._values.stats import Latency, Stats
+from prefetch._data.stats import Latency, Stats
 
 __version__ = "0.1.0"
 

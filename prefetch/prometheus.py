@@ -12,8 +12,8 @@ except ImportError as _error:
         'pip install ".[prometheus]" in a clone of torch-prefetch'
     ) from _error
 
-from prefetch._values.errors import BrokenError, ClosedError
-from prefetch._values.stats import Stats
+from prefetch._data.errors import BrokenError, ClosedError
+from prefetch._data.stats import Stats
 
 __all__ = ["Collector"]
 

@@ -13,17 +13,17 @@ except ImportError as _error:
     ) from _error
 
 import prefetch
+from prefetch._api.base_engine import BaseEngine
 from prefetch._api.client import Client
-from prefetch._api.owner import Owner
+from prefetch._data import checks
+from prefetch._data.options import Options
+from prefetch._ray.channel import RayChannel
 from prefetch._ray.launch import launch
-from prefetch._ray.port import RayPort
-from prefetch._values import checks
-from prefetch._values.options import Options
 
 __all__ = ["Engine"]
 
 
-class Engine(Owner):
+class Engine(BaseEngine):
     """The calls of `prefetch.Engine`, on replicas spread over the Ray cluster that you have joined.
 
     Args:
@@ -49,7 +49,7 @@ class Engine(Owner):
         replicas = checks.count("replicas", replicas)
         self._summary = f"{options.summary(model)}, {replicas} Ray replicas"
         self._actors = launch(model, options, replicas, dict(actor_options or {}))
-        self._own(RayPort(self._actors, owner=True), given["example"])
+        self._start(RayChannel(self._actors, owner=True), given["example"])
 
     def client(self) -> Client:
         """A handle that works in any task or actor of the cluster."""

@@ -1,53 +1,76 @@
 """A stream's state: the elements taken from the source and not yet handed out, in source order.
 
-One feeder adds to it and any number of readers take from it. No method blocks. `_lock` guards
-`_slots` and the fields beside it. Completions, `close` and the port's news only set flags and
-notify, without the lock, so they are safe on any thread and in a finalizer.
+Elements gather in `pending`, and leave it as a run, which is one request. Readers take no lock:
+whoever pops a row from a run's `unread` hands that element out. Only the feeder and the clerk make
+and resend runs, under `_sealing`.
 """
 
+import contextlib
 import itertools
+import threading
 from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
 
-from prefetch._api.dispatcher import ENDED, Dispatcher
-from prefetch._api.waiting import Signal
-from prefetch._values.errors import EndOfStream, Fault
-from prefetch._values.locks import new_reentrant_lock
-from prefetch._values.port import DIRECT, STREAM, Job
+from prefetch._calls.dispatcher import Dispatcher
+from prefetch._calls.waiters import Signal, Ticket
+from prefetch._data import results
+from prefetch._data.errors import EndOfStream, Fault
+from prefetch._data.messages import DIRECT, STREAM, Reply, Request
+from prefetch._data.rows import Rows
+from prefetch._data.samples import Form
+from prefetch._system.pool import LARGE
+
+Pending = tuple[Any, tuple[Rows, Form]]  # an element and its sample
 
 
-class Slot(msgspec.Struct):
-    index: int
-    input: Any
-    job: Job | None  # `None` if the element could not be made into a sample
-    error: BaseException | None = None
+class Attempt(Ticket):
+    """A run's request, for its elements from `skipped` on."""
+
+    skipped: int = 0
     promoted: bool = False
+    read: Callable[[int], Any] | None = None  # by row of the reply, made by the first reader
+
+
+class Run(msgspec.Struct, eq=False):
+    first: int  # the index of its first element
+    elements: Sequence[Any]
+    unread: deque[int]  # places in `elements`
+    attempt: Attempt
+    forms: Sequence[Form] = ()
+    rows: Rows | None = None  # kept only if they may be computed again
+    error: BaseException | None = None  # why its one element could not be made into a sample
+
+
+Taken = tuple[Run, Attempt, int]  # with the element's place in the run
 
 
 class Buffer:
     def __init__(
-        self, dispatcher: Dispatcher, capacity: int, per_batch: int, max_staleness: int | None
+        self, dispatcher: Dispatcher, capacity: int, batched: bool, max_staleness: int | None
     ) -> None:
-        """`per_batch` is the number of elements in a batch's worth."""
+        info = dispatcher.info
         self.dispatcher = dispatcher
         self.capacity = capacity
+        self.batched = batched
+        self.max_staleness = max_staleness
+        self.per_batch = 1 if batched else info.max_batch  # elements in a batch's worth
+        self.longest_run = min(self.per_batch, info.max_pending)
+        self.pending: deque[Pending] = deque()
+        self.runs: deque[Run] = deque()
         self.readable = Signal()
         self.fillable = Signal()
+        self.readers: set[object] = set()  # those that wait
         self.fault: Fault | None = None  # why the stream was cut short
-        self._per_batch = per_batch
-        self._refill_at = capacity - max(1, min(per_batch, capacity // 2))
-        self.max_staleness = max_staleness
-        self._lock = new_reentrant_lock()  # reentrant for a signal handler that closes the stream
-        self._slots: deque[Slot] = deque()
-        self._taken = 0
+        self.taken = 0  # from the source; only the feeder counts them
+        self.refill_at = 0  # the index of the element whose reader wakes the feeder
+        self._sealing = threading.Lock()
+        self._sealed = 0
         self._finished = False
-        self._source_error: BaseException | None = None
-        self._waiting_readers = 0
-        self._refreshing = False
-        self.waits = 0
-        self.wait_time = 0.0
+        self._source_error: list[BaseException] = []
+        self._oldest_wanted = 0  # the version that a waiting reader needs
         dispatcher.watch(self)
 
     @property
@@ -57,32 +80,96 @@ class Buffer:
     # ---- The feeder
 
     def room(self) -> int:
-        return self.capacity - len(self._slots)
+        return self.capacity - self.taken + self._handed_out()
+
+    def _handed_out(self) -> int:
+        sealed = self._sealed  # read first: a run is in `runs` before it counts as sealed
+        for run in self._each_run():
+            if unread := len(run.unread):
+                return run.first + len(run.elements) - unread
+        return sealed
+
+    def _each_run(self) -> Iterator[Run]:
+        """From the first on, whatever other threads add or remove. Few are copied at a time."""
+        last, count = -1, 8
+        while True:
+            try:
+                runs = list(itertools.islice(self.runs, count))
+            except RuntimeError:  # the deque changed
+                continue
+            for run in runs:
+                if run.first > last:
+                    last = run.first
+                    yield run
+            if len(runs) < count:
+                return
+            count *= 8
 
     def should_refill(self) -> bool | None:
-        """Room for a burst: waking the feeder for each free place costs readers a tenth."""
-        return len(self._slots) <= self._refill_at or bool(self.stopped) or None
+        """Only for a burst: each wake-up of the feeder takes the GIL from a reader."""
+        burst = max(1, min(self.per_batch, self.capacity // 2))
+        self.refill_at = self.taken - self.capacity + burst - 1
+        return self.room() >= burst or bool(self.stopped) or None
 
-    def add(self, element: Any, job: Job | None, error: BaseException | None = None) -> bool:
-        """Whether the stream goes on."""
-        slot = Slot(self._taken, element, job, error)
-        with self._lock:
-            if self.fault or self.dispatcher.fault:
-                return False
-            self._taken += 1
-            self._slots.append(slot)
-            if job is not None:
-                slot.promoted = self._waiting_readers > 0 and len(self._slots) <= self._per_batch
-                job.priority, job.signal = DIRECT if slot.promoted else STREAM, self.readable
-                self.dispatcher.send(job)
-                return True
+    def seal(self, urgent: bool = False) -> None:
+        """Send what is pending."""
+        with self._sealing:
+            while count := len(self.pending):  # again, for an element that came meanwhile
+                pending = [self.pending.popleft() for _ in range(count)]
+                if not self.stopped:
+                    self._send_all(pending, urgent)
+        if self.stopped:
+            self.discard()
+
+    def add_failure(self, element: Any, error: BaseException) -> None:
+        self.seal()
+        with self._sealing:
+            attempt = Attempt(-1, self.readable, Reply(-1), promoted=True)
+            self.runs.append(Run(self._sealed, [element], deque([0]), attempt, error=error))
+            self._sealed += 1
         self.readable.notify()
-        return True
 
     def finish(self, error: BaseException | None) -> None:
-        with self._lock:
-            self._source_error, self._finished = error, True
+        """After the last `seal`."""
+        self._source_error, self._finished = [error] if error else [], True
         self.readable.notify()
+
+    def _send_all(self, pending: list[Pending], urgent: bool) -> None:
+        elements, samples = zip(*pending, strict=True)
+        rows, forms = zip(*samples, strict=True)
+        start, pool = 0, self.dispatcher.channel.pool
+        for layout, alike in itertools.groupby([each.layout for each in rows]):
+            stop = start + len(list(alike))
+            # Joining large rows here would be a copy more, since the engine gathers them too.
+            step = self.longest_run if layout.row_bytes < LARGE else 1
+            for first in range(start, stop, step):
+                span = slice(first, min(first + step, stop))
+                self._send(elements[span], Rows.joined(rows[span], pool), forms[span], urgent)
+            start = stop
+
+    def _send(
+        self, elements: Sequence[Any], rows: Rows, forms: Sequence[Form], urgent: bool
+    ) -> None:
+        first = self._sealed
+        awaited = self._is_awaited(first)
+        attempt = self._attempt(rows, 0, awaited, urgent)
+        kept = None if self.max_staleness is None else rows
+        unread = deque(range(len(elements)))
+        self.runs.append(Run(self._sealed, elements, unread, attempt, forms, kept))
+        self._sealed += len(elements)
+        # A reader that looked meanwhile did not find this run, to take or to promote.
+        if attempt.reply or (not awaited and self._is_awaited(first)):
+            self.readable.notify()
+
+    def _is_awaited(self, index: int) -> bool:
+        return bool(self.readers) and index - self._handed_out() < self.per_batch
+
+    def _attempt(self, rows: Rows, skipped: int, awaited: bool, urgent: bool) -> Attempt:
+        number = self.dispatcher.next_id()
+        attempt = Attempt(number, self.readable, skipped=skipped, promoted=awaited)
+        request = Request(number, rows, None, DIRECT if awaited else STREAM, not self.batched)
+        self.dispatcher.send(request, attempt, urgent)
+        return attempt
 
     # ---- The readers
 
@@ -90,112 +177,144 @@ class Buffer:
         """Fixed when a read begins, so that a run of updates can't keep it waiting for ever."""
         if self.max_staleness is None or self.stopped:
             return 0
-        return self.dispatcher.port.version - self.max_staleness
+        return self.dispatcher.channel.version - self.max_staleness
 
-    def take(self, oldest: int) -> Slot | None:
-        """The next slot, if its outcome is there."""
-        if self.dispatcher.forked:
-            self.dispatcher.check()
-        with self._lock:
-            slots = self._slots
-            if self._finished and not slots and not self.fault:
-                error, self._source_error = self._source_error, None
-                raise error or EndOfStream("the stream has ended")
+    def take(self, oldest: int) -> Taken | None:
+        """The next element, if its outcome is there."""
+        runs = self.runs
+        while True:
+            finished = self._finished  # read first: the last run comes before it
+            try:
+                run = runs[0]
+            except IndexError:
+                self._raise_if_over(finished)
+                return None
+            if not run.unread:
+                with contextlib.suppress(ValueError):  # another reader was quicker
+                    runs.remove(run)
+                continue
             if fault := self.fault or self.dispatcher.fault:
                 raise fault.exception()
-            if not slots:
+            attempt = run.attempt
+            if (reply := attempt.reply) is None:
                 return None
-            if (job := slots[0].job) is not None:
-                if job.stage != ENDED:
-                    return None
-                if job.fault and job.fault.fatal:
-                    raise job.fault.exception()
-                if oldest > 0 and _is_stale(job, oldest):
-                    self._recompute(oldest)
-                    return None
-            slot = slots.popleft()
-            if len(slots) == self._refill_at:
+            if reply.fault and reply.fault.fatal:
+                raise reply.fault.exception()
+            if oldest > 0 and _is_stale(reply, oldest):
+                return None
+            try:
+                place = run.unread.popleft()
+            except IndexError:
+                continue
+            if run.first + place >= self.refill_at and self.fillable.waiters:
                 self.fillable.notify()
-            return slot
+            return run, attempt, place
 
-    def take_or_hurry(self, oldest: int) -> Slot | None:
+    def _raise_if_over(self, finished: bool) -> None:
+        if finished and not self.fault and not self.dispatcher.forked:
+            errors, self._source_error = self._source_error, []
+            raise errors.pop() if errors else EndOfStream("the stream has ended")
+        if fault := self.stopped:
+            raise fault.exception()
+
+    def take_or_hurry(self, oldest: int) -> Taken | None:
         """For a waiting reader: the batch that it needs counts as direct, the rest doesn't."""
-        if (slot := self.take(oldest)) is not None:
-            return slot
-        with self._lock:
-            late = [s for s in itertools.islice(self._slots, self._per_batch) if not s.promoted]
-            for slot in late:
-                slot.promoted = True
-            if late:
-                self.dispatcher.promote([slot.job for slot in late if slot.job])
+        if (taken := self.take(oldest)) is not None:
+            return taken
+        late, wanted = [], self.per_batch
+        for run in self._each_run():
+            attempt = run.attempt
+            if attempt.reply is None and not attempt.promoted:
+                late.append(attempt)
+            elif attempt.reply and oldest > 0 and _is_stale(attempt.reply, oldest):
+                self._oldest_wanted = max(self._oldest_wanted, oldest)
+                self.dispatcher.clerk.call(self._refresh_for_a_reader)
+            if (wanted := wanted - len(run.unread)) <= 0:
+                break
+        if late:
+            self.dispatcher.promote([attempt.id for attempt in late])
+            for attempt in late:
+                attempt.promoted = True
+        if self.pending and wanted > 0:
+            self.dispatcher.clerk.call(self.seal)
+        if self.fillable.waiters and self._handed_out() > self.refill_at:
+            self.fillable.notify()  # a Ctrl-C has kept a reader from doing so
         return None
 
-    def begin_wait(self) -> None:
-        with self._lock:
-            self._waiting_readers += 1
+    def result(self, taken: Taken) -> Any:
+        """Or raises the error of the model."""
+        run, attempt, place = taken
+        if (read := attempt.read) is None:
+            read = attempt.read = self._reader(attempt, run.forms[attempt.skipped :])
+        return read(place - attempt.skipped)
 
-    def end_wait(self, seconds: float | None) -> None:
-        """`None` for a wait that only found the end of the stream."""
-        with self._lock:
-            self._waiting_readers -= 1
-            if seconds is not None:
-                self.waits += 1
-                self.wait_time += seconds
+    def _reader(self, attempt: Attempt, forms: Sequence[Form]) -> Callable[[int], Any]:
+        reply, info = attempt.reply, self.dispatcher.info
+        if reply is None:
+            raise AssertionError("an element is taken only after its reply")
+        if self.batched:
+            return lambda _: results.result_of(reply, forms[0], info)
+        return results.reader_of(reply, forms, info)
 
     def ready(self) -> int:
         if self.stopped:
             return 0
-        oldest = self.oldest_allowed()
-        with self._lock:
-            for count, slot in enumerate(self._slots):
-                if (job := slot.job) and (job.stage != ENDED or _is_stale(job, oldest)):
-                    return count
-            return len(self._slots)
+        self.dispatcher.channel.receive_soon()
+        oldest, count = self.oldest_allowed(), 0
+        for run in self.runs.copy():
+            reply = run.attempt.reply
+            if run.unread and (reply is None or _is_stale(reply, oldest)):
+                break
+            count += len(run.unread)
+        return count
 
     # ---- Staleness
 
     def updated(self) -> None:
-        if self.max_staleness is not None and not self._refreshing and not self.stopped:
-            self._refreshing = True
-            self.dispatcher.helpers.run(self.refresh)
+        if self.max_staleness is not None and not self.stopped:
+            self.dispatcher.clerk.call(self.refresh)
 
     def refresh(self) -> None:
         """Recompute ahead of the readers, unless one is about to take what it has waited for."""
-        self._refreshing = False
-        oldest = self.oldest_allowed()
-        with self._lock:
-            if not self._waiting_readers:
-                self._recompute(oldest)
+        if not self.readers:
+            self._recompute(self.oldest_allowed())
+
+    def _refresh_for_a_reader(self) -> None:
+        self._recompute(self._oldest_wanted)
 
     def _recompute(self, oldest: int) -> None:
-        for slot in self._slots:
-            if (job := slot.job) and job.stage == ENDED and _is_stale(job, oldest):
-                slot.job = Job(
-                    job.layout, job.data, job.rows, job.batched, job.tensors, job.lengths
-                )
-                slot.job.priority, slot.job.signal, slot.promoted = STREAM, self.readable, False
-                self.dispatcher.send(slot.job)
+        with self._sealing:
+            for run in self.runs.copy():
+                reply, unread = run.attempt.reply, len(run.unread)
+                if run.rows and unread and reply and _is_stale(reply, oldest):
+                    skipped = len(run.elements) - unread
+                    rows = run.rows.slice(skipped, run.rows.count)
+                    run.attempt = self._attempt(rows, skipped, False, False)
+        self.readable.notify()
+        if self.stopped:
+            self.discard()
 
     # ---- The end
 
-    def ended(self, fault: Fault) -> None:
+    def ended(self) -> None:
         self.readable.notify()
         self.fillable.notify()
 
     def close(self) -> None:
         self.fault = self.fault or Fault.closed("stream")
-        self.ended(self.fault)
+        self.ended()
 
     def discard(self) -> None:
-        """After `close`: withdraw what has not been computed."""
+        """Once stopped: withdraw what has not been computed."""
         if self.dispatcher.forked:
             return
-        with self._lock:
-            slots, self._slots = self._slots, deque()
-        for slot in reversed(slots):  # held jobs first, or each would be sent as room appears
-            if slot.job:
-                self.dispatcher.abandon(slot.job)
+        if self.runs:
+            self.fault = self.stopped  # so that an emptied stream does not pass for a finished one
+        with contextlib.suppress(IndexError):
+            while True:  # held requests first, or each would be sent as room appears
+                if (attempt := self.runs.pop().attempt).reply is None:
+                    self.dispatcher.abandon(attempt.id)
 
 
-def _is_stale(job: Job, oldest: int) -> bool:
-    return job.version < oldest and not job.fault
+def _is_stale(reply: Reply, oldest: int) -> bool:
+    return reply.version < oldest and (reply.rows is not None or any(x.rows for x in reply.parts))

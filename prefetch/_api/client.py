@@ -3,16 +3,16 @@
 import weakref
 from typing import Any
 
-from prefetch._api.dispatcher import Dispatcher
-from prefetch._api.front import Front
-from prefetch._api.owner import stop
-from prefetch._values import process
-from prefetch._values.errors import Fault
-from prefetch._values.locks import new_lock
-from prefetch._values.port import Invitation
+from prefetch._api.base_engine import stop
+from prefetch._api.handle import Handle
+from prefetch._calls.channel import Invitation
+from prefetch._calls.dispatcher import Dispatcher
+from prefetch._data.errors import Fault
+from prefetch._system import process
+from prefetch._system.locks import new_lock
 
 
-class Client(Front):
+class Client(Handle):
     """An engine's calls from any process of this user on this machine. Made by `Engine.client`.
 
     It is picklable, survives a fork, and holds a secret. Each process connects on first use. With

@@ -3,18 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+from prefetch._api.base_engine import BaseEngine
 from prefetch._api.client import Client
-from prefetch._api.owner import Owner
-from prefetch._values.locks import new_lock
-from prefetch._values.options import Options, on_current_gpu
-from prefetch._values.port import Invitation
-from prefetch._values.process import this_thread
+from prefetch._calls.channel import Invitation
+from prefetch._calls.waiters import relay
+from prefetch._data.options import Options, on_current_gpu
+from prefetch._system.locks import new_lock
+from prefetch._system.process import this_thread
 
 if TYPE_CHECKING:
     import torch
 
 
-class Engine(Owner):
+class Engine(BaseEngine):
     """Runs a model on one long-lived inference thread, for any number of callers.
 
     Returns once the model is loaded and, given `example`, warm. A context manager, sync and async.
@@ -87,23 +88,24 @@ class Engine(Owner):
         self._server: Any = None
         # Imported here: the core needs torch, and the child needs POSIX.
         if options.isolate:
-            from prefetch._remote.spawn import spawn
+            from prefetch._transport.spawn import spawn
 
-            link, self._invitation = spawn(model, options)
-            self._own(link, example)
+            channel, self._invitation = spawn(model, options)
+            self._start(channel, example)
         else:
+            from prefetch._core.channel import LocalChannel
             from prefetch._core.core import Core
 
             self._core = Core(model, options)
-            self._own(self._core, example)
-            self._core.asleep = self._dispatcher.relay
+            self._core.asleep = relay
+            self._start(LocalChannel(self._core), example)
 
     def client(self) -> Client:
         """A picklable handle for other processes of this user on this machine."""
         self._dispatcher.check()
         with self._lock:
             if self._invitation is None:
-                from prefetch._remote.server import Server
+                from prefetch._transport.server import Server
 
                 self._server = Server(self._core)
                 self._invitation = self._server.invitation

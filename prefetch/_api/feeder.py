@@ -1,4 +1,4 @@
-"""Reads a stream's source into its buffer: on a helper thread, or as a task on the running loop.
+"""Reads a stream's source into its buffer: on a pooled thread, or as a task on the running loop.
 
 A feeder never refers to its `Stream`, so that a stream that nobody holds can close itself.
 """
@@ -7,38 +7,41 @@ import contextvars
 import itertools
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
+from time import perf_counter
 from typing import Any
 
 from prefetch._api.buffer import Buffer
-from prefetch._api.loops import TrioWaiter, checkpoint, task_waiter, wake_on_loop
-from prefetch._values.errors import ClosedError
+from prefetch._calls.loops import TrioWaiter, call_on_loop, checkpoint, task_waiter
+from prefetch._data.errors import ClosedError
 
 Prepare = Callable[[Any], Any] | None
 
+_SLOW = 500e-6  # seconds; an element that took longer to come does not wait for company
+_LONGEST_STALL = 0.1  # seconds for which elements that no reader waits for may stay unsent
 _END = object()
 _tasks: set[Any] = set()  # asyncio keeps only weak references to its tasks
 
 
 class Feeder:
-    def __init__(self, buffer: Buffer, prepare: Prepare, batched: bool) -> None:
+    def __init__(self, buffer: Buffer, prepare: Prepare) -> None:
         self._buffer = buffer
         self._prepare = prepare
-        self._batched = batched
+        self._guarded = self._gathered_lately = False
         self._interrupt: Callable[[], object] | None = None
 
     def start(self, source: Iterator[Any]) -> None:
-        self._buffer.dispatcher.helpers.run(lambda: self._read(source))
+        self._buffer.dispatcher.feeders.run(lambda: self._read(source))
 
     def start_async(self, source: AsyncIterator[Any]) -> None:
         import anyio
 
         here, scope = task_waiter(), anyio.CancelScope()
-        self._interrupt = lambda: wake_on_loop(here._loop, [lambda _: scope.cancel()])
+        self._interrupt = lambda: call_on_loop(here.group, scope.cancel)
         if isinstance(here, TrioWaiter):
             spawn = sys.modules["trio"].lowlevel.spawn_system_task
             spawn(self._aread, source, scope, context=contextvars.copy_context())
         else:
-            task = here._loop.create_task(self._aread(source, scope))
+            task = here.group.create_task(self._aread(source, scope))
             _tasks.add(task)
             task.add_done_callback(self._task_ended)
 
@@ -49,23 +52,59 @@ class Feeder:
             self._interrupt()
 
     def _read(self, source: Iterator[Any]) -> None:
-        buffer, failure = self._buffer, None
+        buffer, channel, failure = self._buffer, self._buffer.dispatcher.channel, None
         try:
             while not buffer.stopped and self._burst(source):
-                if not buffer.room():
+                if buffer.should_refill() is None:
                     buffer.fillable.until(buffer.should_refill)
+                channel.receive_now()  # which spares the readers' GIL another thread's wake-up
         except BaseException as error:
             failure = error
         self._end(failure)
+        channel.receive_soon()
 
     def _burst(self, source: Iterator[Any]) -> bool:
         """Fill the room that there is now. Returns whether there is more to do."""
-        room = self._buffer.room()
+        buffer, prepare, batched = self._buffer, self._prepare, self._buffer.batched
+        dispatcher, pending, longest = buffer.dispatcher, buffer.pending, buffer.longest_run
+        encode, room, last = dispatcher.encode, buffer.room(), perf_counter()
+        goal = buffer.taken + room
         for element in itertools.islice(source, room):
-            if not self._add(element):
+            buffer.taken += 1
+            try:
+                sample = encode(element if prepare is None else prepare(element), batched)
+            except BaseException as error:
+                buffer.add_failure(element, error)
+            else:
+                pending.append((element, sample))
+                now, gathered = perf_counter(), len(pending)
+                if gathered >= longest or now - last > _SLOW:
+                    buffer.seal(urgent=True)
+                    now = perf_counter()
+                elif gathered == 1:
+                    self._guard_against_a_stall()
+                last = now
+            if buffer.fault or dispatcher.fault:
                 return False
-            room -= 1
-        return not room
+        buffer.seal(urgent=True)
+        return buffer.taken == goal
+
+    def _guard_against_a_stall(self) -> None:
+        """A source may block at any element, and must not strand those that it has given."""
+        buffer, clerk = self._buffer, self._buffer.dispatcher.clerk
+        if buffer.readers and not buffer.runs:
+            clerk.call(buffer.seal)  # the clerk gets the GIL as soon as the source blocks
+        self._gathered_lately = True
+        if not self._guarded:
+            self._guarded = True
+            clerk.call_later(_LONGEST_STALL, self._look_for_a_stall)
+
+    def _look_for_a_stall(self) -> None:
+        self._guarded = False
+        if self._gathered_lately:
+            self._guarded, self._gathered_lately = True, False
+            self._buffer.dispatcher.clerk.call_later(_LONGEST_STALL, self._look_for_a_stall)
+        self._buffer.seal()
 
     async def _aread(self, source: AsyncIterator[Any], scope: Any) -> None:
         buffer = self._buffer
@@ -91,15 +130,19 @@ class Feeder:
         if task.cancelled():  # perhaps before it began
             self._end(_loop_gone())
 
-    def _add(self, element: Any) -> bool:
+    def _add(self, element: Any) -> None:
+        """It is sent at once: the loop may run other tasks for long before the next comes."""
+        buffer = self._buffer
+        buffer.taken += 1
         try:
-            sample = element if self._prepare is None else self._prepare(element)
-            job = self._buffer.dispatcher.encode(sample, self._batched)
+            x = element if self._prepare is None else self._prepare(element)
+            buffer.pending.append((element, buffer.dispatcher.encode(x, buffer.batched)))
         except BaseException as error:
-            return self._buffer.add(element, None, error)
-        return self._buffer.add(element, job)
+            buffer.add_failure(element, error)
+        buffer.seal()
 
     def _end(self, failure: BaseException | None) -> None:
+        self._buffer.seal(urgent=True)
         if self._buffer.stopped:
             self._buffer.discard()
         else:

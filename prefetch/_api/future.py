@@ -2,15 +2,38 @@
 
 import concurrent.futures
 import contextlib
+import functools
 from collections.abc import Callable, Generator
 from typing import Any, Self
 
-from prefetch._api import waiting
-from prefetch._api.dispatcher import Dispatcher
-from prefetch._values.locks import Condition
-from prefetch._values.port import Job
-from prefetch._values.process import refuse_to_block, this_thread
-from prefetch._values.results import result_of
+import msgspec
+
+from prefetch._calls.dispatcher import Dispatcher
+from prefetch._calls.loops import checkpoint
+from prefetch._calls.threads import SerialThread
+from prefetch._calls.waiters import Signal
+from prefetch._data.messages import Reply
+from prefetch._data.results import result_of
+from prefetch._data.samples import Form
+from prefetch._system.locks import Condition
+from prefetch._system.process import refuse_to_block, this_thread
+
+
+class _Waiter(msgspec.Struct, eq=False):
+    """Settling a future takes locks that its users hold too, so a thread of its own does it."""
+
+    future: "Future"
+    group: SerialThread
+    reply: Reply | None = None
+
+    def wake_all(self, waiters: list["_Waiter"]) -> None:
+        self.group.call(functools.partial(_settle_all, waiters))
+
+
+def _settle_all(waiters: list[_Waiter]) -> None:
+    for waiter in waiters:
+        if waiter.reply:
+            waiter.future._settle(waiter.reply)
 
 
 class Future(concurrent.futures.Future[Any]):
@@ -22,21 +45,25 @@ class Future(concurrent.futures.Future[Any]):
     version: int | None
     """The version of the weights that gave the result; `None` until there is one."""
 
-    def __init__(self, dispatcher: Dispatcher, job: Job, owner: object) -> None:
+    def __init__(self, dispatcher: Dispatcher, number: int, form: Form, owner: object) -> None:
         super().__init__()
-        self._condition = Condition()  # the inference thread takes it too
+        self._condition = Condition()
         self.version = None
-        self._dispatcher = dispatcher
-        self._call: tuple[Job, object] | None = job, owner  # keeps the engine open meanwhile
+        self._done: Signal | None = None
+        self._dispatcher, self._form = dispatcher, form
+        self._call: tuple[int, object] | None = number, owner  # keeps the engine open meanwhile
 
-    def _settle(self, job: Job) -> None:
+    def _waiter(self) -> _Waiter:
+        return _Waiter(self, self._dispatcher.futures)
+
+    def _settle(self, reply: Reply) -> None:
         with contextlib.suppress(concurrent.futures.InvalidStateError):  # cancelled meanwhile
             try:
-                result = result_of(job, self._dispatcher.info)
+                result = result_of(reply, self._form, self._dispatcher.info)
             except Exception as error:
                 self.set_exception(error)
             else:
-                self.version = job.version
+                self.version = reply.version
                 self.set_result(result)
         self._call = None
 
@@ -53,24 +80,37 @@ class Future(concurrent.futures.Future[Any]):
 
     def result(self, timeout: float | None = None) -> Any:
         """The result; waits up to `timeout` seconds for it."""
-        self._check_wait(timeout)
-        return super().result(timeout)
+        self._wait(timeout)
+        return super().result(0)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """The call's error, or `None`; waits up to `timeout` seconds for it to end."""
-        self._check_wait(timeout)
-        return super().exception(timeout)
+        self._wait(timeout)
+        return super().exception(0)
 
-    def _check_wait(self, timeout: float | None) -> None:
-        if (this_thread.inside or self._dispatcher.forked) and timeout != 0 and not self.done():
+    def _wait(self, timeout: float | None) -> None:
+        if (timeout is None or timeout > 0) and not self.done():
+            self._check_wait()
+            self._signal().until(lambda: self.done() or None, timeout)
+
+    def _check_wait(self) -> None:
+        if (this_thread.inside or self._dispatcher.forked) and not self.done():
             refuse_to_block()
             self._dispatcher.check()
+
+    def _signal(self) -> Signal:
+        """Told when the future is done."""
+        if self._done is None:
+            signal = Signal()
+            super().add_done_callback(signal.notify)
+            self._done = signal
+        return self._done
 
     def add_done_callback(self, fn: Callable[[Self], object]) -> None:
         """Call `fn(future)` when the call ends, on a thread that holds up only other callbacks."""
 
         def call(_: object) -> None:
-            self._dispatcher.helpers.call_back(lambda: fn(self))
+            self._dispatcher.callbacks.call(lambda: fn(self))
 
         if self.done():
             super().add_done_callback(fn)  # type: ignore[arg-type]
@@ -78,9 +118,11 @@ class Future(concurrent.futures.Future[Any]):
             super().add_done_callback(call)
 
     def __await__(self) -> Generator[Any, None, Any]:
-        self._check_wait(None)
+        self._check_wait()
         try:
-            return (yield from waiting.finished(self).__await__())
+            yield from checkpoint().__await__()
+            yield from self._signal().auntil(lambda: self.done() or None).__await__()
+            return self.result()
         except BaseException:
             self.cancel()
             raise

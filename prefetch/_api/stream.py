@@ -1,19 +1,19 @@
 """The bounded cache of results that is kept topped up."""
 
-import contextlib
 import threading
 import time
 import weakref
-from collections.abc import AsyncIterable, Iterable, Iterator
+from collections.abc import AsyncIterable, Iterable
 from typing import Any, NamedTuple, Self
 
-from prefetch._api.buffer import Buffer, Slot
-from prefetch._api.dispatcher import Dispatcher
+from prefetch._api.buffer import Buffer, Taken
 from prefetch._api.feeder import Feeder, Prepare
-from prefetch._api.loops import checkpoint
-from prefetch._values import checks
-from prefetch._values.errors import EndOfStream, ModelError
-from prefetch._values.results import result_of
+from prefetch._calls.dispatcher import Dispatcher
+from prefetch._calls.loops import checkpoint
+from prefetch._data import checks
+from prefetch._data.errors import EndOfStream, ModelError
+from prefetch._data.results import part_with
+from prefetch._system.locks import new_reentrant_lock
 
 
 class Item(NamedTuple):
@@ -55,9 +55,10 @@ class Stream:
         checks.hook("prepare", prepare)
         dispatcher.check()
         self._owner = owner  # keeps the engine open
-        self._info = dispatcher.info
-        self._buffer = Buffer(dispatcher, capacity, per_batch, max_staleness)
-        self._feeder = Feeder(self._buffer, prepare, bool(batched))
+        self._counting = new_reentrant_lock()  # among readers only
+        self._waits, self._wait_time = 0, 0.0
+        self._buffer = Buffer(dispatcher, capacity, bool(batched), max_staleness)
+        self._feeder = Feeder(self._buffer, prepare)
         self._loop_thread: int | None = None
         if isinstance(source, AsyncIterable) and not isinstance(source, Iterable):
             self._loop_thread = threading.get_ident()
@@ -74,12 +75,12 @@ class Stream:
     @property
     def waits(self) -> int:
         """How often readers had to wait."""
-        return self._buffer.waits
+        return self._waits
 
     @property
     def wait_time(self) -> float:
         """For how many seconds readers had to wait."""
-        return self._buffer.wait_time
+        return self._wait_time
 
     def get(self, timeout: float | None = None) -> Any:
         """The next result. Raises `EndOfStream` at the end. A time-out loses nothing."""
@@ -103,20 +104,20 @@ class Stream:
 
     def __next__(self) -> Any:
         try:
-            slot = self._take(None)
+            taken = self._take(None)
         except EndOfStream:
             raise StopIteration from None
-        return self._result(slot)
+        return self._result(taken)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Any:
         try:
-            slot = await self._atake()
+            taken = await self._atake()
         except EndOfStream:
             raise StopAsyncIteration from None
-        return self._result(slot)
+        return self._result(taken)
 
     def __enter__(self) -> Self:
         return self
@@ -134,51 +135,68 @@ class Stream:
         state = "closed" if self._buffer.stopped else f"{self.ready}/{self._buffer.capacity} ready"
         return f"<prefetch.Stream {state}, waited {self.waits} times for {self.wait_time:.3f} s>"
 
-    def _take(self, timeout: float | None) -> Slot:
+    def _take(self, timeout: float | None) -> Taken:
         buffer = self._buffer
         oldest = 0 if buffer.max_staleness is None else buffer.oldest_allowed()
-        if (slot := buffer.take(oldest)) is not None:
-            return slot
+        if (taken := buffer.take(oldest)) is not None:
+            return taken
         if timeout is None and self._loop_thread == threading.get_ident():
             raise RuntimeError("this would block the loop that reads the source; use `async for`")
-        with self._waiting():
-            return buffer.readable.until(lambda: buffer.take_or_hurry(oldest), timeout)
-
-    async def _atake(self) -> Slot:
-        await checkpoint()
-        buffer = self._buffer
-        oldest = buffer.oldest_allowed()
-        if (slot := buffer.take(oldest)) is not None:
-            return slot
-        with self._waiting():
-            return await buffer.readable.auntil(lambda: buffer.take_or_hurry(oldest))
-
-    @contextlib.contextmanager
-    def _waiting(self) -> Iterator[None]:
-        start, counts = time.perf_counter(), True
-        self._buffer.begin_wait()
+        reader, start, counts = object(), time.perf_counter(), True
         try:
-            yield
+            buffer.readers.add(reader)
+            return buffer.readable.until(lambda: buffer.take_or_hurry(oldest), timeout)
         except EndOfStream:
             counts = False
             raise
         finally:
-            self._buffer.end_wait(time.perf_counter() - start if counts else None)
+            buffer.readers.discard(reader)
+            self._count_wait(start, counts)
 
-    def _result(self, slot: Slot) -> Any:
-        if slot.job is not None:
-            return result_of(slot.job, self._info)
-        if isinstance(slot.error, (StopIteration, StopAsyncIteration, EndOfStream)):
-            raise RuntimeError(f"prepare raised {type(slot.error).__name__}") from slot.error
-        raise slot.error or AssertionError("a slot has a job or an error")
-
-    def _item(self, slot: Slot) -> Item:
-        if slot.job is None:
-            return Item(slot.index, slot.input, None, None, slot.error)
+    async def _atake(self) -> Taken:
+        await checkpoint()
+        buffer = self._buffer
+        oldest = buffer.oldest_allowed()
+        if (taken := buffer.take(oldest)) is not None:
+            return taken
+        reader, start, counts = object(), time.perf_counter(), True
         try:
-            return Item(slot.index, slot.input, self._result(slot), slot.job.version, None)
+            buffer.readers.add(reader)
+            return await buffer.readable.auntil(lambda: buffer.take_or_hurry(oldest))
+        except EndOfStream:
+            counts = False
+            raise
+        finally:
+            buffer.readers.discard(reader)
+            self._count_wait(start, counts)
+
+    def _count_wait(self, start: float, counts: bool) -> None:
+        """A wait that only found the end of the stream does not count."""
+        if counts:
+            seconds = time.perf_counter() - start
+            with self._counting:
+                self._waits += 1
+                self._wait_time += seconds
+
+    def _result(self, taken: Taken) -> Any:
+        if (error := taken[0].error) is None:
+            return self._buffer.result(taken)
+        if isinstance(error, (StopIteration, StopAsyncIteration, EndOfStream)):
+            raise RuntimeError(f"prepare raised {type(error).__name__}") from error
+        raise error
+
+    def _item(self, taken: Taken) -> Item:
+        run, attempt, place = taken
+        index, element = run.first + place, run.elements[place]
+        if run.error or not attempt.reply:
+            return Item(index, element, None, None, run.error)
+        try:
+            output = self._buffer.result(taken)
         except ModelError as error:
-            return Item(slot.index, slot.input, None, None, error)
+            return Item(index, element, None, None, error)
+        return Item(
+            index, element, output, part_with(attempt.reply, place - attempt.skipped).version, None
+        )
 
 
 class Items:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import msgspec
 import numpy as np
 
-from prefetch._values.layout import Array
+from prefetch._data.layout import Array
 
 Leaves = list[Array]
 Blend = float | Callable[[Leaves, Leaves], Leaves]  # the callable gets one step's two actions
@@ -19,7 +19,7 @@ Blend = float | Callable[[Leaves, Leaves], Leaves]  # the callable gets one step
 _REMEMBERED_DELAYS = 5
 
 
-class Request(msgspec.Struct, eq=False):
+class ChunkRequest(msgspec.Struct, eq=False):
     start: int  # the step of its row 0
     first: Array  # the environments whose episodes it starts
     refill: Array  # the environments whose runs it extends
@@ -31,7 +31,7 @@ class Timeline:
     ) -> None:
         """`refill_at` is a number of actions, a share of the horizon, or `None` for "auto"."""
         self.now = 0
-        self.requests: list[Request] = []
+        self.requests: list[ChunkRequest] = []
         self.delays: deque[int] = deque(maxlen=_REMEMBERED_DELAYS)  # in steps, as measured
         self._refill_at = refill_at
         self._delay = delay
@@ -63,7 +63,7 @@ class Timeline:
     def remaining(self) -> int:
         return int(self._runs.min())
 
-    def remaining_with(self, horizons: dict[Request, int]) -> int:
+    def remaining_with(self, horizons: dict[ChunkRequest, int]) -> int:
         """Also counting chunks that have arrived, and that the next step will take in."""
         runs = self._runs
         for request, horizon in horizons.items():
@@ -92,7 +92,7 @@ class Timeline:
 
     # ---- Asking
 
-    def wanted(self) -> Request | None:
+    def wanted(self) -> ChunkRequest | None:
         """The request that this step should make. It counts once it is passed to `ask`."""
         first, refill = self._fresh.copy(), ~self._fresh
         refilling = False
@@ -102,32 +102,32 @@ class Timeline:
         low = self._runs[refill].min(initial=np.iinfo(np.int64).max)
         if refilling or low > self.threshold() or (self._asked_at == self.now and low > 0):
             refill[:] = False
-        return Request(self.now, first, refill) if first.any() or refill.any() else None
+        return ChunkRequest(self.now, first, refill) if first.any() or refill.any() else None
 
-    def ask(self, request: Request) -> None:
+    def ask(self, request: ChunkRequest) -> None:
         self.requests.append(request)
         self._asked_at = self.now
 
-    def needs(self, request: Request) -> bool:
+    def needs(self, request: ChunkRequest) -> bool:
         """Whether this step has to wait for the request."""
         if request.first.any() or (self._runs[request.refill] == 0).any():
             return True
         return self._delay is not None and self._is_due(request)
 
-    def takes_in(self, request: Request) -> bool:
+    def takes_in(self, request: ChunkRequest) -> bool:
         """Whether the request's outcome, once it is there, matters at this step."""
         return self._delay is None or self.needs(request)
 
-    def _is_due(self, request: Request) -> bool:
+    def _is_due(self, request: ChunkRequest) -> bool:
         return self.now >= request.start + (self._delay or 0)
 
     # ---- Answers
 
-    def drop(self, request: Request) -> None:
+    def drop(self, request: ChunkRequest) -> None:
         self.requests.remove(request)
         self._asked_at = -1
 
-    def land(self, request: Request, chunk: Leaves, version: int) -> None:
+    def land(self, request: ChunkRequest, chunk: Leaves, version: int) -> None:
         """Take in the part of a chunk that is due. If this raises, nothing has changed."""
         self._check_fit(chunk)
         starved = (self._runs[request.refill] == 0).any()

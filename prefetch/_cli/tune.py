@@ -15,8 +15,8 @@ import numpy as np
 
 import prefetch
 from prefetch._cli import workload
-from prefetch._values import leaves
-from prefetch._values import tree as trees
+from prefetch._data import leaves
+from prefetch._data import tree as trees
 
 _BATCH_SIZES = (64, 16, 256, 4)  # the default first
 _WORTH_IT = 1.05  # a change from the best so far has to gain this much, to beat the noise
@@ -159,7 +159,9 @@ class Tuner:
 
 
 def _leaves(result: Any) -> Iterator[Any]:
-    return (leaves.read(leaf, "float64")[1] for leaf in trees.flatten(result, sort_keys=True)[1])
+    for leaf in trees.flatten(result, sort_keys=True)[1]:
+        dtype, array = leaves.inspect(leaf, "float64")
+        yield array.astype(dtype)
 
 
 def _same(expected: Any, got: Any) -> bool:

@@ -1,1 +1,1 @@
-"""The port in this process: scheduling, the cache and the inference threads."""
+"""The engine itself: scheduling, the cache and the inference threads."""

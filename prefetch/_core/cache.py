@@ -1,57 +1,83 @@
-"""Results by key, bounded in real bytes. Plain state: the core's lock guards it."""
+"""One version's results by key, bounded in real bytes. Plain state: only `peek` needs no lock."""
 
+import itertools
 import sysconfig
 from collections import OrderedDict
+from collections.abc import Iterable
 
 import msgspec
 
-from prefetch._values.layout import Layout
+from prefetch._data.layout import Layout
+from prefetch._data.rows import Rows
 
-# What an entry costs besides its key's and its result's bytes: two bytes headers and the entry
-# with the allocator's rounding, a list node, and a share of a hash table that churn keeps sparse.
-# A free-threaded build has longer headers, and an allocator that rounds up by as much as a quarter.
-_OVERHEAD, _ROUNDING = (560, 1.25) if sysconfig.get_config_var("Py_GIL_DISABLED") else (464, 1)
+# What an entry costs besides its key's and its result's bytes: headers with the allocator's
+# rounding, a list node, and a share of a hash table that churn keeps sparse. A free-threaded build
+# has longer headers, and an allocator that rounds up by as much as a quarter.
+_FREE_THREADED = sysconfig.get_config_var("Py_GIL_DISABLED")
+_OVERHEAD, _PER_LEAF, _ROUNDING = (560, 80, 1.25) if _FREE_THREADED else (464, 64, 1)
 
 
 class Entry(msgspec.Struct, gc=False):
     layout: Layout
-    data: bytes
-    version: int
-    hinted: bool  # computed for a hint alone, and not hit yet
+    leaves: tuple[bytes, ...]
+    cost: int
+    hinted: bool = False  # computed for a hint alone, and not hit yet
+
+    def row(self) -> Rows:
+        return Rows(self.layout, 1, self.leaves)
 
 
 class Cache:
     """Evicts the least recently used entry; docs/search.md compares the alternatives."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, version: int = 0) -> None:
         self.capacity = capacity
+        self.version = version
         self.size = 0
-        self.hints_used = 0
         self.entries: OrderedDict[bytes, Entry] = OrderedDict()
 
-    def use(self, key: bytes) -> Entry | None:
-        entry = self.entries.get(key)
-        if entry is not None:
-            self.entries.move_to_end(key)
-            if entry.hinted:
-                entry.hinted = False
-                self.hints_used += 1
-        return entry
+    def peek(self, keys: list[bytes]) -> Rows | None:
+        """The rows, if all are here. It changes nothing, so `use` must follow."""
+        if len(keys) == 1:
+            entry = self.entries.get(keys[0])
+            return None if entry is None else Rows(entry.layout, 1, entry.leaves)
+        found = list(itertools.takewhile(bool, map(self.entries.get, keys)))
+        if len(found) < len(keys):
+            return None
+        rows = [entry.row() for entry in found if entry]
+        return Rows.joined(rows) if len({row.layout.code for row in rows}) == 1 else None
 
-    def put(self, key: bytes, entry: Entry) -> None:
-        """`key` must not be in the cache."""
-        size = cost(key, entry)
-        if size <= self.capacity:
-            self.size += size
-            while self.size > self.capacity:
-                self.size -= cost(*self.entries.popitem(last=False))
-            self.entries[key] = entry
+    def use(self, keys: Iterable[bytes]) -> int:
+        """Counts the keys as just used. Returns how many of them were hints' first hits."""
+        entries, hints = self.entries, 0
+        for key in keys:
+            if (entry := entries.get(key)) is not None:
+                entries.move_to_end(key)
+                if entry.hinted:
+                    entry.hinted = False
+                    hints += 1
+        return hints
 
-    def clear(self) -> object:
-        """Returns the old entries, for the caller to free outside its lock."""
-        old, self.entries, self.size = self.entries, OrderedDict(), 0
-        return old
+    def put(self, keys: list[bytes], rows: Rows, hinted: Iterable[bytes] = ()) -> None:
+        """None of the keys may be in the cache."""
+        entries, each = self.entries, cost(max(map(len, keys)), rows.layout)
+        if not (fitting := min(len(keys), self.capacity // each)):
+            return
+        if fitting < len(keys):
+            keys, rows = keys[-fitting:], rows.slice(rows.count - fitting, rows.count)
+        leaves = zip(*map(rows.cells, range(len(rows.leaves))), strict=True)
+        size, capacity, pop = self.size + fitting * each, self.capacity, entries.popitem
+        while size > capacity:
+            size -= pop(False)[1].cost
+        self.size = size
+        layout = rows.layout
+        for key, cells in zip(keys, leaves, strict=True):
+            entries[key] = Entry(layout, cells, each)
+        for key in hinted:
+            if key in entries:
+                entries[key].hinted = True
 
 
-def cost(key: bytes, entry: Entry) -> int:
-    return int((len(key) + len(entry.data)) * _ROUNDING) + _OVERHEAD
+def cost(key_size: int, layout: Layout) -> int:
+    data = int((key_size + layout.row_bytes) * _ROUNDING)
+    return data + _OVERHEAD + _PER_LEAF * len(layout.leaves)

@@ -1,74 +1,92 @@
-"""The port in this process: one scheduler, shared by callers and inference threads.
+"""An engine: its inbox, its state, and the threads that act on them.
 
-Callers append to `_inbox` and take no lock, so neither Ctrl-C nor a slow caller can leave the
-scheduler half changed. Whoever next holds `_lock` admits what the inbox holds. Sinks, listeners
-and futures are always called outside the lock.
-
-Control operations are barriers: each worker lands its batches, performs the operation on its own
-replica, and takes no batch until all have. So a batch never meets two versions.
+Any thread may `post`, `recall` and `stop`, which take no lock. `_lock` guards the state, and only
+the engine's own threads take it: the inference threads between passes, and the control thread for
+what must not wait for a pass. Peers and listeners are always called outside it.
 """
 
-import concurrent.futures
 import contextlib
 import logging
+import queue
 import sys
-from collections import deque
-from collections.abc import Iterator, Sized
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sized
 from time import perf_counter
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
 from prefetch._core import latency
-from prefetch._core.pacer import Pacer
-from prefetch._core.scheduler import Scheduler
-from prefetch._core.worker import Control, Worker
-from prefetch._device.model import await_callers_writes, snapshot
-from prefetch._device.outputs import Output
-from prefetch._values import process
-from prefetch._values.arena import Arena
-from prefetch._values.errors import Fault
-from prefetch._values.locks import new_lock
-from prefetch._values.options import Options
-from prefetch._values.port import HINT, GetStats, Info, Job, Listener, Op, Update, deliver
-from prefetch._values.stats import Stats
+from prefetch._core.pieces import Peer, Piece
+from prefetch._core.scheduler import Replies, Scheduler
+from prefetch._core.state import Perform, Posted, Run, Sleep, State
+from prefetch._core.worker import Worker
+from prefetch._data.errors import Fault
+from prefetch._data.messages import (
+    HINT,
+    Command,
+    GetStats,
+    Info,
+    Promote,
+    Reply,
+    Request,
+    ToEngine,
+    Update,
+)
+from prefetch._data.options import Options
+from prefetch._data.stats import Stats
+from prefetch._system import process
+from prefetch._system.pool import Pool
+from prefetch._torch.model import await_callers_writes
+from prefetch._torch.outputs import Output
 
 _NEVER = sys.maxsize
+_MOST_UNCOUNTED_HITS = 1024
 _log = logging.getLogger("prefetch")
+
+
+class Listener(Protocol):
+    def updated(self) -> None:
+        """The version has changed."""
+
+    def ended(self, fault: Fault) -> None:
+        """The engine has replied to all that it took in, and does no more."""
 
 
 class Core:
     def __init__(self, model: Any, options: Options) -> None:
         """Returns once every replica is loaded."""
-        self.arena = Arena()
-        self._inbox: deque[Job] = deque()
-        self._wake_at = _NEVER  # the length of the inbox at which a sender rings the workers
+        self.pool = Pool()
+        self.last_stats: Stats | None = None  # set when the engine has ended
+        self.before_batch: Callable[[], None] | None = None  # to read cancellations first
+        self.asleep: Sized = ()  # answered callers of this process whose turn to wake has not come
+        self._inbox: deque[Posted] = deque()
+        self._hits: deque[list[bytes]] = deque()
+        self._wake_at = _NEVER  # the length of the inbox at which a poster wakes the workers
         self._fault: Fault | None = None  # once set, no new batch starts
-        self._lock = new_lock()
-        self._scheduler = Scheduler(options.max_batch, options.max_pending, options.cache)
-        self._pacer = Pacer(options.max_batch if len(options.devices) == 1 else 0)
-        self._controls: deque[Control] = deque()
-        self._batch_owed = False  # so that one update after another can't starve the calls
-        self._latencies: deque[latency.Sample] = deque(maxlen=latency.WINDOW)
+        self._lock = threading.Lock()
+        self._scheduler = Scheduler(
+            options.max_batch, options.max_pending, options.cache, self.pool
+        )
+        self._state = State(self._scheduler, options.max_batch, len(options.devices))
         self._listeners: list[Listener] = []
         self._workers: list[Worker] = []
-        self._running = 0
-        self._ended = False
+        self._running = len(options.devices)
         self._gil_warned = options.isolate
-        self.before_batch: Any = None  # the server's chance to read cancellations first
-        self.asleep: Sized = ()  # answered callers of this process whose turn to wake has not come
+        self._errands: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._control = threading.Thread(target=self._attend, name="prefetch-control", daemon=True)
 
         process.exit_aware.add(self)
         await_callers_writes(model)
         try:
             for index in range(len(options.devices)):
-                worker = Worker(self, model, options, index)
-                self._workers.append(worker)
-                with self._lock:
-                    self._running += 1
-                worker.start()
+                self._workers.append(Worker(self, model, options, index))
+                self._workers[-1].start()
+            self._control.start()
         except BaseException:
             self.stop()
+            self.pool.close()
             raise
         self._scheduler.window = sum(worker.depth for worker in self._workers)
         self.info = Info(
@@ -80,176 +98,154 @@ class Core:
             options.unpad,
         )
 
-    # ---- The port
+    # ---- From any thread
 
     @property
     def version(self) -> int:
-        return self._scheduler.version
+        return self._scheduler.cache.version
 
     def listen(self, listener: Listener) -> None:
-        with self._lock:
-            self._listeners.append(listener)
-            ended = self._ended
-        if ended and self._fault:
+        """It may hear of the end twice."""
+        self._listeners.append(listener)
+        if self.last_stats and self._fault:
             listener.ended(self._fault)
 
-    def recall(self, job: Job) -> bool:
-        with self._lock:
-            return self._scheduler.recall(job)
+    def recall(self, request: Request) -> Reply | None:
+        """The reply, if the cache has all the rows."""
+        cache, keys = self._scheduler.cache, request.keys
+        if not keys or request.priority == HINT or request.target:
+            return None
+        if (rows := cache.peek(keys)) is None:
+            return None
+        self._hits.append(keys)
+        if len(self._hits) >= _MOST_UNCOUNTED_HITS:
+            self._call_control()
+        return Reply(request.id, rows, cache.version)
 
-    def send(self, job: Job) -> None:
+    def post(self, peer: Peer, message: ToEngine | None) -> None:
+        """`None` says that the peer has gone."""
         inbox = self._inbox
-        if job.priority == HINT and len(inbox) >= self.info.max_pending:
-            return
-        job.sent = perf_counter()
-        inbox.append(job)
+        if type(message) is Request and message.priority == HINT:
+            if len(inbox) >= self.info.max_pending:
+                return
+            if len(inbox) * message.rows.count >= self.info.max_pending:
+                self._call_control()  # which drops the hints that there is no room for
+        inbox.append((peer, message, perf_counter()))
         if len(inbox) >= self._wake_at:
-            self._ring()
-        if self._fault:
-            self._catch_up()
-
-    def cancel(self, job: Job) -> None:
-        with self._changing() as scheduler:
-            scheduler.cancel(job)
-
-    def promote(self, jobs: list[Job]) -> None:
-        with self._changing() as scheduler:
-            for job in jobs:
-                scheduler.promote(job)
-
-    def request(self, op: Op) -> concurrent.futures.Future[Any]:
-        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
-        if isinstance(op, GetStats):
-            future.set_result(self._stats())
-            return future
-        if isinstance(op, Update):
-            op = Update(op.strict, snapshot(op.weights))
-        with self._changing():
-            self._controls.append(Control(op, future, set(self._workers)))
-        return future
+            self._wake_workers()
+        if (type(message) is not Request and type(message) is not Promote) or self._fault:
+            self._call_control()
+            if self.last_stats:
+                self._refuse_late()
 
     def stop(self) -> None:
+        """Begin to close."""
         self._fault = self._fault or Fault.closed()
-        self._ring()
+        self._wake_workers()
+        self._errands.put(None)
 
     def close(self) -> None:
+        """Fail what waits, and wait for the batch in flight."""
         self.stop()
-        self._catch_up()
-        if not any(worker.is_current() for worker in self._workers):
-            for worker in self._workers:
-                worker.join()
-
-    def resume_at(self, version: int) -> None:
-        """For a restarted replica, before its first job: it has that version's weights."""
-        with self._lock:
-            self._scheduler.version = version
+        if threading.current_thread() not in [self._control, *(w.thread for w in self._workers)]:
+            self._control.join()
 
     def at_exit(self) -> None:
         self.stop()
         for worker in self._workers:
             worker.interrupt()
 
-    def _stats(self) -> Stats:
-        with self._changing() as scheduler:
-            stats, samples = scheduler.stats(), list(self._latencies)
-        recompiles = sum(worker.recompiles for worker in self._workers)
-        return msgspec.structs.replace(
-            stats, recompiles=recompiles, latency=latency.percentiles(samples)
-        )
+    def _wake_workers(self) -> None:
+        self._wake_at = _NEVER
+        for worker in self._workers:
+            worker.wake()
+
+    def _call_control(self) -> None:
+        if self._errands.empty():
+            self._errands.put(None)
+
+    def _refuse_late(self) -> None:
+        """For messages that were posted as the engine ended, or after."""
+        with contextlib.suppress(IndexError):
+            while True:
+                peer, message, _ = self._inbox.popleft()
+                match message:
+                    case Command(number, GetStats()):
+                        peer.deliver([Reply(number, value=self.last_stats)])
+                    case Command(number) | Request(number):
+                        peer.deliver([Reply(number, fault=self._fault)])
 
     # ---- For the workers
 
-    def next_step(self, worker: Worker) -> list[Job] | Control | None:
+    def next_step(self, worker: Worker) -> Run | Perform | None:
         """Wait for something to do, for a worker with nothing in flight. `None` means stop."""
-        scheduler, lanes, pacer = self._scheduler, self._scheduler.lanes, self._pacer
+        scheduler = self._scheduler
         while True:
-            worker.silence_bell()
+            worker.forget_wakes()
             self._wake_at = 1
-            timeout = None
-            step: list[Job] | Control | None = None
             with self._lock:
                 if self._fault:
                     return None
-                if self._inbox:
-                    self._admit()
-                ready = lanes.jobs or scheduler.retries
-                if self._controls and not (self._batch_owed and ready):
-                    if worker in self._controls[0].waiting:
-                        step = self._controls[0]
-                elif not (self._controls or scheduler.retries) and (
-                    patience := pacer.patience(lanes.rows, perf_counter(), len(self.asleep))
-                ):
-                    self._wake_at, timeout = patience
-                elif ready:
-                    step = scheduler.plan()
-                self._batch_owed = False
-                ended, scheduler.ended = scheduler.ended, []
-            if ended:
-                deliver(ended)
-            if step:
+                if self._inbox or self._hits:
+                    self._receive()
+                step = self._state.next_step(worker.index, perf_counter(), len(self.asleep))
+                replies = self._take_replies() if scheduler.replies else None
+            if replies:
+                _deliver(replies)
+            if not isinstance(step, Sleep):
                 if len(self._workers) == 1:
                     self._wake_at = _NEVER
                 else:
-                    self._ring()
+                    self._wake_workers()
                 return step
-            if not ready or timeout is not None or self._controls:
-                worker.await_bell(timeout)
+            if step.seconds is not None:
+                self._wake_at = step.messages
+            worker.sleep(step.seconds)
 
-    def batch_ahead(self, rows: int) -> list[Job]:
-        """A batch to stage behind those in flight, if it would be no smaller than the last."""
-        scheduler = self._scheduler
+    def batch_ahead(self, rows: int) -> list[Piece]:
         with self._lock:
-            self._admit()
-            if self._fault or self._controls or scheduler.lanes.rows < rows:
-                return []
-            return scheduler.plan()
+            self._receive()
+            return [] if self._fault else self._state.batch_ahead(rows)
 
-    def finish(self, batch: list[Job], output: Output, started: float) -> None:
-        scheduler, now = self._scheduler, perf_counter()
+    def finish(self, batch: list[Piece], output: Output, started: float) -> None:
+        state, now = self._state, perf_counter()
         sent = batch[int(now * 1e6) % len(batch)].sent  # any one call stands for the batch
+        stages = started - sent, output.upload, output.compute, output.download, now - sent
         with self._lock:
-            if self._inbox:
-                self._admit()
-            self._latencies.append(
-                (
-                    len(batch),
-                    started - sent,
-                    output.upload,
-                    output.compute,
-                    output.download,
-                    now - sent,
-                )
-            )
-            scheduler.finish(batch, output.layout, output.data)
-            ended, scheduler.ended = scheduler.ended, []
-            rows = len(output.data) // (output.layout.row_bytes or 1)
-            self._pacer.answered(len(ended), rows, now - started, now)
-        deliver(ended)
+            if self._inbox or self._hits:
+                self._receive()
+            state.latencies.append((len(batch), *stages))
+            self._scheduler.finish(batch, output.rows)
+            replies = self._take_replies()
+            answered = sum(map(len, replies.values()))
+            state.pacer.answered(answered, output.rows.count, now - started, now)
+        batch.clear()  # so that the replies can say that the samples' memory is free
+        _deliver(replies)
 
-    def fail(self, batch: list[Job], fault: Fault) -> None:
-        with self._changing() as scheduler:
+    def fail(self, batch: list[Piece], fault: Fault) -> None:
+        with self._changing():
             if fault.fatal:
                 self._fault = self._fault or fault
-                scheduler.abort(batch, fault)
+                self._scheduler.abort(batch, fault)
             else:
-                scheduler.fail(batch, fault)
+                self._scheduler.fail(batch, fault)
 
-    def performed(self, worker: Worker, control: Control) -> None:
+    def performed(self, worker: Worker, step: Perform) -> None:
         """The last worker to perform an operation concludes it."""
-        updated = isinstance(control.op, Update) and control.fault is None
+        updated = isinstance(step.operation, Update) and step.fault is None
         with self._lock:
-            control.waiting.discard(worker)
-            if control.waiting or not self._controls or self._controls[0] is not control:
+            if not self._state.performed(worker.index, step):
                 return
-            self._controls.popleft()
-            self._batch_owed = True
             if updated:
-                evicted = self._scheduler.next_version()  # noqa: F841 (freed outside the lock)
-                control.reply = self._scheduler.version
-        self._ring()
+                self._receive()  # hits count for the cache that they came from
+                step.value = self.version + 1
+                evicted = self._scheduler.start_version(step.value)  # noqa: F841 (freed outside)
+        step.operation = GetStats()  # so that the reply can say that the weights' memory is free
+        self._wake_workers()
         for listener in self._listeners if updated else ():
             listener.updated()
-        control.conclude()
+        peer, number = step.asker
+        peer.deliver([Reply(number, fault=step.fault, value=step.value)])
 
     def first_to_warn(self) -> bool:
         with self._lock:
@@ -260,48 +256,83 @@ class Core:
         """A worker's last call. Any fault is the whole engine's."""
         if fault and not self._fault:
             _log.error("%s", fault.message)
-        with self._changing():
-            self._fault = self._fault or fault or Fault.closed()
+        with self._lock:
+            self._fault = self._fault or fault
             self._running -= 1
-            self._ended = last = not self._running
-            listeners = list(self._listeners) if last else []
-            evicted = self._scheduler.cache.clear()  # noqa: F841 (freed outside the lock)
-        for listener in listeners:
-            listener.ended(self._fault)
-        self.arena.close()
+        self.stop()
 
-    # ---- The inbox and the lock
+    def resume_at(self, version: int) -> None:
+        """For a restarted replica, before its first request: it has that version's weights."""
+        with self._lock:
+            self._scheduler.start_version(version)
 
-    def _ring(self) -> None:
-        self._wake_at = _NEVER
+    # ---- The control thread
+
+    def _attend(self) -> None:
+        """Cancels, counts, reports and refuses, however long a pass takes."""
+        try:
+            while self._running:
+                self._errands.get()
+                self._catch_up()
+        except BaseException as error:
+            self._fault = self._fault or Fault.broken("the engine's control thread died", error)
+        fault = self._fault = self._fault or Fault.closed()
+        self._wake_workers()
+        with self._lock:
+            evicted = self._scheduler.start_version(self.version)  # noqa: F841 (freed outside)
+        self._catch_up()
+        with self._lock:
+            stats, samples = self._scheduler.stats(), list(self._state.latencies)
+        self.last_stats = self._completed(stats, samples)
+        self._refuse_late()
+        for listener in self._listeners:
+            listener.ended(fault)
         for worker in self._workers:
-            worker.ring()
-
-    def _admit(self) -> None:
-        if count := len(self._inbox):
-            pop = self._inbox.popleft
-            self._scheduler.admit([pop() for _ in range(count)])
-            self._pacer.arrived(count)
+            worker.thread.join()
+        self.pool.close()
 
     def _catch_up(self) -> None:
+        state = self._state
         with self._changing():
-            pass
+            askers, state.stats_askers = state.stats_askers, []
+            counted = (self._scheduler.stats(), list(state.latencies)) if askers else None
+        if counted:
+            stats = self._completed(*counted)
+            for peer, number in askers:
+                peer.deliver([Reply(number, value=stats)])
+
+    def _completed(self, stats: Stats, samples: list[latency.Sample]) -> Stats:
+        recompiles = sum(worker.recompiles for worker in self._workers)
+        return msgspec.structs.replace(
+            stats, recompiles=recompiles, latency=latency.percentiles(samples)
+        )
+
+    # ---- Under the lock
+
+    def _receive(self) -> None:
+        hits, inbox = self._hits, self._inbox
+        posted = [inbox.popleft() for _ in range(len(inbox))]
+        if hits:  # read second, so that it has every hit that came before a request for stats
+            self._scheduler.count_hits([key for _ in range(len(hits)) for key in hits.popleft()])
+        self._state.receive(posted)
+
+    def _take_replies(self) -> Replies:
+        replies, self._scheduler.replies = self._scheduler.replies, defaultdict(list)
+        return replies
 
     @contextlib.contextmanager
-    def _changing(self) -> Iterator[Scheduler]:
-        """Hold the lock over an up-to-date scheduler; afterwards, tell everyone concerned."""
-        scheduler = self._scheduler
+    def _changing(self) -> Iterator[None]:
+        """Hold the lock over an up-to-date state; afterwards, tell everyone concerned."""
         with self._lock:
-            self._admit()
-            yield scheduler
-            refused = []
-            if fault := self._fault:
-                scheduler.abort_waiting(fault)
-                refused = list(self._controls)
-                self._controls.clear()
-            ended, scheduler.ended = scheduler.ended, []
-        self._ring()
-        deliver(ended)
-        for control in refused:
-            control.fault = fault
-            control.conclude()
+            self._receive()
+            yield
+            if self._fault:
+                self._state.refuse_all(self._fault)
+            replies = self._take_replies()
+        self._wake_workers()
+        _deliver(replies)
+
+
+def _deliver(replies: Replies) -> None:
+    for peer, own in replies.items():
+        peer.deliver(own)

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import time
 
-from prefetch._values.errors import warn_from_thread
+from prefetch._data.errors import warn_from_thread
 
 _WINDOW = 0.5  # seconds of passes between two looks
 

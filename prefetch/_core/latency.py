@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from prefetch._values.stats import STAGES, Latency
+from prefetch._data.stats import STAGES, Latency
 
 WINDOW = 2048  # batches
 

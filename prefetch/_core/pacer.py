@@ -32,11 +32,11 @@ class Pacer:
         self._rows_each = max(1, rows // max(callers, 1))
         self._deadline = now + pass_time / 2 + _WAKE_TIME * self._expected
 
-    def arrived(self, jobs: int) -> None:
-        self._arrived += jobs
+    def arrived(self, requests: int) -> None:
+        self._arrived += requests
 
     def patience(self, waiting_rows: int, now: float, asleep: int = 0) -> tuple[int, float] | None:
-        """How many more jobs to wait for, and for how many seconds; or `None` to go now.
+        """How many more requests to wait for, and for how many seconds; or `None` to go now.
 
         `asleep` counts the answered callers that are known not to have been woken yet.
         """

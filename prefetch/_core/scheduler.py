@@ -1,291 +1,321 @@
-"""Every decision about jobs, as plain state changes: no thread, no torch, no clock.
+"""Every decision about requests, as plain state changes: no thread, no torch, no clock.
 
 Guarantees:
-- An admitted job that is not cancelled appears in `ended` exactly once. Hints never do.
-- A job of at most `max_batch` rows gets all its rows from one version.
-- A keyed row is computed once, however many jobs want it, and only while one does or it is hinted.
+- An admitted request that is not cancelled gets exactly one reply. Hints get none.
+- A request of at most `max_batch` rows gets them all from one version, unless they are independent.
+- A keyed row is computed once, however many want it, and only while one does or it is hinted.
 
-The caller must finish or fail every planned batch before it calls `next_version`. That is what
+The caller must finish or fail every planned batch before it calls `start_version`. That is what
 keeps old results out of the cache, and away from later calls.
 """
 
-from collections import deque
-from collections.abc import Iterable
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Sequence
 
-import msgspec
+from prefetch._core.cache import Cache
+from prefetch._core.pieces import NOT_QUEUED, Asker, Assembly, Claim, Peer, Piece
+from prefetch._core.queues import ReadyQueues
+from prefetch._data.errors import Fault
+from prefetch._data.messages import DIRECT, HINT, Part, Reply, Request
+from prefetch._data.rows import Rows
+from prefetch._data.stats import Stats
+from prefetch._system.pool import Pool
 
-from prefetch._core.cache import Cache, Entry
-from prefetch._core.lanes import Lanes
-from prefetch._values.errors import Fault
-from prefetch._values.layout import Bytes, Layout
-from prefetch._values.port import DIRECT, HINT, Job
-from prefetch._values.stats import Stats
-
-
-class _Assembly(msgspec.Struct, eq=False):
-    """The progress of a job that is computed in pieces, being keyed or larger than a batch."""
-
-    job: Job
-    parts: list[Bytes]  # by first row
-    pieces: dict[int, "_Piece"] = {}  # the unfinished ones, by first row
-    fed: int = 0  # rows handed to pieces so far
-    done: int = 0
-    newest: int = 0  # version; the job holds the oldest
-
-
-class _Piece(Job):
-    """Rows that the scheduler queues for assemblies: one keyed row, or up to a batch's worth."""
-
-    key: bytes | None = None
-    wanted: dict[tuple[_Assembly, int], None] = {}  # noqa: RUF012 (msgspec copies it)
-    hinted: bool = False
+Replies = defaultdict[Peer, list[Reply]]
 
 
 class Scheduler:
-    def __init__(self, max_batch: int, max_pending: int, cache: int) -> None:
-        self.version = 0
-        self.window = 1  # how many batches' worth of one large job may be queued or running
-        self.cache = Cache(cache)
-        self.lanes = Lanes(max_batch)
-        self.ended: list[Job] = []  # for the caller to take and deliver
-        self.retries: deque[list[Job]] = deque()  # the halves of failed batches
+    def __init__(
+        self, max_batch: int, max_pending: int, cache: int, pool: Pool | None = None
+    ) -> None:
+        self.window = 1  # how many batches' worth of one large request may be queued or running
+        self.cache = Cache(cache)  # replaced at each update, so it also says the version
+        self.queues = ReadyQueues(max_batch)
+        self.replies: Replies = defaultdict(list)  # for the caller to take and deliver
+        self.retries: deque[list[Piece]] = deque()  # the halves of failed batches
         self._max_batch = max_batch
         self._max_pending = max_pending
-        self._keyed: dict[bytes, _Piece] = {}  # waiting or running
+        self._pool = pool
+        self._open: dict[Asker, Piece | Assembly] = {}
+        self._computing: dict[bytes, Piece] = {}  # by key, waiting or running
+        self._hinted: set[bytes] = set()  # among those
         self._pending = self._rows = self._batches = 0
-        self._requests = self._hits = self._joined = self._hints = self._recalled = 0
+        self._requests = self._hits = self._joined = self._hints = self._hints_used = 0
 
     def stats(self) -> Stats:
+        unclaimed = sum(len(piece.unclaimed_keys()) for piece in set(self._computing.values()))
         return Stats(
-            requests=self._requests + self._recalled,
+            requests=self._requests,
             rows=self._rows,
-            hits=self._hits + self._recalled,
+            hits=self._hits,
             joined=self._joined,
             hints=self._hints,
-            hints_used=self.cache.hints_used,
-            pending=self._pending + sum(not piece.wanted for piece in self._keyed.values()),
+            hints_used=self._hints_used,
+            pending=self._pending + unclaimed,
             batches=self._batches,
             cache_bytes=self.cache.size,
-            version=self.version,
+            version=self.cache.version,
         )
 
     # ---- What callers ask for
 
-    def recall(self, job: Job) -> bool:
-        """Answer a job that has not been admitted, if the cache has all its rows."""
-        keys = job.keys
-        if not keys:
-            return False
-        if job.rows == 1:
-            entry = self.cache.use(keys[0])
-            if entry is None:
-                return False
-            job.result = entry.data
+    def admit(self, peer: Peer, request: Request, sent: float) -> None:
+        rows, asker = request.rows, (peer, request.id)
+        if request.priority == HINT:
+            self._hint(request, sent)
+            return
+        if asker in self._open:  # the peer broke the protocol, and only it will wait in vain
+            return
+        self._requests += rows.count
+        self._pending += rows.count
+        if request.keys or rows.count > (1 if request.independent else self._max_batch):
+            self._open[asker] = assembly = Assembly(asker, request, request.priority, sent)
+            self._advance(assembly)
         else:
-            found = list(filter(None, map(self.cache.entries.get, keys)))
-            if len(found) < job.rows or len({each.layout.code for each in found}) > 1:
-                return False
-            for key in keys:
-                self.cache.use(key)
-            entry = found[0]
-            job.result = b"".join([each.data for each in found])
-        job.output = entry.layout
-        job.version = entry.version
-        self._recalled += job.rows
-        return True
+            self._open[asker] = piece = Piece(rows, request.priority, sent, asker)
+            self.queues.add(piece)
 
-    def admit(self, jobs: Iterable[Job]) -> None:
-        for job in jobs:
-            if job.priority == HINT:
-                self._hint(job)
-                continue
-            job.active = True
-            self._requests += job.rows
-            self._pending += job.rows
-            if job.keys or job.rows > self._max_batch:
-                job.note = _Assembly(job, [b""] * job.rows)
-                self._advance(job.note)
-            else:
-                self.lanes.add(job)
+    def count_hits(self, keys: list[bytes]) -> None:
+        """For rows that a caller found through `cache.peek`."""
+        self._requests += len(keys)
+        self._hits += len(keys)
+        self._hints_used += self.cache.use(keys)
 
-    def cancel(self, job: Job) -> None:
-        if job.active:
-            self._retire(job)
+    def cancel(self, asker: Asker) -> None:
+        if asker in self._open:
+            self._retire(asker)
 
-    def promote(self, job: Job) -> None:
-        if job.active:
-            self.lanes.move(job, DIRECT)
-            for piece in job.note.pieces.values() if job.note else ():
-                self.lanes.move(piece, DIRECT)
+    def cancel_all(self, peer: Peer) -> None:
+        for asker in [asker for asker in self._open if asker[0] is peer]:
+            self._retire(asker)
 
-    def next_version(self) -> object:
-        """Returns what the cache held, for the caller to free outside its lock."""
-        self.version += 1
-        return self.cache.clear()
+    def promote(self, asker: Asker) -> None:
+        note = self._open.get(asker)
+        if isinstance(note, Piece):
+            self.queues.move(note, DIRECT)
+        elif note:
+            note.priority = DIRECT
+            for piece in note.pieces:
+                self.queues.move(piece, DIRECT)
+
+    def start_version(self, version: int) -> object:
+        """Returns the old cache, for the caller to free outside its lock."""
+        old, self.cache = self.cache, Cache(self.cache.capacity, version)
+        return old
 
     # ---- Batches
 
-    def plan(self) -> list[Job]:
+    def plan(self) -> list[Piece]:
         """The next batch, all of one layout; empty if nothing waits."""
         while self.retries:
-            if batch := self._still_wanted(self.retries.popleft()):
+            if batch := [piece for piece in self.retries.popleft() if self._keep(piece)]:
                 return batch
-        return self.lanes.take()
+        return self.queues.take(self._divide)
 
-    def finish(self, batch: list[Job], output: Layout, data: Bytes) -> None:
-        """`data` holds one record for each row of the batch, in order."""
-        size, version, ended = output.row_bytes, self.version, self.ended
-        row = 0
-        for job in batch:
-            part = data[row * size : (row + job.rows) * size]
-            row += job.rows
-            if type(job) is _Piece:
-                self._finish_piece(job, output, part)
-            elif job.active:
-                job.active = False
-                job.output = output
-                job.result = part
-                job.version = version
-                self._pending -= job.rows
-                ended.append(job)
-        self._rows += row
+    def finish(self, batch: list[Piece], output: Rows) -> None:
+        """`output` has a result for each row of the batch, in order."""
+        results = [output]
+        if len(batch) > 1:
+            results = output.split([0, *itertools.accumulate([x.rows.count for x in batch])])
+        version, replies = self.cache.version, self.replies
+        for piece, rows in zip(batch, results):  # noqa: B905 (a keyword doubles the cost)
+            if asker := piece.asker:
+                del self._open[asker]
+                self._pending -= rows.count
+                replies[asker[0]].append(Reply(asker[1], rows, version))
+            else:
+                self._finish_claims(piece, rows)
+        self._rows += output.count
         self._batches += 1
 
-    def fail(self, batch: list[Job], fault: Fault) -> None:
-        """The model failed. Halve the batch until the job at fault is alone."""
+    def fail(self, batch: list[Piece], fault: Fault) -> None:
+        """The model failed. Halve the batch until the sample at fault is alone."""
+        batch = [single for piece in batch for single in self._singles(piece)]
         if len(batch) == 1:
             self.abort(batch, fault)
         else:
             middle = len(batch) // 2
             self.retries.extendleft([batch[middle:], batch[:middle]])
 
-    def abort(self, batch: list[Job], fault: Fault) -> None:
-        for job in batch:
-            if isinstance(job, _Piece):
-                self._forget(job)
-                for assembly, _ in list(job.wanted):
-                    self._end(assembly.job, fault)
-            else:
-                self._end(job, fault)
+    def abort(self, batch: list[Piece], fault: Fault) -> None:
+        for piece in batch:
+            if piece.asker:
+                self._end(piece.asker, Reply(piece.asker[1], fault=fault))
+            for claim in self._release(piece):
+                assembly = claim.assembly
+                if assembly.open and assembly.request.independent and not fault.fatal:
+                    assembly.parts += [Part(place, None, fault=fault) for place in claim.places]
+                    assembly.done += len(claim.places)
+                    self._advance(assembly)
+                elif assembly.open:
+                    self._end(assembly.asker, Reply(assembly.request.id, fault=fault))
 
     def abort_waiting(self, fault: Fault) -> None:
         while batch := self.plan():
             self.abort(batch, fault)
 
-    def _still_wanted(self, batch: list[Job]) -> list[Job]:
-        for job in batch:
-            if isinstance(job, _Piece) and not job.wanted and not job.hinted:
-                self._forget(job)
-        return [job for job in batch if job.active]
+    # ---- Pieces
 
-    # ---- Jobs in pieces
-
-    def _hint(self, job: Job) -> None:
-        self._hints += job.rows
-        for row, key in enumerate(job.keys or ()):
-            if key in self._keyed:
-                self._keyed[key].hinted = True
-            elif key not in self.cache.entries:
-                if max(self._pending, len(self._keyed)) >= self._max_pending:
-                    return
-                self._queue_piece(job, row, 1, key).hinted = True
-
-    def _queue_piece(self, job: Job, row: int, rows: int, key: bytes | None) -> _Piece:
-        size = job.layout.row_bytes
-        data = job.data[row * size : (row + rows) * size]
-        piece = _Piece(
-            job.layout, data, rows, priority=job.priority, sent=job.sent, active=True, key=key
-        )
-        if key is not None:
-            self._keyed[key] = piece
-        self.lanes.add(piece)
+    def _queue(self, piece: Piece) -> Piece:
+        if piece.keys:
+            self._computing.update(dict.fromkeys(piece.keys, piece))
+        self.queues.add(piece)
         return piece
 
-    def _advance(self, assembly: _Assembly) -> None:
-        """Queue a batch's worth at a time, so that others get turns; end the job once whole."""
-        job, step = assembly.job, self._max_batch
-        ahead = (self.window - 1) * step
-        while job.active and assembly.fed < job.rows and assembly.fed - assembly.done <= ahead:
-            first, assembly.fed = assembly.fed, min(assembly.fed + step, job.rows)
-            if job.keys:
-                for row in range(first, assembly.fed):
-                    if job.active:
-                        self._want_key(assembly, row, job.keys[row])
-            else:
-                _want(assembly, first, self._queue_piece(job, first, assembly.fed - first, None))
-        if job.active and assembly.done == job.rows:
-            if job.rows <= step and job.version != assembly.newest:
-                # An update came between its rows. As one piece, that can't happen again.
-                job.keys = job.note = job.output = None
-                self.lanes.add(job)
-            else:
-                job.result = b"".join(assembly.parts)
-                self._end(job, None)
+    def _divide(self, piece: Piece, bounds: Sequence[int]) -> list[Piece]:
+        pieces = piece.divided(bounds)
+        for each in pieces:
+            self._computing.update(dict.fromkeys(each.keys or (), each))
+        return pieces
 
-    def _want_key(self, assembly: _Assembly, row: int, key: bytes) -> None:
-        if entry := self.cache.use(key):
+    def _singles(self, piece: Piece) -> list[Piece]:
+        """One piece for each row, if it can be divided. They wait if it did."""
+        if not piece.divisible or piece.rows.count < 2:
+            return [piece]
+        waited = self.queues.remove(piece)
+        singles = self._divide(piece, range(piece.rows.count + 1))
+        for single in singles if waited else ():
+            self.queues.add(single)
+        return singles
+
+    def _keep(self, piece: Piece) -> bool:
+        """Whether anybody still wants a piece that is not running. If not, it is gone."""
+        if piece.asker or piece.claims or not self._hinted.isdisjoint(piece.keys or ()):
+            return True
+        self.queues.remove(piece)
+        self._release(piece)
+        return False
+
+    def _release(self, piece: Piece) -> tuple[Claim, ...]:
+        """The piece is over. Returns the claims that it had."""
+        if keys := piece.keys:
+            for key in keys:
+                del self._computing[key]
+            if self._hinted:
+                self._hinted.difference_update(keys)
+        claims, piece.claims = piece.claims, ()
+        for claim in claims:
+            claim.assembly.pieces.pop(piece, None)
+        return claims
+
+    def _finish_claims(self, piece: Piece, rows: Rows) -> None:
+        version = self.cache.version
+        if piece.keys:
+            unasked = self._hinted.intersection(piece.unclaimed_keys()) if self._hinted else ()
+            self.cache.put(piece.keys, rows, unasked)
+        for claim in self._release(piece):
+            assembly, places = claim.assembly, claim.places
+            if not assembly.open:
+                continue
+            if len(places) == rows.count and places[-1] - places[0] == rows.count - 1:
+                assembly.parts.append(Part(places[0], rows, version))
+            else:
+                singles = rows.split(range(claim.start, claim.start + len(places) + 1))
+                assembly.parts += map(Part, places, singles, itertools.repeat(version))
+            assembly.done += len(places)
+            self._advance(assembly)
+
+    # ---- Keyed rows
+
+    def _hint(self, request: Request, sent: float) -> None:
+        self._hints += request.rows.count
+        room = self._max_pending - len(self._computing) if self._pending < self._max_pending else 0
+        new: dict[bytes, int] = {}
+        for place, key in enumerate(request.keys or ()):
+            if key in self._computing:
+                self._hinted.add(key)
+            elif len(new) < room and key not in self.cache.entries:
+                new.setdefault(key, place)
+        self._hinted.update(new)
+        keys, places, step = list(new), list(new.values()), self._max_batch
+        for first in range(0, len(new), step):
+            rows = request.rows.chosen(places[first : first + step])
+            self._queue(Piece(rows, HINT, sent, keys=keys[first : first + step], divisible=True))
+
+    def _feed_keyed(self, assembly: Assembly, places: range, keys: list[bytes]) -> None:
+        entries, computing, rows = self.cache.entries, self._computing, assembly.request.rows
+        new: dict[bytes, int] = {}
+        for place, key in enumerate(keys, places.start):
+            if key not in entries and key not in computing and key not in new:
+                new[key] = place
+        if new:
+            claim = Claim(assembly, 0, list(new.values()))
+            piece = Piece(rows.chosen(claim.places), assembly.priority, assembly.sent)
+            piece.keys, piece.divisible = list(new), True
+            self._queue(piece).add(claim)
+        if len(new) < len(keys):
+            for place, key in zip(places, keys, strict=True):
+                if new.get(key) != place:
+                    self._share(assembly, place, key)
+
+    def _share(self, assembly: Assembly, place: int, key: bytes) -> None:
+        """For a row that is in the cache, or on its way there."""
+        if entry := self.cache.entries.get(key):
             self._hits += 1
-            self._place(assembly, row, 1, entry.layout, entry.data)
-        elif piece := self._keyed.get(key):
-            self._joined += 1
-            self.lanes.move(piece, min(piece.priority, assembly.job.priority))
-            _want(assembly, row, piece)
-        else:
-            _want(assembly, row, self._queue_piece(assembly.job, row, 1, key))
-
-    def _finish_piece(self, piece: _Piece, output: Layout, data: Bytes) -> None:
-        self._forget(piece)
-        if piece.key is not None:
-            unasked = piece.hinted and not piece.wanted
-            self.cache.put(piece.key, Entry(output, bytes(data), self.version, unasked))
-        for assembly, row in list(piece.wanted):
-            if assembly.job.active:
-                del assembly.pieces[row]
-                self._place(assembly, row, piece.rows, output, data)
-                self._advance(assembly)
-
-    def _place(self, assembly: _Assembly, row: int, rows: int, output: Layout, data: Bytes) -> None:
-        job = assembly.job
-        if job.output is None:
-            job.output, job.version = output, self.version
-        elif job.output.code != output.code:
-            self._end(job, Fault.changed_output(job.output, output))
+            self._hints_used += self.cache.use([key])
+            assembly.parts.append(Part(place, entry.row(), self.cache.version))
+            assembly.done += 1
             return
-        assembly.parts[row] = data
-        assembly.done += rows
-        assembly.newest = self.version
+        self._joined += 1
+        piece = self._computing[key]
+        if assembly.priority < piece.priority and piece.queue != NOT_QUEUED:
+            self._singles(piece)  # so that only this row jumps the queue
+            piece = self._computing[key]
+            self.queues.move(piece, assembly.priority)
+        piece.add(Claim(assembly, (piece.keys or []).index(key), [place]))
 
-    def _forget(self, piece: _Piece) -> None:
-        piece.active = False
-        if piece.key is not None:
-            del self._keyed[piece.key]
+    # ---- Assemblies
+
+    def _advance(self, assembly: Assembly) -> None:
+        """Queue a batch's worth at a time, so that others get turns; reply once it is whole."""
+        request, step = assembly.request, self._max_batch
+        rows, ahead = request.rows, (self.window - 1) * step
+        while assembly.fed < rows.count and assembly.fed - assembly.done <= ahead:
+            places = range(assembly.fed, min(assembly.fed + step, rows.count))
+            assembly.fed = places.stop
+            if request.keys:
+                self._feed_keyed(assembly, places, request.keys[places.start : places.stop])
+            else:
+                piece = Piece(
+                    rows.slice(places.start, places.stop), assembly.priority, assembly.sent
+                )
+                piece.divisible = request.independent
+                self._queue(piece).add(Claim(assembly, 0, places))
+        if assembly.done == rows.count:
+            self._conclude(assembly)
+
+    def _conclude(self, assembly: Assembly) -> None:
+        asker, request, parts = assembly.asker, assembly.request, assembly.parts
+        if len(parts) == 1:
+            self._end(asker, Reply(request.id, parts[0].rows, parts[0].version, parts[0].fault))
+        elif request.rows.count > self._max_batch or not request.mixes_versions(parts):
+            self._end(asker, Reply.assembled(request, parts, self._pool))
+        else:  # an update came between its rows; as one piece, that can't happen again
+            assembly.open = False
+            self._open[asker] = self._queue(
+                Piece(request.rows, assembly.priority, assembly.sent, asker)
+            )
 
     # ---- Endings
 
-    def _end(self, job: Job, fault: Fault | None) -> None:
-        if job.active:
-            if fault is not None:
-                job.output, job.fault = None, fault
-            self._retire(job)
-            self.ended.append(job)
+    def _end(self, asker: Asker, reply: Reply) -> None:
+        self._retire(asker)
+        self.replies[asker[0]].append(reply)
 
-    def _retire(self, job: Job) -> None:
-        job.active = False
-        self._pending -= job.rows
-        assembly, job.note = job.note, None
-        if assembly is None:
-            self.lanes.remove(job)
+    def _retire(self, asker: Asker) -> None:
+        note = self._open.pop(asker)
+        if isinstance(note, Piece):
+            self._pending -= note.rows.count
+            note.asker = None
+            self.queues.remove(note)
             return
-        for row, piece in assembly.pieces.items():
-            del piece.wanted[assembly, row]
-            if piece.wanted:
-                continue
-            if piece.hinted:
-                self.lanes.move(piece, HINT)
-            elif self.lanes.remove(piece):
-                self._forget(piece)
-
-
-def _want(assembly: _Assembly, row: int, piece: _Piece) -> None:
-    piece.wanted[assembly, row] = None
-    assembly.pieces[row] = piece
+        self._pending -= note.request.rows.count
+        note.open = False
+        pieces, note.pieces = note.pieces, {}
+        for piece in pieces:
+            piece.claims = tuple(claim for claim in piece.claims if claim.assembly is not note)
+            if piece.queue != NOT_QUEUED and self._keep(piece) and piece.unclaimed_keys():
+                for single in self._singles(piece):
+                    if self._keep(single) and not single.claims:
+                        self.queues.move(single, HINT)

@@ -1,1 +1,1 @@
-"""The port across a Ray cluster."""
+"""The channel across a Ray cluster."""

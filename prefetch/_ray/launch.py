@@ -6,12 +6,12 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from prefetch._ray.port import Actors, kill, require_cluster
+from prefetch._data.errors import BrokenError, Fault
+from prefetch._data.options import Options
+from prefetch._ray.channel import Actors, kill, require_cluster
 from prefetch._ray.registry import Registry
 from prefetch._ray.replica import Replica
-from prefetch._remote.parcel import pack
-from prefetch._values.errors import BrokenError, Fault
-from prefetch._values.options import Options
+from prefetch._transport.pickling import pack
 
 _WAITING_CALLS = 100_000  # every client keeps a call or two waiting on each actor
 _DEFAULTS = {"max_restarts": -1, "max_concurrency": _WAITING_CALLS, "scheduling_strategy": "SPREAD"}
@@ -19,7 +19,7 @@ _DEFAULTS = {"max_restarts": -1, "max_concurrency": _WAITING_CALLS, "scheduling_
 
 def launch(model: Any, options: Options, count: int, actor_options: dict[str, Any]) -> Actors:
     require_cluster()
-    parcel = pack(model, options)
+    pickled = pack(model, options)
     # The registry can't be restarted, so it shares the fate of the node that owns the engine.
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     remote: Any = ray.remote
@@ -28,11 +28,11 @@ def launch(model: Any, options: Options, count: int, actor_options: dict[str, An
     registry = (
         remote(Registry)
         .options(name=name, num_cpus=0, max_concurrency=_WAITING_CALLS, scheduling_strategy=here)
-        .remote(parcel)
+        .remote(pickled)
     )
     replicas: list[Any] = []
     try:
-        # The port retries calls itself, on another replica.
+        # The channel retries calls itself, on another replica.
         kind = remote(Replica).options(**_DEFAULTS | actor_options | {"max_task_retries": 0})
         replicas.extend(kind.remote(name, index) for index in range(count))
         try:

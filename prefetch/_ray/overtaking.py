@@ -5,8 +5,10 @@ So a cancellation or a promotion can arrive before its call. Plain state: no Ray
 
 from collections import OrderedDict
 
-from prefetch._remote import wire
-from prefetch._values.port import DIRECT
+import msgspec
+
+from prefetch._data.messages import DIRECT, Cancel, Promote, Request
+from prefetch._transport.frames import Messages
 
 
 class Overtaking:
@@ -15,18 +17,18 @@ class Overtaking:
         self._most = 2 * most_calls
         self._cancelled: OrderedDict[int, bool] = OrderedDict()  # by id; `False` if only promoted
 
-    def mend(self, messages: wire.Messages) -> wire.Messages:
+    def mend(self, messages: Messages) -> Messages:
         """The messages, with what overtook a call applied to it. Ids are never used twice."""
         kept = []
         for message in messages:
-            if type(message) is wire.Call:
+            if type(message) is Request:
                 if message.id in self._cancelled:
                     if self._cancelled.pop(message.id):
                         continue
-                    message.priority = DIRECT
-            elif type(message) is wire.Cancel:
+                    message = msgspec.structs.replace(message, priority=DIRECT)
+            elif type(message) is Cancel:
                 self._cancelled[message.id] = True
-            elif type(message) is wire.Promote:
+            elif type(message) is Promote:
                 for number in message.ids:
                     self._cancelled.setdefault(number, False)
             kept.append(message)

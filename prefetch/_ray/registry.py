@@ -11,22 +11,22 @@ from typing import Any
 
 import ray
 
-from prefetch._remote.parcel import Parcel
-from prefetch._values import weights as state_dicts
-from prefetch._values.errors import Fault
-from prefetch._values.port import GetShapes, Info, Op, Warmup
-from prefetch._values.weights import RawWeight
+from prefetch._data import weights as state_dicts
+from prefetch._data.errors import Fault
+from prefetch._data.messages import GetShapes, Info, Operation, Warmup
+from prefetch._data.weights import Weight
+from prefetch._transport.pickling import PickledModel
 
 
 class Registry:
-    def __init__(self, model: Parcel) -> None:
+    def __init__(self, model: PickledModel) -> None:
         self._model = model
         self._replicas: list[Any] = []
         self._members: dict[int, object] = {}  # by index, a token of the process that joined
         self._places: dict[int, tuple[str, int]] = {}  # by index, the node and the rank there
         self._version = 0  # that every replica has
         self._newest = 0  # one ahead while an update is on its way to them
-        self._weights: dict[str, RawWeight] = {}  # what the updates so far add up to
+        self._weights: dict[str, Weight] = {}  # what the updates so far add up to
         self._warmups: list[Warmup] = []
         self._closed = False
         self._shapes: state_dicts.Shapes | None = None
@@ -38,14 +38,14 @@ class Registry:
         answers: list[Info | Fault] = await asyncio.gather(*(r.ready.remote() for r in replicas))
         return next((answer for answer in answers if isinstance(answer, Fault)), answers[0])
 
-    async def model(self, index: int, node: str) -> tuple[Parcel, int]:
+    async def model(self, index: int, node: str) -> tuple[PickledModel, int]:
         """With the replica's rank among those on its node, which a restart there keeps."""
         if index not in self._places or self._places[index][0] != node:
             taken = {rank for where, rank in self._places.values() if where == node}
             self._places[index] = node, next(n for n in itertools.count() if n not in taken)
         return self._model, self._places[index][1]
 
-    async def join(self, index: int) -> tuple[int, dict[str, RawWeight], list[Warmup]]:
+    async def join(self, index: int) -> tuple[int, dict[str, Weight], list[Warmup]]:
         self._members[index] = object()
         return self._newest, dict(self._weights), list(self._warmups)
 
@@ -60,7 +60,7 @@ class Registry:
 
     async def update(self, boxed: list[Any], strict: bool) -> int | Fault:
         """The list keeps Ray from unpacking the reference, which goes on to the replicas."""
-        weights: dict[str, RawWeight] = await boxed[0]
+        weights: dict[str, Weight] = await boxed[0]
         async with self._updating:
             if self._shapes is None:
                 replies = await self.perform(GetShapes())
@@ -89,7 +89,7 @@ class Registry:
                 del self._members[index]
                 ray.kill(self._replicas[index], no_restart=False)
 
-    async def perform(self, op: Op) -> list[Any] | Fault:
+    async def perform(self, op: Operation) -> list[Any] | Fault:
         """The replies of the replicas that are up."""
         calls = [replica.perform.remote(op) for replica in self._replicas]
         replies = await asyncio.gather(*calls, return_exceptions=True)

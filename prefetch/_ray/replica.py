@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import ray
 
+from prefetch._data.errors import Fault
+from prefetch._data.messages import Command, Info, Operation, Reply, Request, StopProfile, Update
+from prefetch._data.options import on_gpu
 from prefetch._ray.overtaking import Overtaking
-from prefetch._remote import wire
-from prefetch._remote.parcel import Parcel, unpack
-from prefetch._remote.session import Session
-from prefetch._remote.wire import Messages
-from prefetch._values.errors import Fault
-from prefetch._values.options import on_gpu
-from prefetch._values.port import Info, Op, Port, StopProfile, Update
+from prefetch._transport import frames
+from prefetch._transport.frames import Messages
+from prefetch._transport.pickling import PickledModel, unpack
 
 if TYPE_CHECKING:
     from prefetch._core.core import Core
@@ -26,19 +25,22 @@ if TYPE_CHECKING:
 _FORGOTTEN_AFTER = 600  # seconds without an exchange, as when a caller's process died
 
 
-class _Caller:
-    """A session whose answers wait here until an exchange fetches them."""
+_decode = frames.decoder(frames.TO_ENGINE)
 
-    def __init__(self, core: Port) -> None:
-        self.session = Session(core, self._answer)
+
+class _Caller:
+    """A peer whose replies wait here until an exchange fetches them."""
+
+    def __init__(self, core: "Core") -> None:
         self.last_seen: float | None = None  # `None` while an exchange waits
+        self._core = core
         self._overtaking = Overtaking(core.info.max_pending)
         self._loop = asyncio.get_running_loop()
-        self._answers: deque[Any] = deque()
+        self._answers: deque[Reply] = deque()
         self._waiting = asyncio.Event()
 
-    def _answer(self, messages: Messages) -> None:
-        self._answers.extend(messages)
+    def deliver(self, replies: list[Reply]) -> None:
+        self._answers.extend(replies)
         self._loop.call_soon_threadsafe(self._wake)
 
     def _wake(self) -> None:
@@ -53,7 +55,11 @@ class _Caller:
         self.dismiss()
         self._waiting = mine = asyncio.Event()
         self.last_seen = None
-        self.session.receive(self._overtaking.mend(messages))
+        for message in self._overtaking.mend(messages):
+            if type(message) is Request and (hit := self._core.recall(message)):
+                self._answers.append(hit)
+            else:
+                self._core.post(self, message)
         if not self._answers:
             await mine.wait()
         if self._waiting is mine:
@@ -85,26 +91,26 @@ class Replica:
     async def _start(self) -> Info | Fault:
         try:
             node = ray.get_runtime_context().get_node_id()
-            parcel, rank = await self._registry.model.remote(self._index, node)
-            self._core = await asyncio.to_thread(self._load, parcel, rank)
+            pickled, rank = await self._registry.model.remote(self._index, node)
+            self._core = await asyncio.to_thread(self._load, pickled, rank)
             self._core.listen(self)
             version, weights, warmups = await self._registry.join.remote(self._index)
             for op in [*warmups, *([Update(False, weights)] if weights else [])]:
-                await asyncio.wrap_future(self._core.request(op))
+                await self._perform(op)
         except Exception as error:
             return Fault.of_start(error, f"replica {self._index}")
         self._core.resume_at(version)
         return self._core.info
 
-    def _load(self, parcel: Parcel, rank: int) -> "Core":
+    def _load(self, pickled: PickledModel, rank: int) -> "Core":
         import torch  # a client imports this module, but not torch
 
         from prefetch._core.core import Core
 
-        if torch.cuda.is_available() and not ray.get_gpu_ids() and not parcel.tied_to_a_gpu:
-            devices = on_gpu(parcel.devices, rank % torch.cuda.device_count())
-            parcel = parcel._replace(devices=devices)
-        model, options = unpack(parcel)
+        if torch.cuda.is_available() and not ray.get_gpu_ids() and not pickled.tied_to_a_gpu:
+            devices = on_gpu(pickled.devices, rank % torch.cuda.device_count())
+            pickled = pickled._replace(devices=devices)
+        model, options = unpack(pickled)
         if options.seed is not None:
             options = msgspec.structs.replace(options, seed=options.seed + self._index)
         return Core(model, options)
@@ -113,42 +119,50 @@ class Replica:
         if isinstance(outcome := await self.ready(), Fault):
             raise outcome.exception()
 
-    async def exchange(self, caller: str, parcel: bytes) -> bytes:
+    async def exchange(self, caller: str, messages: bytes) -> bytes:
         """Takes calls, and returns as soon as there are answers or a newer exchange has come."""
         await self._require_ready()
         if caller not in self._callers:
             self._forget_the_silent()
             self._callers[caller] = _Caller(self._core)
-        return wire.encode(await self._callers[caller].exchange(wire.TO_ENGINE.decode(parcel)))
+        replies = await self._callers[caller].exchange(_decode(messages))
+        try:
+            return frames.encode(replies)
+        except msgspec.EncodeError:
+            return frames.encode(list(map(frames.sendable, replies)))
 
     async def leave(self, caller: str) -> None:
         if known := self._callers.pop(caller, None):
-            known.session.close()
+            self._core.post(known, None)
             known.dismiss()
 
     def _forget_the_silent(self) -> None:
         long_ago = time.monotonic() - _FORGOTTEN_AFTER
         for name, caller in list(self._callers.items()):
             if caller.last_seen is not None and caller.last_seen < long_ago:
-                self._callers.pop(name).session.close()
+                self._core.post(self._callers.pop(name), None)
 
     async def load(self, weights: dict[str, Any], version: int) -> None:
         await self._require_ready()
         if self._core.version == version - 1:
-            await asyncio.wrap_future(self._core.request(Update(False, weights)))
+            await self._perform(Update(False, weights))
 
-    async def perform(self, op: Op) -> Any:
+    async def perform(self, op: Operation) -> Any:
         """The reply, or a `Fault`. For `StopProfile`, the trace itself."""
         await self._require_ready()
         try:
             if not isinstance(op, StopProfile):
-                return await asyncio.wrap_future(self._core.request(op))
+                return await self._perform(op)
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, "trace.json")
-                await asyncio.wrap_future(self._core.request(StopProfile(str(path))))
+                await self._perform(StopProfile(str(path)))
                 return path.read_bytes() if path.exists() else None
         except Exception as error:
             return Fault.of(error)
+
+    async def _perform(self, op: Operation) -> Any:
+        (reply,) = await _Caller(self._core).exchange([Command(0, op)])
+        return reply.outcome()
 
     async def close(self) -> None:
         await self._require_ready()

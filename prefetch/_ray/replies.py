@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from prefetch._values.port import GetStats, Op, StopProfile, Warmup
-from prefetch._values.stats import STAGES, Latency, Stats
+from prefetch._data.messages import GetStats, Operation, StopProfile, Warmup
+from prefetch._data.stats import STAGES, Latency, Stats
 
 
-def merge(op: Op, replies: Any) -> Any:
+def merge(op: Operation, replies: Any) -> Any:
     match op:
         case GetStats():
             return _sum(replies)

@@ -1,19 +1,18 @@
 """Which replica gets which rows, and what follows when one dies. Plain state: no Ray, no thread.
 
-A job that was in flight when a replica died goes to another. One that has seen two deaths runs
-with no other job of this process beside it, so that further deaths can be laid at its door.
+Rows that were in flight when a replica died go to another. Those that have seen two deaths run
+with no others of this process beside them, so that further deaths can be laid at their door.
 """
 
 import itertools
 from collections import deque
+from collections.abc import Sequence
 
 import msgspec
 import xxhash
 
-from prefetch._remote import wire
-from prefetch._values.errors import Fault
-from prefetch._values.layout import Bytes, layout_from
-from prefetch._values.port import DIRECT, HINT, Job
+from prefetch._data.errors import Fault
+from prefetch._data.messages import DIRECT, HINT, Cancel, Part, Promote, Reply, Request, ToEngine
 
 _SUSPECT_AFTER = 2  # deaths
 _GUILTY_AFTER = 4
@@ -22,21 +21,22 @@ _KILLER = Fault(
 )
 
 
-class _Part(msgspec.Struct, eq=False):
-    """A job, or those of its rows whose keys belong to one replica."""
+class _Progress(msgspec.Struct, eq=False):
+    request: Request
+    shares: list["_Share"] = []
+    parts: list[Part] = []
+    open: bool = True
 
-    job: Job
-    rows: list[int] | None  # `None` for all
-    home: int | None
+
+class _Share(msgspec.Struct, eq=False):
+    """A request's rows, or those of them that go to one replica."""
+
+    progress: _Progress
+    places: Sequence[int]
+    home: int | None  # the replica that their keys belong to
+    deaths: int = 0
     id: int = -1
     route: "Route | None" = None
-    deaths: int = 0
-
-
-class _Progress(msgspec.Struct):
-    parts: list[_Part]
-    records: dict[int, Bytes] = {}  # by row
-    newest: int = 0
 
 
 class Route:
@@ -44,8 +44,8 @@ class Route:
 
     def __init__(self) -> None:
         self.up = True
-        self.outbox: wire.Messages = []
-        self.parts: dict[int, _Part] = {}
+        self.outbox: list[ToEngine] = []
+        self.shares: dict[int, _Share] = {}
         self.rows = 0
         self.reserved = False  # for suspects
 
@@ -53,131 +53,133 @@ class Route:
 class Router:
     def __init__(self, replicas: int, max_batch: int) -> None:
         self.routes = [Route() for _ in range(replicas)]
-        self.ended: list[Job] = []  # for the caller to take and deliver
-        self.jobs: dict[Job, _Progress] = {}
+        self.replies: list[Reply] = []  # for the caller to take and deliver
+        self.open: dict[int, _Progress] = {}  # by the request's id
         self._max_batch = max_batch
         self._ids = itertools.count()
-        self._waiting: deque[_Part] = deque()
-        self._suspects: deque[_Part] = deque()
+        self._waiting: deque[_Share] = deque()
+        self._suspects: deque[_Share] = deque()
 
-    def add(self, job: Job) -> None:
+    def add(self, request: Request) -> None:
         homes: dict[int, list[int]] = {}
-        for row, key in enumerate(job.keys or ()):
-            homes.setdefault(xxhash.xxh3_64_intdigest(key) % len(self.routes), []).append(row)
-        parts = [_Part(job, rows if len(homes) > 1 else None, home) for home, rows in homes.items()]
-        parts = parts or [_Part(job, None, None)]
-        if job.priority != HINT:
-            self.jobs[job] = _Progress(parts)
-            self._waiting.extend(parts)
+        for place, key in enumerate(request.keys or ()):
+            homes.setdefault(xxhash.xxh3_64_intdigest(key) % len(self.routes), []).append(place)
+        progress = _Progress(request)
+        shares = [_Share(progress, places, home) for home, places in homes.items()]
+        if request.priority != HINT:
+            progress.shares = shares or [_Share(progress, range(request.rows.count), None)]
+            self.open[request.id] = progress
+            self._waiting.extend(progress.shares)
             return
-        for part in parts:
-            if part.home is not None and self.routes[part.home].up:
-                self.routes[part.home].outbox.append(self._call(part))
+        for share in shares:
+            if share.home is not None and self.routes[share.home].up:
+                self.routes[share.home].outbox.append(self._request_for(share))
 
-    def cancel(self, job: Job) -> None:
-        progress = self.jobs.pop(job, None)
-        for part in progress.parts if progress else ():
-            if route := part.route:
-                self._release(route, part)
-                route.outbox.append(wire.Cancel(part.id))
+    def cancel(self, number: int) -> None:
+        if progress := self.open.pop(number, None):
+            shares, progress.shares, progress.open = progress.shares, [], False
+            for share in shares:
+                if route := share.route:
+                    self._release(route, share)
+                    route.outbox.append(Cancel(share.id))
 
-    def promote(self, job: Job) -> None:
-        job.priority = DIRECT
-        for part in self.jobs[job].parts if job in self.jobs else ():
-            if part.route:
-                part.route.outbox.append(wire.Promote([part.id]))
+    def promote(self, number: int) -> None:
+        if progress := self.open.get(number):
+            progress.request = msgspec.structs.replace(progress.request, priority=DIRECT)
+            for share in progress.shares:
+                if share.route:
+                    share.route.outbox.append(Promote([share.id]))
 
     def dispatch(self) -> None:
         """Put whatever can go now in the routes' outboxes."""
         up = [route for route in self.routes if route.up]
-        while self._suspects and self._suspects[0].job not in self.jobs:
+        while self._suspects and not self._suspects[0].progress.open:
             self._suspects.popleft()
         for route in up:
-            route.reserved = route.reserved and bool(route.parts or self._suspects)
+            route.reserved = route.reserved and bool(route.shares or self._suspects)
         if self._suspects and up:
             dock = next((route for route in up if route.reserved), up[-1])
             dock.reserved = True
-            if not dock.parts:
+            if not dock.shares:
                 self._assign(dock, self._suspects.popleft())
         free = [route for route in up if not route.reserved]
         while free and self._waiting:
-            part = self._waiting.popleft()
-            if part.job not in self.jobs:
+            share = self._waiting.popleft()
+            if not share.progress.open:
                 continue
-            if part.home is None:
-                self._assign(min(free, key=_load), part)
+            if share.home is None:
+                self._assign(min(free, key=_load), share)
             else:
-                home = self.routes[part.home]
-                self._assign(home if home in free else free[part.home % len(free)], part)
+                home = self.routes[share.home]
+                self._assign(home if home in free else free[share.home % len(free)], share)
 
-    def answered(self, route: Route, messages: wire.Messages) -> None:
-        for message in messages:
-            if (part := route.parts.get(message.id)) is None:
-                continue
-            self._release(route, part)
-            if type(message) is wire.Failure:
-                self.fail(part.job, message.fault)
-            else:
-                self._place(part, message)
+    def answered(self, route: Route, replies: list[Reply]) -> None:
+        for reply in replies:
+            if share := route.shares.get(reply.id):
+                self._release(route, share)
+                self._place(share, reply)
 
     def died(self, route: Route) -> None:
         route.up, route.reserved, route.outbox = False, False, []
-        for part in list(route.parts.values()):
-            self._release(route, part)
-            part.deaths += 1
-            if part.deaths >= _GUILTY_AFTER:
-                self.fail(part.job, _KILLER)
+        for share in list(route.shares.values()):
+            self._release(route, share)
+            share.deaths += 1
+            if share.deaths >= _GUILTY_AFTER:
+                self._place(share, Reply(share.id, fault=_KILLER))
+            elif share.deaths >= _SUSPECT_AFTER:
+                self._suspects.extend(_one_sample_each(share))
             else:
-                (self._suspects if part.deaths >= _SUSPECT_AFTER else self._waiting).append(part)
+                self._waiting.append(share)
 
-    def fail(self, job: Job, fault: Fault) -> None:
-        if job in self.jobs:
-            self.cancel(job)
-            job.output, job.fault = None, fault
-            self.ended.append(job)
+    def _request_for(self, share: _Share) -> Request:
+        request, share.id = share.progress.request, next(self._ids)
+        rows, keys = request.rows, request.keys
+        if len(share.places) < rows.count:
+            rows, keys = rows.chosen(share.places), keys and [keys[n] for n in share.places]
+        return msgspec.structs.replace(request, id=share.id, rows=rows, keys=keys)
 
-    def _call(self, part: _Part) -> wire.Call:
-        job, size = part.job, part.job.layout.row_bytes
-        rows, keys, data = job.rows, job.keys, job.data
-        if part.rows is not None and keys is not None:
-            rows, keys = len(part.rows), [keys[row] for row in part.rows]
-            data = b"".join([data[row * size : (row + 1) * size] for row in part.rows])
-        part.id = next(self._ids)
-        return wire.Call(part.id, job.layout.code, rows, job.priority, keys, data)
+    def _assign(self, route: Route, share: _Share) -> None:
+        route.outbox.append(self._request_for(share))
+        route.shares[share.id], share.route = share, route
+        route.rows += len(share.places)
 
-    def _assign(self, route: Route, part: _Part) -> None:
-        route.outbox.append(self._call(part))
-        route.parts[part.id], part.route = part, route
-        route.rows += part.job.rows if part.rows is None else len(part.rows)
+    def _release(self, route: Route, share: _Share) -> None:
+        if route.shares.pop(share.id, None):
+            route.rows -= len(share.places)
+        share.route = None
 
-    def _release(self, route: Route, part: _Part) -> None:
-        if route.parts.pop(part.id, None):
-            route.rows -= part.job.rows if part.rows is None else len(part.rows)
-        part.route = None
-
-    def _place(self, part: _Part, answer: wire.Answer) -> None:
-        job, output, data = part.job, layout_from(answer.layout), answer.data
-        if job.output is None:
-            job.output, job.version = output, answer.version
-        elif job.output.code != output.code:
-            self.fail(job, Fault.changed_output(job.output, output))
+    def _place(self, share: _Share, reply: Reply) -> None:
+        progress, places = share.progress, share.places
+        request = progress.request
+        if not progress.open:
             return
-        if part.rows is not None:
-            progress, size = self.jobs[job], output.row_bytes
-            job.version = min(job.version, answer.version)
-            progress.newest = max(progress.newest, answer.version)
-            for place, row in enumerate(part.rows):
-                progress.records[row] = data[place * size : (place + 1) * size]
-            if len(progress.records) < job.rows:
-                return
-            if job.rows <= self._max_batch and job.version != progress.newest:
-                job.keys = job.output = None  # an update came between its parts: once more, whole
-                self.add(job)
-                return
-            data = b"".join([progress.records[row] for row in range(job.rows)])
-        job.result = data
-        del self.jobs[job]
-        self.ended.append(job)
+        fails_all = reply.fault and (reply.fault.fatal or not request.independent)
+        if fails_all or len(places) == request.rows.count:
+            self._end(msgspec.structs.replace(reply, id=request.id))
+            return
+        singles = reply.rows.split(range(len(places) + 1)) if reply.rows else [None]
+        for place, row in zip(places, singles, strict=True):
+            progress.parts.append(Part(place, row, reply.version, reply.fault))
+        if len(progress.parts) < request.rows.count:
+            return
+        if request.rows.count <= self._max_batch and request.mixes_versions(progress.parts):
+            self.cancel(request.id)
+            self.add(msgspec.structs.replace(request, keys=None))  # once more, whole
+        else:
+            self._end(Reply.assembled(request, progress.parts))
+
+    def _end(self, reply: Reply) -> None:
+        self.cancel(reply.id)
+        self.replies.append(reply)
+
+
+def _one_sample_each(share: _Share) -> list[_Share]:
+    progress = share.progress
+    if not progress.request.independent or len(share.places) < 2:
+        return [share]
+    singles = [_Share(progress, [place], share.home, share.deaths) for place in share.places]
+    progress.shares += singles
+    return singles
 
 
 def _load(route: Route) -> int:

@@ -9,7 +9,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import prefetch
-from prefetch._device import graphs, turns
+from prefetch._torch import graphs, turns
 from tests.cuda.support import GRAPHED, distinct, echo, graphs_must_hold, prove_graphs
 from tests.support import PATIENCE, until
 

@@ -132,7 +132,8 @@ def test_an_update_waits_for_the_slowest_replica(gate):
     ):
         old = gate.occupy(engine, 1)
         update = pool.submit(engine.update, weights(2, 5))
-        until(lambda: engine._core._controls and len(engine._core._controls[0].waiting) == 1)
+        barriers = engine._core._state.barriers
+        until(lambda: barriers and len(barriers[0].waiting) == 1)
         assert engine.version == 0 and not update.done()
         gate.open()
         assert (update.result(), old.result()[0], old.version) == (1, 1, 0)

@@ -1,6 +1,4 @@
-"""A stream's buffer and its dispatcher, on a port whose every move the test makes."""
-
-import contextlib
+"""A stream's buffer and its dispatcher, on a channel whose every move the test makes."""
 
 import pytest
 from hypothesis import settings
@@ -9,88 +7,94 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 import prefetch
 from prefetch._api.buffer import Buffer
-from prefetch._api.dispatcher import Dispatcher
-from prefetch._values.errors import Fault
-from prefetch._values.port import Info, deliver
-from tests.logic.support import ANSWER, answer, job_of, values_in
+from prefetch._calls.dispatcher import Dispatcher
+from prefetch._data.errors import Fault
+from prefetch._data.messages import Part, Reply
+from prefetch._data.samples import SINGLE
+from tests.logic.support import LAYOUTS, ManualChannel, ManualClerk, answer, rows_of, values_in
 
-
-class ManualPort:
-    arena = None
-
-    def __init__(self, max_pending):
-        self.info = Info(2, max_pending, False, None, None, False)
-        self.version = 0
-        self.jobs = []
-        self.send = self.jobs.append
-        self.listen = self.promote = lambda _: None
-
-    def cancel(self, job):
-        with contextlib.suppress(ValueError):
-            self.jobs.remove(job)
+RARELY = st.sampled_from([False, False, False, True])
 
 
 class BufferMachine(RuleBasedStateMachine):
     @initialize(
-        capacity=st.integers(1, 6),
+        capacity=st.integers(1, 8),
         max_pending=st.integers(1, 8),
         staleness=st.sampled_from([None, 0, 1]),
     )
     def start(self, capacity, max_pending, staleness):
-        self.port = ManualPort(max_pending)
-        self.dispatcher = Dispatcher(self.port)
-        self.buffer = Buffer(self.dispatcher, capacity, 2, staleness)
-        self.fed = self.read = 0
-        self.bad = set()
+        self.channel = ManualChannel(max_pending, max_batch=3)
+        self.dispatcher = Dispatcher(self.channel)
+        self.dispatcher.clerk = self.clerk = ManualClerk()
+        self.buffer = Buffer(self.dispatcher, capacity, False, staleness)
+        self.read = 0
+        self.unusable, self.poisoned = set(), set()
         self.finished = self.closed = False
 
-    @precondition(lambda self: self.buffer.room() and not self.finished)
-    @rule(unusable=st.sampled_from([False, False, False, True]))
-    def feed(self, unusable):
-        outcome = (None, ValueError()) if unusable else (job_of([self.fed]),)
-        assert self.buffer.add(self.fed, *outcome) != self.closed
-        self.bad |= {self.fed} if unusable else set()
-        self.fed += not self.closed
+    @precondition(lambda self: self.buffer.room() and not (self.finished or self.closed))
+    @rule(count=st.integers(1, 4), unusable=RARELY, poisoned=RARELY, other=RARELY, seal=RARELY)
+    def feed(self, count, unusable, poisoned, other, seal):
+        buffer = self.buffer
+        for left in reversed(range(min(count, buffer.room()))):
+            element, buffer.taken = buffer.taken, buffer.taken + 1
+            if unusable and not left:
+                self.unusable.add(element)
+                buffer.add_failure(element, ValueError())
+            else:
+                self.poisoned |= {element} if poisoned and not left else set()
+                buffer.pending.append((element, (rows_of([element], LAYOUTS[other]), SINGLE)))
+        if seal:
+            buffer.seal()
 
-    @precondition(lambda self: self.port.jobs)
-    @rule(which=st.integers(0, 7), fails=st.sampled_from([False, False, False, True]))
-    def compute(self, which, fails):
-        job = self.port.jobs.pop(which % len(self.port.jobs))
-        if fails:
-            job.fault = Fault("ModelError", "failed")
-            self.bad.update(values_in(job.data))
-        else:
-            job.output, job.version = ANSWER, self.port.version
-            job.result = answer(values_in(job.data), job.version)
-        deliver([job])
+    @precondition(lambda self: self.channel.requests)
+    @rule(which=st.integers(0, 7))
+    def compute(self, which):
+        requests, version = self.channel.requests, self.channel.version
+        request = requests.pop(list(requests)[which % len(requests)])
+        parts = [
+            Part(row, None, fault=Fault("ModelError", "failed"))
+            if value in self.poisoned
+            else Part(row, answer([value], version), version)
+            for row, value in enumerate(values_in(request.rows))
+        ]
+        self.dispatcher.deliver([Reply.assembled(request, parts)])
 
     @rule(refresh=st.booleans())
     def update(self, refresh):
-        self.port.version += 1
+        self.channel.version += 1
         if refresh:
-            self.buffer.refresh()
+            self.buffer.updated()
+
+    @rule()
+    def let_the_clerk_work(self):
+        self.clerk.work()
 
     @rule(hurry=st.booleans())
     def take(self, hurry):
         buffer, ready = self.buffer, self.buffer.ready()
         take = buffer.take_or_hurry if hurry else buffer.take
-        if self.closed or (self.finished and self.read == self.fed):
+        if self.closed or (self.finished and self.read == buffer.taken):
             with pytest.raises(prefetch.ClosedError if self.closed else prefetch.EndOfStream):
                 take(buffer.oldest_allowed())
             return
-        slot = take(buffer.oldest_allowed())
-        assert (slot is not None) == (ready > 0)
-        if slot is None:
+        taken = take(buffer.oldest_allowed())
+        assert (taken is not None) == (ready > 0)
+        if taken is None:
             return
-        assert slot.index == slot.input == self.read
-        assert bool(slot.error or slot.job.fault) == (self.read in self.bad)
-        if self.read not in self.bad:
-            assert values_in(slot.job.result) == [self.read, slot.job.version]
-            staleness = self.port.version - slot.job.version
+        run, _, place = taken
+        assert run.first + place == run.elements[place] == self.read
+        assert bool(run.error) == (self.read in self.unusable)
+        if self.read in self.poisoned:
+            with pytest.raises(prefetch.ModelError):
+                buffer.result(taken)
+        elif not run.error:
+            value, version = buffer.result(taken)
+            assert value == self.read
+            staleness = self.channel.version - version
             assert buffer.max_staleness is None or staleness <= buffer.max_staleness
         self.read += 1
 
-    @precondition(lambda self: self.fed > 6)
+    @precondition(lambda self: self.buffer.taken > 6)
     @rule(close=st.booleans())
     def end(self, close):
         if close:
@@ -99,20 +103,23 @@ class BufferMachine(RuleBasedStateMachine):
             self.buffer.discard()
         else:
             self.finished = True
+            self.buffer.seal()
             self.buffer.finish(None)
 
     @invariant()
     def the_bounds_hold(self):
-        assert self.fed - self.read <= self.buffer.capacity
-        assert len(self.port.jobs) <= (0 if self.closed else self.port.info.max_pending)
-        assert self.dispatcher.idle == (not self.port.jobs)
+        buffer = self.buffer
+        assert self.closed or buffer.room() == buffer.capacity - (buffer.taken - self.read) >= 0
+        assert self.channel.load <= (0 if self.closed else self.channel.info.max_pending)
+        assert self.dispatcher.idle == (not self.channel.requests)
 
     def teardown(self):
-        for _ in range(0 if self.closed else 2 * (self.fed - self.read)):
-            while self.port.jobs:
-                self.compute(0, fails=False)
+        for _ in range(0 if self.closed else 4 * (self.buffer.taken - self.read)):
+            self.clerk.work()
+            while self.channel.requests:
+                self.compute(0)
             self.take(hurry=True)
-        assert self.closed or self.read == self.fed
+        assert self.closed or self.read == self.buffer.taken
 
 
 TestBuffer = BufferMachine.TestCase

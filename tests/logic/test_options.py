@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import prefetch
-from prefetch._values import checks
-from prefetch._values.padding import round_up
+from prefetch._data import checks
+from prefetch._data.padding import round_up
 
 
 @pytest.mark.parametrize(

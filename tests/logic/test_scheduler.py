@@ -2,17 +2,22 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from prefetch._core.cache import Entry, cost
+from prefetch._core.cache import cost
 from prefetch._core.scheduler import Scheduler
-from prefetch._values.errors import Fault
-from prefetch._values.port import DIRECT, HINT, STREAM
-from tests.logic.support import ANSWER, LAYOUTS, answer, job_of, values_in
+from prefetch._data.errors import Fault
+from prefetch._data.messages import DIRECT, HINT, STREAM, Reply
+from tests.logic.support import ANSWER, LAYOUTS, answer, outcomes_in, request_for, values_in
 
 MAX_BATCH = 4
 POISON = 0
 FAULT = Fault("ModelError", "poison")
 VALUES = st.lists(st.integers(0, 11), max_size=10)
-ENTRY = cost(bytes(17), Entry(ANSWER, bytes(16), 0, False))
+ENTRY = cost(17, ANSWER)
+PEER = "peer"
+
+
+def samples_in(rows):
+    return {(rows.layout, value) for value in values_in(rows)}
 
 
 class SchedulerMachine(RuleBasedStateMachine):
@@ -20,42 +25,49 @@ class SchedulerMachine(RuleBasedStateMachine):
     def start(self, window, entries):
         self.scheduler = Scheduler(MAX_BATCH, 16, entries * ENTRY)
         self.scheduler.window = window
-        self.open = {}  # by job, the version at its admission
+        self.open = {}  # by id, the request and the version at its admission
         self.hinted = set()
         self.flights = []
         self.requested = 0
 
+    @property
+    def version(self):
+        return self.scheduler.cache.version
+
     @rule(
         values=VALUES,
         layout=st.sampled_from(LAYOUTS),
-        keyed=st.booleans(),
+        kind=st.sampled_from(["plain", "keyed", "keyed", "independent"]),
         priority=st.sampled_from([DIRECT, STREAM]),
     )
-    def submit(self, values, layout, keyed, priority):
-        job = job_of(values, layout, keyed, priority=priority)
-        self.requested += job.rows
-        self.open[job] = self.scheduler.version
-        if self.scheduler.recall(job):
-            self.check_outcome(job)
+    def submit(self, values, layout, kind, priority):
+        request = request_for(
+            values, layout, kind == "keyed", priority=priority, independent=kind == "independent"
+        )
+        self.requested += len(values)
+        self.open[request.id] = request, self.version
+        if request.keys and (rows := self.scheduler.cache.peek(request.keys)):
+            self.scheduler.count_hits(request.keys)
+            self.check(Reply(request.id, rows, self.version))
         else:
-            self.scheduler.admit([job])
+            self.scheduler.admit(PEER, request, 0.0)
 
     @rule(values=VALUES, layout=st.sampled_from(LAYOUTS))
     def hint(self, values, layout):
         self.hinted |= {(layout, value) for value in values}
-        self.scheduler.admit([job_of(values, layout, keyed=True, priority=HINT)])
+        self.scheduler.admit(PEER, request_for(values, layout, keyed=True, priority=HINT), 0.0)
 
     @precondition(lambda self: self.open)
     @rule(data=st.data())
     def cancel(self, data):
-        job = data.draw(st.sampled_from(list(self.open)))
-        del self.open[job]
-        self.scheduler.cancel(job)
+        number = data.draw(st.sampled_from(list(self.open)))
+        del self.open[number]
+        self.scheduler.cancel((PEER, number))
 
     @precondition(lambda self: self.open)
     @rule(data=st.data())
     def promote(self, data):
-        self.scheduler.promote(data.draw(st.sampled_from(list(self.open))))
+        self.scheduler.promote((PEER, data.draw(st.sampled_from(list(self.open)))))
 
     @precondition(lambda self: len(self.flights) < 3)
     @rule()
@@ -63,29 +75,29 @@ class SchedulerMachine(RuleBasedStateMachine):
         if not (batch := self.scheduler.plan()):
             return
         self.flights.append(batch)
-        assert sum(job.rows for job in batch) <= MAX_BATCH
-        assert len({job.layout for job in batch}) == 1
-        wanted = self.hinted | {(j.layout, v) for j in self.open for v in values_in(j.data)}
-        assert {(j.layout, v) for j in batch for v in values_in(j.data)} <= wanted
-        keys = [job.key for flight in self.flights for job in flight if getattr(job, "key", None)]
+        assert sum(piece.rows.count for piece in batch) <= MAX_BATCH
+        assert len({piece.rows.layout for piece in batch}) == 1
+        wanted = self.hinted.union(*(samples_in(asked.rows) for asked, _ in self.open.values()))
+        assert all(samples_in(piece.rows) <= wanted for piece in batch)
+        keys = [key for flight in self.flights for piece in flight for key in piece.keys or ()]
         assert len(keys) == len(set(keys)), "one key is computed twice at once"
 
     @precondition(lambda self: self.flights)
     @rule(which=st.integers(0, 2))
     def land(self, which):
         batch = self.flights.pop(which % len(self.flights))
-        values = [value for job in batch for value in values_in(job.data)]
+        values = [value for piece in batch for value in values_in(piece.rows)]
         if POISON in values:
             self.scheduler.fail(batch, FAULT)
         else:
-            self.scheduler.finish(batch, ANSWER, answer(values, self.scheduler.version))
+            self.scheduler.finish(batch, answer(values, self.version))
         self.collect()
 
     @rule()
     def update(self):
         while self.flights:
             self.land(0)
-        self.scheduler.next_version()
+        self.scheduler.start_version(self.version + 1)
 
     @rule()
     def close(self):
@@ -93,35 +105,40 @@ class SchedulerMachine(RuleBasedStateMachine):
         while self.flights:
             self.scheduler.abort(self.flights.pop(), closed)
         self.scheduler.abort_waiting(closed)
-        assert {job.fault for job in self.scheduler.ended} <= {closed}
-        assert sorted(map(id, self.scheduler.ended)) == sorted(map(id, self.open))
-        self.open, self.scheduler.ended = {}, []
+        replies = self.scheduler.replies.pop(PEER, [])
+        assert {reply.fault for reply in replies} <= {closed}
+        assert sorted(reply.id for reply in replies) == sorted(self.open)
+        self.open = {}
 
     def collect(self):
-        while self.scheduler.ended:
-            self.check_outcome(self.scheduler.ended.pop())
+        for reply in self.scheduler.replies.pop(PEER, []):
+            self.check(reply)
 
-    def check_outcome(self, job):
-        admitted_at = self.open.pop(job)  # so it ends once, and never after a cancellation
-        asked = values_in(job.data)
-        if POISON in asked:
-            assert (job.fault, job.output) == (FAULT, None)
+    def check(self, reply):
+        request, admitted_at = self.open.pop(reply.id)  # so it ends once, and never if cancelled
+        asked = values_in(request.rows)
+        if POISON in asked and not request.independent:
+            assert (reply.fault, reply.rows) == (FAULT, None)
             return
-        assert job.fault is None and values_in(job.result)[::2] == asked
-        versions = set(values_in(job.result)[1::2]) or {job.version}
-        assert job.version == min(versions) >= admitted_at
-        assert len(versions) == 1 or job.rows > MAX_BATCH
+        outcomes = outcomes_in(reply, len(asked))
+        assert [POISON if outcome == FAULT else outcome[0] for outcome in outcomes] == asked
+        if versions := {outcome[1] for outcome in outcomes if outcome != FAULT}:
+            assert reply.version == min(versions) >= admitted_at
+        if request.independent:
+            assert all(len(set(values_in(x.rows)[1::2])) <= 1 for x in [reply] if x.rows)
+        else:
+            assert not reply.parts and (len(versions) <= 1 or len(asked) > MAX_BATCH)
 
     @invariant()
     def the_books_balance(self):
         self.collect()
         stats, cache = self.scheduler.stats(), self.scheduler.cache
         assert stats.requests == self.requested
-        assert stats.pending >= sum(job.rows for job in self.open)
+        assert stats.pending >= sum(request.rows.count for request, _ in self.open.values())
         assert stats.hints_used <= min(stats.hints, stats.hits)
         assert stats.cache_bytes == len(cache.entries) * ENTRY <= cache.capacity
         for key, entry in cache.entries.items():
-            assert values_in(entry.data) == [key[-1], stats.version]
+            assert values_in(entry) == [key[-1], stats.version]
 
     def teardown(self):
         for _ in range(1000):
@@ -130,8 +147,16 @@ class SchedulerMachine(RuleBasedStateMachine):
                 break
             self.land(0)
         assert not self.open and self.scheduler.stats().pending == 0
-        assert self.scheduler.lanes.rows == self.scheduler.lanes.jobs == 0
+        assert self.scheduler.queues.rows == self.scheduler.queues.pieces == 0
 
 
 TestScheduler = SchedulerMachine.TestCase
 TestScheduler.settings = settings(max_examples=150, stateful_step_count=60)
+
+
+def test_a_streams_run_is_cut_to_fill_a_batch():
+    scheduler = Scheduler(MAX_BATCH, 16, 0)
+    scheduler.admit(PEER, request_for([1, 2, 3, 4], priority=STREAM, independent=True), 0.0)
+    scheduler.admit(PEER, request_for([9]), 0.0)
+    batches = [[values_in(piece.rows) for piece in scheduler.plan()] for _ in range(2)]
+    assert batches == [[[9], [1, 2, 3]], [[4]]]

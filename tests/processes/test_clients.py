@@ -125,7 +125,7 @@ def test_every_client_learns_that_the_engine_closed(engine, gate):
     gate.occupy(engine)
     waiting = with_client(engine.client(), WAIT_FOR_THE_END)
     until(lambda: engine.stats().pending == 2)
-    engine._dispatcher.port.stop()
+    engine._dispatcher.channel.stop()
     until(lambda: engine._core._fault if hasattr(engine, "_core") else engine.stats().pending == 1)
     gate.open()
     assert output_of(waiting).split() == ["ClosedError"] * 2
@@ -139,7 +139,7 @@ def test_an_engine_cannot_be_pickled(engine):
 def lone(handle):
     """A handle whose next blocking call does its own socket I/O."""
     handle.stats()
-    until(lambda: handle._dispatcher.port._line.open)
+    until(lambda: handle._dispatcher.channel._shortcut.open)
     return handle
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import prefetch
-from tests.support import Probe, is_running, linux_only, output_of, python, sample, state_of, until
+from tests.support import Probe, is_running, linux_only, output_of, python, sample, until
 
 either = pytest.mark.parametrize("isolate", [False, True], ids=["in-process", "isolated"])
 
@@ -122,8 +122,6 @@ print(engine.infer([2.0]))
     gate.shut()
     with script(code, isolate, gate.address, start_new_session=True) as process:
         gate.wait_for_pass()
-        # Python holds back a signal that lands just as a wait begins, until that wait ends.
-        until(lambda: state_of(process.pid) in ("S", None))
         os.killpg(process.pid, signal.SIGINT)  # as a terminal does
         assert process.stdout.readline() == "interrupted\n"
         gate.open()

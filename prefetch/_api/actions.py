@@ -1,0 +1,291 @@
+"""Action chunks for a control loop: the timeline, tied to an engine."""
+
+import contextlib
+import math
+import numbers
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+import numpy as np
+
+from prefetch._api.timeline import ChunkRequest, Leaves, Timeline
+from prefetch._calls.dispatcher import Dispatcher
+from prefetch._calls.loops import checkpoint
+from prefetch._calls.waiters import Signal, Ticket
+from prefetch._data import checks, leaves, results
+from prefetch._data import tree as trees
+from prefetch._data.errors import InputError, ModelError
+from prefetch._data.layout import Layout, Leaf, layout_of
+from prefetch._data.messages import Reply, Request
+from prefetch._data.rows import Rows
+from prefetch._data.samples import Form
+from prefetch._data.tree import Unusable
+from prefetch._system.locks import new_reentrant_lock
+
+RefillAt = int | float | Literal["auto"]
+Blend = float | Callable[[Any, Any], Any]
+Prepare = Callable[[Any, Any, int], Any] | None
+
+
+class ActionQueue:
+    """One action per step, from a model that returns `(H, ...)` of them. Made by `Engine.chunks`.
+
+    Row `i` of a chunk asked for at step `t` is the action for step `t + i`.
+    """
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        owner: object,
+        refill_at: RefillAt,
+        delay: int | None,
+        blend: Blend,
+        prepare: Prepare,
+        batched: bool,
+    ) -> None:
+        self._delay = None if delay is None else checks.count("delay", delay, least=0)
+        self._refill_at = _checked_refill_at(refill_at, self._delay)
+        self._blend = _checked_blend(blend)
+        checks.hook("prepare", prepare)
+        self._prepare = prepare
+        self._batched = checks.flag("batched", batched)
+        dispatcher.check()
+        self._dispatcher = dispatcher
+        self._owner = owner  # keeps the engine open
+        self._arrived = Signal()
+        self._lock = new_reentrant_lock()  # guards the rest; the user's hooks run under it
+        self._timeline: Timeline | None = None  # made at the first step, which shows its width
+        self._asked: dict[ChunkRequest, tuple[Ticket, Form]] = {}
+        self._form: tuple[Layout, Form] | None = None  # of an action
+        self._first_chunk = 0.0, 0.0, 0  # how long it took, and when and at which step it came
+        self._version: int | None = None
+        self._waits = 0
+
+    @property
+    def remaining(self) -> int:
+        """How many actions are in hand; if batched, the run that all environments have."""
+        with self._lock:
+            horizons = {
+                request: shape[0]
+                for request, (ticket, _) in self._asked.items()
+                if ticket.reply and ticket.reply.rows
+                if (shape := ticket.reply.rows.layout.leaves[0].shape)
+            }
+            return self._timeline.remaining_with(horizons) if self._timeline else 0
+
+    @property
+    def version(self) -> int | None:
+        """The version of the weights that gave the last action; `None` before the first."""
+        return self._version
+
+    @property
+    def waits(self) -> int:
+        """How many steps had to wait."""
+        return self._waits
+
+    def step(self, obs: Any, timeout: float | None = None) -> Any:
+        """The action for this step. Asks for the next chunk from `obs` if it is time to.
+
+        A step that times out counts as a step, except before an episode's first action. One that
+        raises anything else does not.
+        """
+        timeout = checks.seconds(timeout)
+        if (action := self._attempt(obs)) is None:
+            with self._waiting():
+                action = self._arrived.until(lambda: self._attempt(obs), timeout)
+        return action
+
+    async def astep(self, obs: Any) -> Any:
+        """`step` for asyncio and trio. Cancelling it while it waits counts as a time-out."""
+        await checkpoint()
+        if (action := self._attempt(obs)) is None:
+            with self._waiting():
+                action = await self._arrived.auntil(lambda: self._attempt(obs))
+        return action
+
+    def reset(self, mask: Any = None) -> None:
+        """Start an episode: nothing older comes out. With a mask, only for those environments."""
+        if mask is not None and not self._batched:
+            raise ValueError("a mask needs batched=True")
+        with self._lock:
+            if (timeline := self._timeline) is None:
+                return
+            everyone = np.ones(timeline.environments, bool)
+            timeline.reset(everyone if mask is None else _checked_mask(mask, len(everyone)))
+            self._forget_finished(timeline)
+        self._arrived.notify()
+
+    def __repr__(self) -> str:
+        return f"<prefetch.ActionQueue {self.remaining} in hand, {self.waits} steps waited>"
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        self._waits += 1
+        try:
+            yield
+        except BaseException as error:
+            gave_up = isinstance(error, TimeoutError) or not isinstance(error, Exception)
+            with self._lock:
+                if gave_up and self._timeline and not self._timeline.starting:
+                    self._timeline.advance()
+            raise
+
+    def _attempt(self, obs: Any) -> Any:
+        """This step's action, or `None` if it has to wait."""
+        self._dispatcher.check()
+        with self._lock:
+            timeline = self._timeline
+            if timeline is None or (not self._asked and timeline.all_starting):
+                timeline = self._start(obs)
+            else:
+                self._take_in(timeline)
+                if request := timeline.wanted():
+                    self._send(timeline, request, *self._sample_for(obs, timeline))
+            if any(map(timeline.needs, timeline.requests)):
+                return None
+            action, self._version = timeline.play()
+            return self._present(action)
+
+    def _start(self, obs: Any) -> Timeline:
+        (rows, form), old = self._sample_for(obs, None), self._timeline
+        if not rows.count:
+            raise InputError("sample has no rows; expected one per environment")
+        blend = self._blend_leaves if callable(self._blend) else self._blend
+        self._timeline = timeline = Timeline(rows.count, self._refill_at, self._delay, blend)
+        timeline.delays.extend(old.delays if old else ())
+        self._first_chunk = 0.0, time.perf_counter(), 0
+        if request := timeline.wanted():
+            self._send(timeline, request, rows, form)
+        return timeline
+
+    def _sample_for(self, obs: Any, timeline: Timeline | None) -> tuple[Rows, Form]:
+        if self._prepare is not None:
+            if timeline is None or timeline.starting:
+                obs = self._prepare(obs, None, 0)
+            else:
+                obs = self._prepare(
+                    obs, self._present(timeline.unplayed()), self._delay_of(timeline)
+                )
+        rows, form = self._dispatcher.encode(obs, self._batched)
+        if timeline and rows.count != timeline.environments:
+            raise InputError(
+                f"sample has {rows.count} rows, but the queue has {timeline.environments} "
+                "environments; call reset() to change their number"
+            )
+        return rows, form
+
+    def _delay_of(self, timeline: Timeline) -> int:
+        """Until a refill is measured: the first chunk's time, at the pace of the steps since."""
+        if (delay := timeline.expected_delay()) is not None:
+            return delay
+        took, arrived, step = self._first_chunk
+        pace = (timeline.now - step) / max(time.perf_counter() - arrived, 1e-9)
+        return min(math.ceil(took * pace), timeline.remaining)
+
+    def _send(self, timeline: Timeline, request: ChunkRequest, rows: Rows, form: Form) -> None:
+        ticket = Ticket(self._dispatcher.next_id(), self._arrived)
+        try:
+            self._dispatcher.send(Request(ticket.id, rows), ticket, urgent=True)
+            self._asked[request] = ticket, form
+            timeline.ask(request)
+        except BaseException:
+            self._dispatcher.abandon(ticket.id)
+            raise
+
+    def _take_in(self, timeline: Timeline) -> None:
+        for request in list(timeline.requests):
+            ticket, wanted = self._asked[request]
+            if (reply := ticket.reply) is None or not timeline.takes_in(request):
+                continue
+            starts, form = timeline.all_starting, self._form
+            try:
+                self._form, chunk = self._read_chunk(reply, wanted)
+                if timeline.any_held and form and form[0].tree != self._form[0].tree:
+                    raise ValueError(f"the actions changed from {form[0]} to {self._form[0]}")
+                timeline.land(request, chunk, reply.version)
+            except BaseException:
+                self._form = form
+                timeline.drop(request)
+                raise
+            finally:
+                self._forget_finished(timeline)
+            if starts:
+                now = time.perf_counter()
+                self._first_chunk = now - self._first_chunk[1], now, timeline.now
+
+    def _forget_finished(self, timeline: Timeline) -> None:
+        for request in self._asked.keys() - timeline.requests:
+            self._dispatcher.abandon(self._asked.pop(request)[0].id)
+
+    # ---- Between the timeline's arrays and the user's values
+
+    def _read_chunk(self, reply: Reply, form: Form) -> tuple[tuple[Layout, Form], Leaves]:
+        layout, arrays = results.arrays_of(reply, form, self._dispatcher.info)
+        horizons = {array.shape[1:2] for array in arrays}
+        if len(horizons) > 1 or horizons & {(), (0,)}:
+            raise ModelError(
+                "ValueError",
+                f"the output has no horizon axis: a row of it is {layout}, but chunks() needs "
+                "every leaf as (batch, H, ...), with one H of at least 1",
+            )
+        # Blending needs real floats, so bfloat16 is widened here and stays so.
+        arrays = [
+            leaves.widen(array) if leaf.dtype == "bfloat16" else array
+            for array, leaf in zip(arrays, layout.leaves, strict=True)
+        ]
+        action = tuple(Leaf(array.dtype.name, array.shape[2:]) for array in arrays)
+        return (layout_of(layout.tree, action), form), arrays
+
+    def _present(self, arrays: Leaves) -> Any:
+        if self._form is None:
+            raise AssertionError("actions come after a chunk")
+        return results.present(self._form[0], arrays, self._form[1])
+
+    def _blend_leaves(self, old: Leaves, new: Leaves) -> Leaves:
+        blend: Any = self._blend
+        mixed = blend(self._present(old), self._present(new))
+        try:
+            tree, values = trees.flatten(mixed, sort_keys=False)
+            by_path = dict(zip(trees.paths(tree), values, strict=True))
+            paths = trees.paths(self._form[0].tree) if self._form else ()
+            return [leaves.read(by_path[path])[1] for path in paths]
+        except (Unusable, KeyError):
+            raise ValueError(f"blend must return an action, got {mixed!r}") from None
+
+
+def _checked_refill_at(value: Any, delay: int | None) -> int | float | None:
+    forms = 'refill_at must be "auto", a number of actions, or a share of H from 0 to 1'
+    if isinstance(value, bool) or not isinstance(value, (str, numbers.Real)):
+        raise TypeError(f"{forms}; got {value!r}")
+    if value == "auto":
+        return None
+    if isinstance(value, numbers.Integral):
+        if checks.count("refill_at", value, least=0) < (delay or 0):
+            raise ValueError(f"refill_at={value} leaves too few actions to cover delay={delay}")
+        return int(value)
+    if isinstance(value, str) or not 0 <= float(value) <= 1:
+        raise ValueError(f"{forms}; got {value!r}")
+    return float(value)
+
+
+def _checked_blend(value: Any) -> Blend:
+    if callable(value):
+        return value  # type: ignore[no-any-return]
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"blend must be a weight or a function of two actions, got {value!r}")
+    if not 0 <= float(value) <= 1:
+        raise ValueError(f"blend must be from 0 to 1, got {value!r}")
+    return float(value)
+
+
+def _checked_mask(mask: Any, environments: int) -> Any:
+    try:
+        array = leaves.read(list(mask) if isinstance(mask, tuple) else mask)[1]
+    except Unusable as problem:
+        raise TypeError(problem.describe("mask")) from None
+    if array.shape != (environments,) or not np.isin(array, (0, 1)).all():
+        raise ValueError(
+            f"mask must hold one bool for each of {environments} environments, got {mask!r}"
+        )
+    return array.astype(bool)

@@ -1,0 +1,1 @@
+"""One process's open calls, and the threads and tasks that wait for them."""

@@ -1,0 +1,82 @@
+"""The one narrow interface between a process's callers and an engine, wherever that runs."""
+
+import abc
+from typing import Any, Protocol
+
+from prefetch._data import weights as state_dicts
+from prefetch._data.errors import Fault
+from prefetch._data.messages import Info, Reply, Request, ToEngine
+from prefetch._data.stats import Stats
+from prefetch._system.pool import Pool
+
+
+class Receiver(Protocol):
+    """A channel calls these on its own threads. None of them blocks."""
+
+    @property
+    def unhurried(self) -> bool:
+        """Whether all open requests are streams' that no reader waits for."""
+
+    def deliver(self, replies: list[Reply]) -> None: ...
+
+    def updated(self) -> None:
+        """The version has changed."""
+
+    def ended(self, fault: Fault) -> None:
+        """No more replies will come."""
+
+
+class Channel(abc.ABC):
+    """Safe on any thread. Only `exchange` and `close` wait for the model."""
+
+    info: Info
+    pool: Pool | None = None  # where callers put large samples
+
+    @property
+    @abc.abstractmethod
+    def version(self) -> int: ...
+
+    @abc.abstractmethod
+    def open(self, receiver: Receiver) -> None:
+        """Once, before any message."""
+
+    @abc.abstractmethod
+    def post(self, message: ToEngine, urgent: bool = False) -> None:
+        """An urgent message is worth a system call of its own; others may ride together."""
+
+    @abc.abstractmethod
+    def stop(self) -> None:
+        """Begin to close. Takes no lock, so that a finalizer may call it."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Fail what waits, and wait for the batch in flight and for the channel's threads."""
+
+    def recall(self, request: Request) -> Reply | None:
+        """The reply from the cache, if this thread can have it at once."""
+        return None
+
+    def exchange(self, request: Request) -> Reply | None:
+        """Post a process's only request and wait for its reply; or `None` to use `post`."""
+        return None
+
+    def receive_soon(self) -> None:  # noqa: B027 (most channels never wait to be asked)
+        """Nobody has promised to call `receive_now` any more."""
+
+    def receive_now(self) -> None:  # noqa: B027
+        """From a thread of the library's that is awake anyway, and likely to call again soon."""
+
+    def snapshot(self, weights: dict[str, Any]) -> dict[str, Any]:
+        """Private copies, in the form in which an `Update` carries them."""
+        return {name: state_dicts.copied(name, x, self.pool) for name, x in weights.items()}
+
+    def last_stats(self) -> Stats | None:
+        """For the engine's owner, once the engine has closed."""
+        return None
+
+
+class Invitation(Protocol):
+    """What a client holds: picklable, and enough to reach the engine from another process."""
+
+    def connect(self) -> Channel:
+        """Returns at once; if the engine is gone, the channel ends with the reason."""

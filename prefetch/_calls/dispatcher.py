@@ -1,0 +1,344 @@
+"""One process's open calls: admits requests up to `max_pending`, and hands replies to waiters.
+
+There is no lock. Each step is one atomic change of a table, and whoever pops a request's id from
+`_open` ends it. A request enters `_open` before its room is checked, so that two callers can't take
+the same room. Only the clerk, a thread of the library's, admits the requests that had to be held.
+"""
+
+import itertools
+import weakref
+from collections import deque
+from threading import get_ident
+from typing import Any, Protocol
+
+import msgspec
+
+from prefetch._calls import threads
+from prefetch._calls.channel import Channel
+from prefetch._calls.trace import Waits
+from prefetch._calls.waiters import RelayedWaiter, Signal, ThreadWaiter, Ticket, Waiter, wake
+from prefetch._data.errors import Fault
+from prefetch._data.keys import Keys, cache_keys
+from prefetch._data.messages import (
+    DIRECT,
+    Cancel,
+    Command,
+    GetStats,
+    Operation,
+    Promote,
+    Reply,
+    Request,
+)
+from prefetch._data.samples import Encoder, Form
+from prefetch._data.stats import Stats
+from prefetch._system import process
+
+
+class Watcher(Protocol):
+    def updated(self) -> None: ...
+
+    def ended(self) -> None: ...
+
+
+class _Held(msgspec.Struct):
+    request: Request
+    waiter: Waiter
+    admitted: Signal | None
+
+
+class Dispatcher:
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.info = channel.info
+        self.encode = Encoder(channel.info, channel.pool).encode
+        self.next_id = itertools.count().__next__
+        self.feeders = threads.ThreadPool("prefetch-feeder")
+        self.clerk = threads.SerialThread("prefetch-clerk")
+        self.futures = threads.SerialThread("prefetch-futures")
+        self.callbacks = threads.SerialThread("prefetch-callbacks", "a future's callback")
+        self.fault: Fault | None = None  # once set, no request is accepted
+        self.forked = False
+        self.waits: Waits | None = None  # while profiling
+        self._limit = channel.info.max_pending
+        self._open: dict[int, Waiter] = {}
+        self._extra_rows: dict[int, int] = {}  # beyond one, of the open requests that have them
+        self._background: set[int] = set()  # the open requests that no reader waits for
+        self._withdrawn: dict[int, int] = {}  # rows that the engine has yet to let go of
+        self._commands: dict[int, Waiter] = {}
+        self._held: dict[int, _Held] = {}
+        self._turns: tuple[deque[int], ...] = deque(), deque()  # of the held, by priority
+        self._watchers: dict[int, weakref.ref[Watcher]] = {}
+        self._over = False
+        process.fork_aware.add(self)
+        process.exit_aware.add(self)
+        channel.open(self)
+
+    @property
+    def idle(self) -> bool:
+        return not self._open
+
+    @property
+    def unhurried(self) -> bool:
+        others = self._held or self._commands or self._withdrawn
+        return len(self._open) == len(self._background) and not others
+
+    def check(self) -> None:
+        if self.fault:
+            raise self.fault.exception()
+
+    def watch(self, watcher: Watcher) -> None:
+        for number, other in self._watchers.copy().items():
+            if other() is None:
+                self._watchers.pop(number, None)
+        self._watchers[self.next_id()] = weakref.ref(watcher)
+
+    # ---- Requests on their way out
+
+    def request_for(self, x: Any, batched: bool, key: Keys | None) -> tuple[Request | Reply, Form]:
+        """A direct call's request, or its reply if the cache has that."""
+        if self.fault:
+            raise self.fault.exception()
+        rows, form = self.encode(x, batched)
+        if self.info.cached:
+            request = Request(self.next_id(), rows, cache_keys(rows, batched, key))
+            return self.channel.recall(request) or request, form
+        if key is not None:
+            cache_keys(rows, batched, key)  # a bad key is an error with or without a cache
+        return Request(self.next_id(), rows), form
+
+    def call(self, request: Request, timeout: float | None) -> Reply:
+        """Blocks for the reply."""
+        waiter = ThreadWaiter() if get_ident() == process.main_thread else RelayedWaiter()
+        try:
+            if self._enter(request, waiter, None):
+                alone = timeout is None and len(self._open) == 1 and not self.waits
+                if alone and (reply := self.channel.exchange(request)):
+                    self._leave(request.id)
+                    return reply
+                self.channel.post(request, True)
+            if waiter.wait(timeout) and waiter.reply:
+                return waiter.reply
+            raise TimeoutError(f"no result within {timeout:g} s")
+        except BaseException:
+            self.abandon(request.id)
+            raise
+        finally:
+            if type(waiter) is RelayedWaiter and not waiter.gone:
+                waiter.give_up()
+
+    def send(
+        self, request: Request, waiter: Waiter, urgent: bool = False, admitted: Signal | None = None
+    ) -> None:
+        """Never blocks. A request that finds no room is held, and sent when others have ended."""
+        if self._enter(request, waiter, admitted):
+            self.channel.post(request, urgent)
+
+    def is_held(self, number: int) -> bool:
+        return number in self._held
+
+    def abandon(self, number: int) -> None:
+        """Nobody waits for this request any more."""
+        self._held.pop(number, None)
+        rows = 1 + self._extra_rows.pop(number, 0)
+        self._background.discard(number)
+        if self._open.pop(number, None) is not None and not self.forked:
+            self._withdrawn[number] = rows
+            self.channel.post(Cancel(number), True)
+        if self._held and not self.forked:
+            self.clerk.call(self._admit)
+
+    def promote(self, numbers: list[int]) -> None:
+        """A reader waits for these."""
+        for number in numbers:
+            if held := self._held.get(number):
+                held.request = msgspec.structs.replace(held.request, priority=DIRECT)
+                self._turns[DIRECT].append(number)
+                self.clerk.call(self._admit)
+        if sent := [number for number in numbers if number in self._open]:
+            self._background.difference_update(sent)
+            self.channel.post(Promote(sent), True)
+
+    def _enter(self, request: Request, waiter: Waiter, admitted: Signal | None) -> bool:
+        """Whether the request is now open, and its caller must post it."""
+        number, rows = request.id, request.rows.count
+        if self.waits:
+            self.waits.begin(number, rows)
+        if rows != 1:
+            self._extra_rows[number] = rows - 1
+        if request.priority:
+            self._background.add(number)
+        self._open[number] = waiter
+        if fault := self.fault:
+            self.deliver([Reply(number, fault=fault)])
+            return False
+        if not (self._held and (request.priority or self._turns[DIRECT])):
+            if self._extra_rows or self._withdrawn:
+                if self._has_room(rows):
+                    return True
+            elif len(self._open) <= self._limit:
+                return True
+        if self._leave(number):
+            self._held[number] = _Held(request, waiter, admitted)
+            self._turns[request.priority].append(number)
+            self.clerk.call(self._admit)
+        return False
+
+    def _has_room(self, rows: int) -> bool:
+        """For a request that has entered. One that is larger than the limit is admitted alone."""
+        if self._withdrawn and sum(self._withdrawn.copy().values()) > self._limit:
+            return False
+        load = len(self._open) + sum(self._extra_rows.copy().values())
+        return load <= self._limit or load == rows
+
+    def _leave(self, number: int) -> bool:
+        """Whether the request was still open."""
+        if self._extra_rows:
+            self._extra_rows.pop(number, None)
+        if self._background:
+            self._background.discard(number)
+        was_open = self._open.pop(number, None) is not None
+        if self._held:
+            self.clerk.call(self._admit)
+        return was_open
+
+    def _admit(self) -> None:
+        """On the clerk's thread."""
+        for turns in self._turns:
+            while turns:
+                if (held := self._held.get(turns[0])) and not self._admit_one(held):
+                    if turns is self._turns[DIRECT] and self._background:
+                        self.promote(list(self._background))  # or their room might never free
+                    return
+                turns.popleft()
+
+    def _admit_one(self, held: _Held) -> bool:
+        """Whether it has left the held."""
+        number, rows = held.request.id, held.request.rows.count
+        self._extra_rows[number] = rows - 1
+        self._open[number] = held.waiter
+        fits = self.fault is not None or self._has_room(rows)
+        if not fits or self._held.pop(number, None) is None:
+            self._extra_rows.pop(number, None)
+            self._open.pop(number, None)
+            return fits
+        if rows == 1:
+            self._extra_rows.pop(number, None)
+        if self.fault:
+            self.deliver([Reply(number, fault=self.fault)])
+        else:
+            if (request := held.request).priority:
+                self._background.add(number)
+            self.channel.post(request)
+            if number not in self._open:  # perhaps abandoned, so that its cancellation came first
+                self._background.discard(number)
+                self.channel.post(Cancel(number))
+        if held.admitted:
+            held.admitted.notify()
+        return True
+
+    # ---- Operations
+
+    def command(self, operation: Operation) -> Ticket:
+        self.check()
+        ticket = Ticket(self.next_id(), Signal())
+        self._send_command(ticket.id, operation, ticket)
+        return ticket
+
+    def perform(self, operation: Operation) -> Any:
+        """Blocks for the operation's value."""
+        ticket = self.command(operation)
+        del operation  # the engine may free a snapshot before it replies
+        return ticket.group.until(lambda: ticket.reply).outcome()
+
+    def stats(self) -> Stats:
+        """Works inside the model too, and for the owner of a closed engine."""
+        if self.forked:
+            self.check()
+        waiter = ThreadWaiter()
+        self._send_command(self.next_id(), GetStats(), waiter)
+        while (reply := waiter.reply) is None:
+            waiter.wait(None)
+        stats: Stats = (reply.fault and self.channel.last_stats()) or reply.outcome()
+        return stats
+
+    def _send_command(self, number: int, operation: Operation, waiter: Waiter) -> None:
+        try:
+            self._commands[number] = waiter
+            if self._over:
+                self.deliver([Reply(number, fault=self.fault)])
+            else:
+                self.channel.post(Command(number, operation), True)
+        except BaseException:
+            self._commands.pop(number, None)
+            raise
+
+    # ---- What the channel says
+
+    def deliver(self, replies: list[Reply]) -> None:
+        pop, waiters = self._open.pop, []
+        for reply in replies:
+            waiter = pop(reply.id, None) or self._commands.pop(reply.id, None)
+            if waiter is None:
+                self._withdrawn.pop(reply.id, None)
+            else:
+                waiter.reply = reply
+                waiters.append(waiter)
+        if self._extra_rows or self._background:
+            for reply in replies:
+                self._extra_rows.pop(reply.id, None)
+                self._background.discard(reply.id)
+        if waits := self.waits:
+            waits.end(reply.id for reply in replies)
+        if len(waiters) == 1:
+            waiters[0].wake_all(waiters)
+        else:
+            wake(waiters)
+        if self._held:
+            self.clerk.call(self._admit)
+
+    def updated(self) -> None:
+        for watcher in self._living_watchers():
+            watcher.updated()
+
+    def ended(self, fault: Fault) -> None:
+        self._refuse_more(fault)
+        self._over = True
+        numbers = [*self._open.copy(), *self._commands.copy()]
+        self.deliver([Reply(number, fault=self.fault) for number in numbers])
+        self._release_threads()
+
+    # ---- The end
+
+    def close(self, fault: Fault) -> None:
+        if not self.forked:
+            self._refuse_more(fault)
+            self.channel.close()
+            self._release_threads()
+            threads.join([self.clerk, self.futures, self.callbacks, self.feeders], 0.3)
+
+    def at_exit(self) -> None:
+        """A feeder that is still inside torch when the interpreter ends would abort it."""
+        self._refuse_more(Fault.closed())
+        self._release_threads()
+        threads.join([self.clerk, self.futures, self.callbacks, self.feeders], 1)
+
+    def _refuse_more(self, fault: Fault) -> None:
+        self.fault = self.fault or fault
+        if self._held:
+            self.clerk.call(self._admit)
+        for watcher in self._living_watchers():
+            watcher.ended()
+
+    def _release_threads(self) -> None:
+        for owner in self.feeders, self.clerk, self.futures, self.callbacks:
+            owner.release()
+
+    def _living_watchers(self) -> list[Watcher]:
+        return [watcher for each in self._watchers.copy().values() if (watcher := each())]
+
+    def _after_fork(self) -> None:
+        self.forked = True
+        self.fault = self.fault or Fault.broken(
+            "an Engine, or a stream or future from before a fork, can't be used after it; "
+            "give engine.client() to other processes"
+        )

@@ -1,0 +1,53 @@
+"""The channel to an engine in this process."""
+
+from typing import Any
+
+from prefetch._calls.channel import Channel, Receiver
+from prefetch._core.core import Core
+from prefetch._data.errors import Fault
+from prefetch._data.messages import Reply, Request, ToEngine
+from prefetch._data.stats import Stats
+from prefetch._system.pool import Pool
+from prefetch._torch.model import snapshot
+
+
+class LocalChannel(Channel):
+    pool: Pool
+
+    def __init__(self, core: Core) -> None:
+        self.info = core.info
+        self.pool = Pool(shared=True)  # only shared blocks can be lent to the model uncopied
+        self._core = core
+
+    @property
+    def version(self) -> int:
+        return self._core.version
+
+    def open(self, receiver: Receiver) -> None:
+        self._receiver = receiver
+        self._core.listen(self)
+
+    def post(self, message: ToEngine, urgent: bool = False) -> None:
+        self._core.post(self._receiver, message)
+
+    def recall(self, request: Request) -> Reply | None:
+        return self._core.recall(request)
+
+    def snapshot(self, weights: dict[str, Any]) -> dict[str, Any]:
+        return snapshot(weights, self.pool)
+
+    def last_stats(self) -> Stats | None:
+        return self._core.last_stats
+
+    def stop(self) -> None:
+        self._core.stop()
+
+    def close(self) -> None:
+        self._core.close()
+
+    def updated(self) -> None:
+        self._receiver.updated()
+
+    def ended(self, fault: Fault) -> None:
+        self._receiver.ended(fault)
+        self.pool.close()

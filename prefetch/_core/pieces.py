@@ -1,0 +1,84 @@
+"""The scheduler's notes on requests: the pieces that it queues, and who wants their rows."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Final, Protocol
+
+import msgspec
+
+from prefetch._data.messages import Part, Reply, Request
+from prefetch._data.rows import Rows
+
+NOT_QUEUED: Final = -1
+
+
+class Peer(Protocol):
+    """One process's callers, as the engine sees them."""
+
+    def deliver(self, replies: list[Reply]) -> None:
+        """Called on a thread of the library's, with no lock held. It must not block."""
+
+
+Asker = tuple[Peer, int]  # with the id of its message
+
+
+class Assembly(msgspec.Struct, eq=False):
+    """The progress of a request whose rows may be computed apart."""
+
+    asker: Asker
+    request: Request
+    priority: int
+    sent: float
+    parts: list[Part] = []  # the finished rows, in no order
+    pieces: dict["Piece", None] = {}  # those that hold its unfinished rows
+    fed: int = 0  # rows handed to pieces so far
+    done: int = 0
+    open: bool = True
+
+
+class Claim(msgspec.Struct, eq=False):
+    """A piece's rows from `start` on are the assembly's rows `places`."""
+
+    assembly: Assembly
+    start: int
+    places: Sequence[int]
+
+
+class Piece(msgspec.Struct, eq=False):
+    """At most a batch's worth of rows. It is one asker's whole request, or else it has claims."""
+
+    rows: Rows
+    priority: int
+    sent: float
+    asker: Asker | None = None
+    claims: tuple[Claim, ...] = ()
+    keys: list[bytes] | None = None
+    divisible: bool = False
+    queue: int = NOT_QUEUED  # the priority under which it waits
+
+    def add(self, claim: Claim) -> None:
+        self.claims += (claim,)
+        claim.assembly.pieces[self] = None
+
+    def unclaimed_keys(self) -> list[bytes]:
+        keys = self.keys or []
+        if any(len(claim.places) == len(keys) for claim in self.claims):
+            return []
+        claimed = {c.start + n for c in self.claims for n in range(len(c.places))}
+        return [key for row, key in enumerate(keys) if row not in claimed]
+
+    def divided(self, bounds: Sequence[int]) -> list["Piece"]:
+        """New pieces, between each bound and the next, which take over its claims."""
+        pieces = []
+        spans = itertools.pairwise(bounds)
+        for (start, stop), rows in zip(spans, self.rows.split(bounds), strict=True):
+            keys = self.keys and self.keys[start:stop]
+            piece = Piece(rows, self.priority, self.sent, keys=keys, divisible=True)
+            for claim in self.claims:
+                if places := claim.places[max(start - claim.start, 0) : max(stop - claim.start, 0)]:
+                    piece.add(Claim(claim.assembly, max(claim.start - start, 0), places))
+            pieces.append(piece)
+        for claim in self.claims:
+            claim.assembly.pieces.pop(self, None)
+        self.claims = ()
+        return pieces

@@ -1,0 +1,129 @@
+"""What an inference thread does next. Plain state: the core's lock guards it.
+
+Operations are barriers: each replica lands its batches, performs the operation, and takes no batch
+until all have. So a batch never meets two versions.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from prefetch._core import latency
+from prefetch._core.pacer import Pacer
+from prefetch._core.pieces import Asker, Peer, Piece
+from prefetch._core.scheduler import Scheduler
+from prefetch._data.errors import Fault
+from prefetch._data.messages import (
+    HINT,
+    Cancel,
+    Command,
+    GetStats,
+    Operation,
+    Promote,
+    Reply,
+    Request,
+    Target,
+    ToEngine,
+)
+
+# With the time at which it was posted. `None` says that the peer has gone.
+Posted = tuple[Peer, ToEngine | None, float]
+
+
+class Run(msgspec.Struct, gc=False):
+    batch: list[Piece]
+
+
+class Perform(msgspec.Struct, eq=False):
+    asker: Asker
+    operation: Operation
+    waiting: set[int]  # the replicas that have yet to
+    value: Any = None
+    fault: Fault | None = None
+
+
+class Sleep(msgspec.Struct, frozen=True, gc=False):
+    """Until so many messages have come, or so many seconds have passed."""
+
+    messages: int = 1
+    seconds: float | None = None
+
+
+_UNTIL_NEWS = Sleep()
+
+
+class State:
+    def __init__(self, scheduler: Scheduler, max_batch: int, replicas: int) -> None:
+        self.scheduler = scheduler
+        self.pacer = Pacer(max_batch if replicas == 1 else 0)
+        self.barriers: deque[Perform] = deque()
+        self.latencies: deque[latency.Sample] = deque(maxlen=latency.WINDOW)
+        self.stats_askers: list[Asker] = []
+        self._replicas = replicas
+        self._batch_owed = False  # so that one update after another can't starve the calls
+
+    def receive(self, posted: Iterable[Posted]) -> None:
+        scheduler, requests = self.scheduler, 0
+        for peer, message, sent in posted:
+            if type(message) is Request:
+                requests += 1
+                if message.target is None or message.target == Target():
+                    scheduler.admit(peer, message, sent)
+                elif message.priority != HINT:
+                    refusal = Fault("ValueError", f"this engine has no {message.target}")
+                    self.reply((peer, message.id), fault=refusal)
+                continue
+            match message:
+                case Cancel(number):
+                    scheduler.cancel((peer, number))
+                    self.reply((peer, number))
+                case Promote(numbers):
+                    for number in numbers:
+                        scheduler.promote((peer, number))
+                case Command(number, GetStats()):
+                    self.stats_askers.append((peer, number))
+                case Command(number, operation):
+                    everyone = set(range(self._replicas))
+                    self.barriers.append(Perform((peer, number), operation, everyone))
+                case None:
+                    scheduler.cancel_all(peer)
+        self.pacer.arrived(requests)
+
+    def reply(self, asker: Asker, value: Any = None, fault: Fault | None = None) -> None:
+        self.scheduler.replies[asker[0]].append(Reply(asker[1], fault=fault, value=value))
+
+    def next_step(self, replica: int, now: float, asleep: int) -> Run | Perform | Sleep:
+        """For a replica with nothing in flight. `asleep` is as for `Pacer.patience`."""
+        scheduler, barriers = self.scheduler, self.barriers
+        owed, self._batch_owed = self._batch_owed, False
+        if barriers:
+            if owed and (batch := scheduler.plan()):
+                return Run(batch)
+            return barriers[0] if replica in barriers[0].waiting else _UNTIL_NEWS
+        queues = scheduler.queues
+        if not scheduler.retries:
+            if patience := self.pacer.patience(queues.rows, now, asleep):
+                return Sleep(*patience)
+            if not queues.pieces:
+                return _UNTIL_NEWS
+        return Run(batch) if (batch := scheduler.plan()) else _UNTIL_NEWS
+
+    def batch_ahead(self, rows: int) -> list[Piece]:
+        """A batch to stage behind those in flight, if it would be no smaller than the last."""
+        return [] if self.barriers or self.scheduler.queues.rows < rows else self.scheduler.plan()
+
+    def performed(self, replica: int, step: Perform) -> bool:
+        """Whether this replica was the last, so that the operation is over."""
+        step.waiting.discard(replica)
+        if step.waiting or not self.barriers or self.barriers[0] is not step:
+            return False
+        self.barriers.popleft()
+        self._batch_owed = True
+        return True
+
+    def refuse_all(self, fault: Fault) -> None:
+        self.scheduler.abort_waiting(fault)
+        while self.barriers:
+            self.reply(self.barriers.popleft().asker, fault=fault)

@@ -1,0 +1,1 @@
+"""Values that every layer shares. Nothing here starts a thread or imports torch."""

@@ -1,0 +1,80 @@
+"""The structure, dtypes and shapes of a row."""
+
+import functools
+import math
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from prefetch._data import tree as trees
+from prefetch._data.tree import Tree
+
+Array = NDArray[Any]
+
+# By torch's names. NumPy has no bfloat16, so its bits travel as int16.
+STORAGE: dict[str, np.dtype[Any]] = {
+    name: np.dtype(name)
+    for name in (
+        *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+        *("float16", "float32", "float64", "complex64", "complex128"),
+    )
+} | {"bfloat16": np.dtype("int16")}
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+
+class Leaf(NamedTuple):
+    dtype: str
+    shape: tuple[Annotated[int, msgspec.Meta(ge=0, le=trees.MAX_BYTES)], ...]  # of one row
+
+
+class Layout:
+    """Get one from `layout_of` or `layout_from`."""
+
+    def __init__(self, tree: Tree, leaves: tuple[Leaf, ...]) -> None:
+        self.tree = tree
+        self.leaves = leaves
+        self.storage = [STORAGE[leaf.dtype] for leaf in leaves]
+        self.sizes = [STORAGE[dtype].itemsize * math.prod(shape) for dtype, shape in leaves]
+        self.row_bytes = sum(self.sizes)
+        self.code = msgspec.msgpack.encode((tree, leaves))  # equal layouts have equal codes
+        self.digest = xxhash.xxh3_128_digest(self.code)
+        # For the fast paths: each leaf's shape and dtype, if NumPy has all the dtypes; and the
+        # first leaf's again, if the row is one array and nothing else.
+        self.fields = [(shape, STORAGE[dtype]) for dtype, shape in leaves]
+        if any(leaf.dtype == "bfloat16" for leaf in leaves):
+            self.fields = []
+        self.bare = self.fields[0] if self.fields and tree.kind == "leaf" else None
+        self.flat_dict = tree.kind == "dict" and all(x.kind == "leaf" for x in tree.children)
+
+    def __repr__(self) -> str:
+        shown = [f"{dtype}{list(shape)}" for dtype, shape in self.leaves]
+        return str(self.build(shown)).replace("'", "")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return layout_from, (self.code,)
+
+    def build(self, values: list[Any]) -> Any:
+        """The structure, from one value per leaf."""
+        if self.flat_dict:
+            return dict(zip(self.tree.keys, values))  # noqa: B905 (a keyword doubles the cost)
+        return trees.unflatten(self.tree, iter(values))
+
+
+@functools.lru_cache(1024)
+def layout_of(tree: Tree, leaves: tuple[Leaf, ...]) -> Layout:
+    return Layout(tree, leaves)
+
+
+@functools.lru_cache(1024)
+def layout_from(code: bytes) -> Layout:
+    """The layout with this `code`, or `ValueError`."""
+    try:
+        tree, leaves = msgspec.msgpack.decode(code, type=tuple[Tree, tuple[Leaf, ...]])
+        if not 0 < len(leaves) == len(list(trees.paths(tree))) <= trees.MAX_LEAVES:
+            raise ValueError("its leaves don't match its structure")
+        return layout_of(tree, leaves)
+    except (msgspec.DecodeError, KeyError, RecursionError) as error:
+        raise ValueError(f"not a layout: {error}") from None

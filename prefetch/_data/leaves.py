@@ -1,0 +1,96 @@
+"""From whatever a user passes or a model returns as a leaf, to a NumPy array and back."""
+
+import functools
+import importlib
+import sys
+from typing import Any
+
+import numpy as np
+
+from prefetch._data.layout import STORAGE, Array
+from prefetch._data.tree import MAX_BYTES, Unusable
+
+_NAMES = {dtype: name for name, dtype in STORAGE.items() if name != "bfloat16"}
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")  # nobody holds a tensor unless torch is imported
+    return isinstance(value, getattr(torch, "Tensor", ()))
+
+
+def shared_array(value: Any) -> Array | None:
+    """The memory of a plain CPU tensor; `None` for anything else."""
+    try:
+        return value.numpy() if is_tensor(value) else None
+    except (RuntimeError, TypeError):
+        return None
+
+
+@functools.cache
+def tensors() -> Any:
+    """The module that needs torch, on first need."""
+    return importlib.import_module("prefetch._torch.tensors")
+
+
+def read(value: Any) -> tuple[str, Array]:
+    """A leaf's dtype name, and its values in that name's storage dtype. May share its memory."""
+    name, array = inspect(value)
+    return name, array.astype(STORAGE[name], copy=False)
+
+
+def inspect(value: Any, floats: str | None = None, limit: int = MAX_BYTES) -> tuple[str, Array]:
+    """The name of the dtype that a leaf travels in, and its values, which are not cast to it yet.
+
+    Floating leaves travel as `floats`, which is a NumPy dtype's name.
+    """
+    if type(value) is not np.ndarray:
+        if is_tensor(value):
+            _check_size(value.numel() * value.element_size(), limit)
+            name, value = tensors().read(value)
+            if name == "bfloat16":
+                if floats is None:
+                    return name, value
+                value = widen(value)
+        else:
+            value = _as_array(value)
+    _check_size(value.nbytes, limit)
+    dtype = value.dtype
+    name = floats if floats and dtype.kind == "f" else _NAMES.get(dtype) or _name_of(dtype)
+    return name, value
+
+
+def widen(bits: Array) -> Array:
+    """The float32 values of bfloat16 bits."""
+    wide = np.empty(bits.shape, np.float32)
+    np.left_shift(bits, 16, out=wide.view(np.int32), dtype=np.int32)
+    return wide
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise Unusable(f"has {size:,} bytes; the limit is {limit:,}")
+
+
+def _as_array(value: Any) -> Array:
+    if isinstance(value, (str, bytes)):
+        raise Unusable(f"is a {type(value).__name__}; turn text into numbers first")
+    if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
+        raise Unusable("is a masked array with hidden values; call .filled() first")
+    if not isinstance(value, (list, int, float, complex)) and not hasattr(value, "__array__"):
+        raise Unusable(f"is a {type(value).__name__}; expected an array, a tensor or a number")
+    try:
+        return np.asarray(value)
+    except Exception as error:
+        if isinstance(value, list):
+            raise Unusable("is a ragged list: its rows differ in length") from None
+        raise Unusable(f"can't be read as an array: {error}") from error
+
+
+def _name_of(dtype: np.dtype[Any]) -> str:
+    """For the dtypes that need a cast: another byte order, or extended precision."""
+    if dtype.kind not in "biufc":
+        what = "strings" if dtype.kind in "UST" else f"dtype {dtype}"
+        raise Unusable(f"is an array of {what}; expected numbers or bools")
+    if dtype.name in STORAGE:
+        return dtype.name
+    return "float64" if dtype.kind == "f" else "complex128"

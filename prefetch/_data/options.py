@@ -1,0 +1,132 @@
+"""An engine's arguments, checked."""
+
+import numbers
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import msgspec
+
+from prefetch._data import checks
+from prefetch._data.layout import FLOATS
+
+
+class Options(msgspec.Struct, frozen=True, kw_only=True):
+    copy: bool
+    forward: Callable[[Any, Any], Any] | None
+    devices: tuple[str, ...]
+    max_batch: int
+    max_pending: int
+    cache: int
+    isolate: bool
+    seed: int | None
+    dtype: str | None
+    autocast: str | None
+    compile: dict[str, Any] | None
+    cuda_graphs: bool
+    pad: float | int | dict[str, float | int] | None
+    unpad: bool | tuple[str, ...]
+    threads: int | None
+
+    @classmethod
+    def checked(cls, model: Any, **given: Any) -> Self:
+        if not callable(model):
+            raise TypeError(f"model must be a module or a callable, got {type(model).__name__}")
+        if isinstance(model, type):
+            raise TypeError(f"model must be an instance, got the class {model.__name__}")
+        checks.hook("forward", given["forward"])
+        seed, threads, dtype = given["seed"], given["threads"], given["dtype"]
+        options = cls(
+            copy=checks.flag("copy", given["copy"]),
+            forward=given["forward"],
+            devices=_devices(given["device"]),
+            max_batch=checks.count("max_batch", given["max_batch"]),
+            max_pending=checks.count("max_pending", given["max_pending"]),
+            cache=checks.size("cache", 0 if given["cache"] is None else given["cache"]),
+            isolate=checks.flag("isolate", given["isolate"]),
+            seed=None if seed is None else checks.count("seed", seed, least=0),
+            dtype="auto" if dtype == "auto" else _float_name("dtype", dtype, FLOATS),
+            autocast=_float_name("autocast", given["autocast"], FLOATS[:2]),
+            compile=_compile(given["compile"]),
+            cuda_graphs=checks.flag("cuda_graphs", given["cuda_graphs"]),
+            pad=_pad(given["pad"]),
+            unpad=_unpad(given["unpad"]),
+            threads=None if threads is None else checks.count("threads", threads),
+        )
+        if options.isolate and not options.copy:
+            raise ValueError("copy=False can't go with isolate=True, which sends a copy")
+        if options.seed is not None and not options.isolate:
+            raise ValueError("seed needs isolate=True, since a process has one random generator")
+        if options.unpad and options.pad is None:
+            raise ValueError("unpad needs pad")
+        return options
+
+    def summary(self, model: Any) -> str:
+        parts = [
+            getattr(model, "__qualname__", type(model).__name__),
+            f"max_batch={self.max_batch}",
+        ]
+        if self.devices != ("auto",):
+            parts.append(f"on {'+'.join(self.devices)}")
+        if self.cache:
+            parts.append(f"cache={self.cache:_}")
+        return ", ".join(parts)
+
+
+def on_gpu(devices: tuple[str, ...], index: int) -> tuple[str, ...]:
+    """Those that leave the choice of a GPU open get this one."""
+    return tuple(f"cuda:{index}" if name in ("auto", "cuda") else name for name in devices)
+
+
+def on_current_gpu(options: Options) -> Options:
+    """The current device is the calling thread's: the inference thread has one of its own."""
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is None or not cuda.is_initialized():
+        return options
+    return msgspec.structs.replace(options, devices=on_gpu(options.devices, cuda.current_device()))
+
+
+def _devices(device: Any) -> tuple[str, ...]:
+    devices = device if isinstance(device, (list, tuple)) else [device]
+    if not devices:
+        raise ValueError("device must name at least one device, got an empty list")
+    return tuple(f"cuda:{each}" if type(each) is int else str(each) for each in devices)
+
+
+def _float_name(name: str, dtype: Any, allowed: tuple[str, ...]) -> str | None:
+    if dtype is None:
+        return None
+    spelled = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    if spelled not in allowed:
+        choices = ", ".join(f"torch.{each}" for each in allowed)
+        raise ValueError(f"{name} must be None or one of {choices}; got {dtype!r}")
+    return spelled
+
+
+def _compile(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if value not in (True, False, None):
+        raise TypeError(f"compile must be a bool or a dict of torch.compile's, got {value!r}")
+    return {} if value else None
+
+
+def _pad(value: Any) -> float | int | dict[str, float | int] | None:
+    def fill(number: Any) -> float | int:
+        if not isinstance(number, numbers.Real):
+            raise TypeError(f"pad must be a number, or a dict of them by leaf; got {value!r}")
+        return int(number) if isinstance(number, numbers.Integral) else float(number)
+
+    if isinstance(value, Mapping) and value:
+        return {str(name): fill(number) for name, number in value.items()}
+    return None if value is None else fill(value)
+
+
+def _unpad(value: Any) -> bool | tuple[str, ...]:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return (value,)
+    if not isinstance(value, (list, tuple, set, frozenset)):
+        raise TypeError(f"unpad must be a bool or the names of output leaves, got {value!r}")
+    return tuple(dict.fromkeys(map(str, value)))

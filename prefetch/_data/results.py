@@ -1,0 +1,95 @@
+"""From a reply to the caller's result, in memory of its own."""
+
+import bisect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from prefetch._data import leaves, padding
+from prefetch._data.errors import ModelError
+from prefetch._data.layout import Array, Layout
+from prefetch._data.messages import Info, Part, Reply
+from prefetch._data.samples import SINGLE, Form
+from prefetch._data.tree import Unusable
+
+_ndarray = np.ndarray
+
+
+def result_of(reply: Reply | Part, form: Form, info: Info) -> Any:
+    """Or raises the reply's error."""
+    rows = reply.rows
+    if rows is not None and (layout := rows.layout).fields and not form.lengths:
+        if (bare := layout.bare) and not form.tensors:
+            shape, dtype = bare
+            if form.batched:
+                return _ndarray((rows.count, *shape), dtype, rows.leaves[0]).copy()
+            if shape:
+                return _ndarray(shape, dtype, rows.leaves[0]).copy()
+        if not form.batched:
+            values: list[Any] = []
+            for (shape, dtype), data in zip(layout.fields, rows.leaves):  # noqa: B905 (it is slow)
+                array = _ndarray(shape, dtype, data)
+                values.append(array.copy() if shape or form.tensors else array[()])
+            return layout.build(
+                list(map(leaves.tensors().wrap, values)) if form.tensors else values
+            )
+    return present(*arrays_of(reply, form, info), form)
+
+
+def arrays_of(reply: Reply | Part, form: Form, info: Info) -> tuple[Layout, list[Array]]:
+    """One new array per leaf, in its storage dtype and with a leading axis of rows."""
+    if reply.rows is None:
+        raise reply.fault.exception() if reply.fault else RuntimeError("the reply has no rows")
+    layout, arrays = reply.rows.layout, reply.rows.arrays()
+    if form.lengths:
+        try:
+            padding.unpad(info, layout.tree, arrays, form.lengths)
+        except Unusable as problem:
+            raise ModelError("ValueError", problem.describe("output")) from None
+    return layout, [array.copy() for array in arrays]
+
+
+def present(layout: Layout, arrays: list[Array], form: Form) -> Any:
+    """The structure that users get, from arrays as `arrays_of` makes them."""
+    values: list[Any] = []
+    for array, (dtype, _) in zip(arrays, layout.leaves, strict=True):
+        if not form.batched:
+            array = array[0, ...].copy()
+        if form.tensors:
+            values.append(leaves.tensors().wrap(array, dtype))
+        else:
+            array = leaves.widen(array) if dtype == "bfloat16" else array
+            values.append(array if array.ndim else array[()])
+    return layout.build(values)
+
+
+# ---- Replies for independent rows
+
+
+def part_with(reply: Reply, row: int) -> Part:
+    if not reply.parts:
+        return Part(0, reply.rows, reply.version, reply.fault)
+    return reply.parts[bisect.bisect(reply.parts, row, key=lambda part: part.first) - 1]
+
+
+def reader_of(reply: Reply, forms: Sequence[Form], info: Info) -> Callable[[int], Any]:
+    """Returns `read(row)`, which gives that row's result or raises its error."""
+
+    def read(row: int) -> Any:
+        part = part_with(reply, row)
+        place = row - part.first
+        alone = part.rows and part.rows.slice(place, place + 1)
+        return result_of(Part(row, alone, part.version, part.fault), forms[row], info)
+
+    rows, form = reply.rows, forms[0]
+    if rows is None or not rows.layout.fields or form.lengths or forms.count(form) < len(forms):
+        return read
+    arrays, build = rows.arrays(), rows.layout.build
+    if form is not SINGLE:
+        wrap = leaves.tensors().wrap
+        return lambda row: build([wrap(array[row, ...].copy()) for array in arrays])
+    if rows.layout.bare:
+        (only,) = arrays
+        return lambda row: only[row].copy()
+    return lambda row: build([array[row].copy() for array in arrays])

@@ -1,0 +1,125 @@
+"""From a user's sample to rows."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from prefetch._data import leaves, padding
+from prefetch._data import tree as trees
+from prefetch._data.errors import InputError
+from prefetch._data.layout import Array, Layout, Leaf, layout_of
+from prefetch._data.messages import Info
+from prefetch._data.rows import Rows, copy_of
+from prefetch._data.tree import MAX_BYTES, MAX_ROWS, Unusable
+from prefetch._system.pool import LARGE, Pool
+
+_MAX_SHORTCUTS = 1024
+_ndarray = np.ndarray
+
+
+class Form(msgspec.Struct, frozen=True, gc=False):
+    """How the caller wants its result."""
+
+    batched: bool = False
+    tensors: bool = False
+    lengths: tuple[int, int] | None = None  # the sample's own and the padded one, for `unpad`
+
+
+SINGLE, BATCHED = Form(), Form(batched=True)
+_AS_TENSOR, _AS_TENSORS = Form(tensors=True), Form(batched=True, tensors=True)
+
+
+class Encoder:
+    """Reads samples. Safe on any thread.
+
+    Arrays, tensors and flat dicts of them are checked in full once for each combination of dtypes
+    and shapes. After that a shortcut leads straight to their layout.
+    """
+
+    def __init__(self, info: Info, pool: Pool | None = None) -> None:
+        self._info = info
+        self._pool = pool
+        # The layout, the count, the form, and whether `tobytes` is all that the leaves need.
+        self._shortcuts: dict[Any, tuple[Layout, int, Form, bool]] = {}
+
+    def encode(self, x: Any, batched: bool) -> tuple[Rows, Form]:
+        """The rows are a copy."""
+        if type(x) is _ndarray:
+            signature: Any = (x.dtype, x.shape, batched)
+            if known := self._shortcuts.get(signature):
+                layout, count, form, plain = known
+                leaf = x.tobytes() if plain else copy_of(x, layout.storage[0], self._pool)
+                return Rows(layout, count, (leaf,)), form
+        elif type(x) is dict:
+            described = [type(v) is _ndarray and (k, v.dtype, v.shape) for k, v in x.items()]
+            signature = (*described, batched)
+            if known := self._shortcuts.get(signature):
+                layout, count, form, plain = known
+                if plain:
+                    buffers = [x[key].tobytes() for key in layout.tree.keys]
+                    return Rows(layout, count, tuple(buffers)), form
+                return Rows.copied(
+                    layout, [x[k] for k in layout.tree.keys], count, self._pool
+                ), form
+            if not all(described):
+                signature, arrays = None, list(map(leaves.shared_array, x.values()))
+                if all(array is not None for array in arrays):
+                    return self._as_tensors(dict(zip(x, arrays, strict=True)), batched)
+        elif (array := leaves.shared_array(x)) is not None:
+            return self._as_tensors(array, batched)
+        else:
+            signature = None
+        try:
+            return self._read(x, bool(batched), signature)
+        except Unusable as problem:
+            raise InputError(problem.describe("sample")) from problem.__cause__
+
+    def _as_tensors(self, arrays: Any, batched: bool) -> tuple[Rows, Form]:
+        rows, form = self.encode(arrays, batched)
+        if form.lengths:
+            return rows, Form(form.batched, True, form.lengths)
+        return rows, _AS_TENSORS if batched else _AS_TENSOR
+
+    def _read(self, x: Any, batched: bool, signature: Any) -> tuple[Rows, Form]:
+        info = self._info
+        tree, values = trees.flatten(x, sort_keys=True)
+        names: list[str] = []
+        arrays: list[Array] = []
+        try:
+            for value in values:
+                name, array = leaves.inspect(value, info.floats)
+                if name == "bfloat16" and info.pad is not None:
+                    raise Unusable("is bfloat16, which can't be padded with dtype=None")
+                if batched:
+                    _check_rows(array, arrays)
+                names.append(name)
+                arrays.append(array)
+        except Unusable as problem:
+            problem.path = list(trees.paths(tree))[len(arrays)]
+            raise
+
+        axis = 1 if batched else 0
+        lengths = None if info.pad is None else padding.pad(info, tree, names, arrays, axis)
+        layout = layout_of(tree, tuple(map(Leaf, names, [a.shape[axis:] for a in arrays])))
+        count = len(arrays[0]) if batched else 1
+        if (size := max(count, 1) * layout.row_bytes) > MAX_BYTES:
+            raise Unusable(f"has {size:,} bytes; the limit for a call is {MAX_BYTES:,}")
+        form = BATCHED if batched else SINGLE
+        if (tensors := any(map(leaves.is_tensor, values))) or lengths:
+            form = Form(batched, tensors, lengths)
+        if signature and info.pad is None:
+            if len(self._shortcuts) >= _MAX_SHORTCUTS:
+                self._shortcuts.clear()
+            plain = size < LARGE and [array.dtype for array in arrays] == layout.storage
+            self._shortcuts[signature] = layout, count, form, plain
+        return Rows.copied(layout, arrays, count, self._pool), form
+
+
+def _check_rows(array: Array, earlier: list[Array]) -> None:
+    if not array.ndim:
+        raise Unusable("has no batch axis, but batched=True")
+    if len(array) > MAX_ROWS:
+        raise Unusable(f"has {len(array):,} rows; the limit is {MAX_ROWS:,}")
+    if earlier and len(array) != len(earlier[0]):
+        raise Unusable(f"has {len(array)} rows, but the leaves before it have {len(earlier[0])}")

@@ -1,1 +1,0 @@
-"""The model on its device. Everything here runs on an inference thread."""

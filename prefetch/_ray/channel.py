@@ -1,0 +1,273 @@
+"""The channel over Ray.
+
+One thread owns the router and makes the calls to replicas. Everyone else, Ray's callbacks
+included, only posts to `_events`. A replica has at most two exchanges in flight, and what arrives
+meanwhile travels in the next: that is how requests come to share a round trip.
+"""
+
+import concurrent.futures
+import contextlib
+import functools
+import queue
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import ray
+
+from prefetch._calls.channel import Channel, Receiver
+from prefetch._data.errors import Fault
+from prefetch._data.messages import (
+    HINT,
+    Cancel,
+    Command,
+    GetStats,
+    Info,
+    Operation,
+    Promote,
+    Reply,
+    Request,
+    ToEngine,
+    Update,
+)
+from prefetch._data.stats import Stats
+from prefetch._ray import replies
+from prefetch._ray.router import Route, Router
+from prefetch._system import process
+from prefetch._transport import frames
+
+_OUTAGE_LIMIT = 60.0  # seconds with no replica up, before the engine counts as broken
+_GONE = Fault("GoneError", "the engine's actors are gone: it was closed, or its owner died")
+
+_decode = frames.decoder(frames.FROM_ENGINE)
+
+Future = concurrent.futures.Future[Any]
+
+
+class Actors(msgspec.Struct, frozen=True):
+    """An invitation to an engine on a Ray cluster."""
+
+    registry: Any
+    replicas: list[Any]
+    info: Info
+
+    def connect(self) -> "RayChannel":
+        require_cluster()
+        return RayChannel(self, owner=False)
+
+
+def require_cluster() -> None:
+    """Ray would start a cluster of its own at the first remote call."""
+    if not ray.is_initialized():
+        raise RuntimeError("this process has not joined a Ray cluster; call ray.init() first")
+
+
+def kill(actors: list[Any]) -> None:
+    for actor in actors:
+        if ray.is_initialized():
+            with contextlib.suppress(Exception):  # the cluster may be shutting down
+                ray.kill(actor)
+
+
+class _Peer:
+    def __init__(self, actor: Any, route: Route) -> None:
+        self.actor, self.route = actor, route
+        self.session = uuid.uuid4().hex
+        self.exchanges = 0
+        self.lost = False  # for good
+
+
+class RayChannel(Channel):
+    def __init__(self, actors: Actors, owner: bool) -> None:
+        self.info = actors.info
+        self._registry = actors.registry
+        self._owner = owner
+        self._router = Router(len(actors.replicas), actors.info.max_batch)
+        self._peers = list(map(_Peer, actors.replicas, self._router.routes))
+        self._events: queue.SimpleQueue[ToEngine | Callable[[], object]] = queue.SimpleQueue()
+        self._commands = 0  # without a reply yet
+        self._version = 0
+        self._last_stats: Stats | None = None
+        self._closing = False
+        self._drained = (
+            False  # the replicas have ended every request; their answers may be on the way
+        )
+        self._verdict: Fault | None = None  # ends the loop
+        self._fault: Fault | None = None  # the loop has ended
+        self._deadline: float | None = None
+        self._thread = threading.Thread(target=self._live, name="prefetch-ray", daemon=True)
+
+    # ---- The channel
+
+    @property
+    def version(self) -> int:
+        if not self._fault and ray.is_initialized():
+            with contextlib.suppress(ray.exceptions.RayError):
+                self._version = ray.get(self._registry.version.remote())
+        return self._version
+
+    def open(self, receiver: Receiver) -> None:
+        self._receiver = receiver
+        self._thread.start()
+        process.exit_aware.add(self)
+
+    def post(self, message: ToEngine, urgent: bool = False) -> None:
+        is_hint = type(message) is Request and message.priority == HINT
+        if not (self._fault or (is_hint and self._events.qsize() >= self.info.max_pending)):
+            self._events.put(message)
+
+    def last_stats(self) -> Stats | None:
+        return self._last_stats
+
+    def stop(self) -> None:
+        self._events.put(self._begin_to_close)
+
+    def close(self) -> None:
+        self.stop()
+        self._thread.join()
+
+    def at_exit(self) -> None:
+        self._events.put(lambda: self._conclude(Fault.closed()))
+        self._thread.join(2)
+
+    # ---- The channel's thread
+
+    def _live(self) -> None:
+        try:
+            self._watch_news(self._version)
+            while not self._verdict:
+                self._turn()
+            fault = self._verdict
+        except BaseException as error:
+            fault = Fault.broken("the connection to Ray failed", error)
+        self._fault = fault
+        self._receiver.deliver(self._router.replies)
+        self._receiver.ended(fault)
+        if self._owner:
+            kill([self._registry, *(peer.actor for peer in self._peers)])
+        elif ray.is_initialized():
+            for peer in self._peers:
+                with contextlib.suppress(Exception):
+                    peer.actor.leave.remote(peer.session)
+
+    def _turn(self) -> None:
+        router, events = self._router, []
+        with contextlib.suppress(queue.Empty):
+            # Ray runs no callback after `ray.shutdown()`, so a waiting call has to look for itself.
+            busy = router.open or self._commands or self._closing
+            events.append(self._events.get(timeout=1 if busy else None))
+            events += [self._events.get_nowait() for _ in range(self._events.qsize())]
+        for event in events:
+            self._act_on(event)
+        if not ray.is_initialized():
+            self._conclude(Fault.closed() if self._closing else Fault.broken("Ray was shut down"))
+            return
+        if self._deadline is not None and time.monotonic() > self._deadline:
+            self._conclude(Fault.broken(f"no replica has been up for {_OUTAGE_LIMIT:.0f} s"))
+        router.dispatch()
+        for peer in self._peers:
+            route = peer.route
+            if (route.outbox and peer.exchanges < 2) or (route.shares and not peer.exchanges):
+                messages, route.outbox = frames.encode(route.outbox), []
+                peer.exchanges += 1
+                answered = functools.partial(self._answered, peer, peer.session)
+                self._when(peer.actor.exchange.remote(peer.session, messages), answered)
+        if self._drained and not any(route.shares for route in router.routes):
+            self._conclude(Fault.closed())
+        ended, router.replies = router.replies, []
+        if ended:
+            self._receiver.deliver(ended)
+
+    def _when(self, reference: Any, then: Callable[[Future], object]) -> None:
+        reference.future().add_done_callback(lambda done: self._events.put(lambda: then(done)))
+
+    def _conclude(self, fault: Fault) -> None:
+        self._verdict = self._verdict or fault
+
+    def _answered(self, peer: _Peer, session: str, done: Future) -> None:
+        if session != peer.session:
+            return
+        peer.exchanges -= 1
+        if done.exception() is None:
+            self._router.answered(peer.route, _decode(done.result()))
+            return
+        self._router.died(peer.route)
+        peer.session, peer.exchanges = uuid.uuid4().hex, 0
+        if not any(route.up for route in self._router.routes):
+            self._deadline = self._deadline or time.monotonic() + _OUTAGE_LIMIT
+        # With retries, this call outlasts a restart, and fails only if there will be none.
+        ready = peer.actor.ready.options(max_task_retries=-1).remote()
+        self._when(ready, functools.partial(self._restarted, peer))
+
+    def _restarted(self, peer: _Peer, done: Future) -> None:
+        outcome = done.exception() or done.result()
+        if isinstance(outcome, Info):
+            peer.route.up, self._deadline = True, None
+            return
+        peer.lost = True
+        if all(other.lost for other in self._peers):
+            cause = outcome.message if isinstance(outcome, Fault) else outcome
+            self._conclude(Fault.broken(f"no replica is left; the last one's fate: {cause}"))
+
+    def _watch_news(self, known: int) -> None:
+        self._when(self._registry.news.remote(known), self._heard)
+
+    def _heard(self, done: Future) -> None:
+        news = _GONE if done.exception() else done.result()
+        if not isinstance(news, Fault):
+            self._version = max(self._version, news)
+            self._watch_news(news)
+            self._receiver.updated()
+        elif not self._closing:
+            self._conclude(news)
+
+    def _act_on(self, event: ToEngine | Callable[[], object]) -> None:
+        match event:
+            case Request():
+                self._router.add(event)
+            case Cancel(number):
+                self._router.cancel(number)
+                self._router.replies.append(Reply(number))
+            case Promote(numbers):
+                for number in numbers:
+                    self._router.promote(number)
+            case Command(number, operation):
+                self._ask(number, operation)
+            case _:
+                event()
+
+    def _ask(self, number: int, op: Operation) -> None:
+        require_cluster()
+        if isinstance(op, Update):
+            reference = self._registry.update.remote([ray.put(op.weights)], op.strict)
+            op = Update(op.strict, {})
+        else:
+            reference = self._registry.perform.remote(op)
+        self._commands += 1
+        self._when(reference, functools.partial(self._replied, number, op))
+
+    def _replied(self, number: int, op: Operation, done: Future) -> None:
+        value = _GONE if done.exception() else done.result()
+        self._commands -= 1
+        if isinstance(value, Fault):
+            self._router.replies.append(Reply(number, fault=value))
+        else:
+            self._router.replies.append(Reply(number, value=replies.merge(op, value)))
+
+    def _begin_to_close(self) -> None:
+        if not self._owner or not ray.is_initialized():
+            self._conclude(Fault.closed("engine" if self._owner else "client"))
+        elif not self._closing:
+            self._closing = True
+            self._when(self._registry.close.remote(), self._replicas_closed)
+
+    def _replicas_closed(self, _: Future) -> None:
+        def finish(done: Future) -> None:
+            if not done.exception() and not isinstance(done.result(), Fault):
+                self._last_stats = replies.merge(GetStats(), done.result())
+            self._drained = True
+
+        self._when(self._registry.perform.remote(GetStats()), finish)

@@ -1,1 +1,0 @@
-"""The port across the processes of one machine."""

@@ -1,0 +1,1 @@
+"""The operating system: memory, locks, fork and exit."""

@@ -1,0 +1,131 @@
+"""Mapped memory for large arrays, which another process of this machine can read in place.
+
+Shared memory is a `memfd`: that needs no /dev/shm, and leaves nothing behind. It is sealed against
+shrinking, which would crash its readers.
+"""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import weakref
+from typing import Any, Self
+
+import numpy as np
+
+_MADV_POPULATE_READ = 22  # Linux 5.14; older ones refuse it, and fault the pages in one by one
+
+
+class Block(np.ndarray[Any, Any]):
+    """Bytes in a segment. Its slices and views keep it alive, and nobody writes it once filled."""
+
+    segment: "Segment"
+    original: "Block"  # of a copy-on-write view
+
+    def place(self) -> tuple["Segment", int]:
+        """Its segment and its offset there, for a slice too."""
+        segment = (self.base if isinstance(self.base, Block) else self).segment
+        return segment, self.ctypes.data - segment.address
+
+
+class Segment:
+    """One mapping, cut into blocks of one size. Only the pages that are written take memory."""
+
+    def __init__(self, memory: Any, block_size: int) -> None:
+        self.size = len(memory)
+        self.block_size = block_size
+        self.address = np.frombuffer(memory, np.uint8).ctypes.data
+        self.descriptor = -1  # of a shared one that this process made
+        self.inode = 0  # of a shared one: the name by which both processes know it
+        self._memory = memory
+        self._overlay: Any = None  # the same pages again, where writes stay private
+        self._overlaid: dict[int, object] = {}  # the starts of the blocks in use there
+
+    @classmethod
+    def private(cls, size: int) -> Self:
+        return cls(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), size)
+
+    @classmethod
+    def shared(cls, block_size: int, blocks: int) -> Self:
+        import fcntl
+
+        descriptor = os.memfd_create("prefetch", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        try:
+            os.ftruncate(descriptor, block_size * blocks)
+            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            segment = cls.behind(descriptor)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        segment.block_size, segment.descriptor = block_size, descriptor
+        weakref.finalize(segment, os.close, descriptor).atexit = False
+        return segment
+
+    @classmethod
+    def behind(cls, descriptor: int) -> Self:
+        """The descriptor may be closed afterwards. Raises `ValueError` unless it is sealed."""
+        import fcntl
+
+        if not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+            raise ValueError("the shared memory is not sealed")
+        status = os.fstat(descriptor)
+        segment = cls(_map(descriptor, status.st_size, mmap.MAP_SHARED), 0)
+        segment.inode = status.st_ino
+        with contextlib.suppress(OSError):  # its blocks will be copied instead
+            segment._overlay = _map(descriptor, status.st_size, mmap.MAP_PRIVATE)
+        return segment
+
+    def is_cut_into(self, block_size: int) -> bool:
+        """For a peer's segment, whose first loan says that once and for all."""
+        self.block_size = self.block_size or block_size
+        return 0 < block_size == self.block_size and block_size % mmap.PAGESIZE == 0
+
+    def block(self, start: int, size: int) -> Block:
+        block = Block(size, np.uint8, self._memory, start)
+        block.segment = self
+        return block
+
+    def discard(self, start: int) -> None:
+        """Give a shared block's pages back to the system."""
+        _libc().madvise(self.address + start, self.block_size, mmap.MADV_REMOVE)
+
+
+def copy_on_write(block: Block) -> Block | None:
+    """The same bytes, uncopied, for code that may change them; or `None` if it takes a copy."""
+    segment, start = block.place()
+    if segment._overlay is None or start % segment.block_size or len(block) > segment.block_size:
+        return None
+    view, claim = Block(len(block), np.uint8, segment._overlay, start), object()
+    if segment._overlaid.setdefault(start, claim) is not claim:  # an earlier view is still kept
+        return None
+    view.original, address = block, view.ctypes.data
+    weakref.finalize(view, _forget_writes, segment, start, address, len(block)).atexit = False
+    _libc().madvise(address, len(block), _MADV_POPULATE_READ)
+    return view
+
+
+def _forget_writes(segment: Segment, start: int, address: int, size: int) -> None:
+    if not _libc().madvise(address, size, mmap.MADV_DONTNEED):  # it fails under `mlockall`
+        del segment._overlaid[start]
+
+
+def _map(descriptor: int, size: int, flags: int) -> Any:
+    """Not `mmap.mmap`, which holds a descriptor: an engine would need several for each client."""
+    address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    memory = (ctypes.c_char * size).from_address(address)
+    weakref.finalize(memory, _libc().munmap, address, size).atexit = False
+    return memory
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    span, number = (ctypes.c_void_p, ctypes.c_size_t), ctypes.c_int
+    libc.mmap.argtypes = *span, number, number, number, ctypes.c_long
+    libc.mmap.restype = ctypes.c_void_p
+    libc.munmap.argtypes = span
+    libc.madvise.argtypes = *span, number
+    return libc

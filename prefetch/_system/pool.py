@@ -1,0 +1,121 @@
+"""Reused blocks for large arrays: faulting fresh pages in costs several times the copy into them.
+
+There is no lock: a block changes hands only by an atomic append or pop. It becomes idle when
+nothing refers to it, and a thread of the pool's gives back the pages of those that stay idle.
+"""
+
+import contextlib
+import os
+import queue
+import threading
+import weakref
+from collections import deque
+
+from prefetch._system import process
+from prefetch._system.memory import Block, Segment
+
+LARGE = 128 << 10  # bytes; less is quicker as plain bytes
+_FIRST_SEGMENT = 64 << 20
+_SHRINK_EVERY = 4.0  # seconds; a block keeps its pages for one to two of these
+
+
+class _Lease(weakref.ref[Block]):
+    __slots__ = ("seen_idle", "segment", "start")
+    seen_idle: bool
+    segment: Segment
+    start: int
+
+
+class _Shelf:
+    """The blocks of one size."""
+
+    def __init__(self) -> None:
+        self.blocks = 0
+        self.leases: dict[tuple[Segment, int], _Lease] = {}  # a dead reference calls nobody back
+        self.idle: deque[_Lease] = deque()  # the last freed on the right
+        self.without_pages: deque[tuple[Segment, int]] = deque()
+
+
+class Pool:
+    def __init__(self, shared: bool = False) -> None:
+        """Blocks are shared only where the system has `memfd`."""
+        self.shared = shared and hasattr(os, "memfd_create")
+        self._shelves: dict[int, _Shelf] = {}
+        self._closed = False
+        self._closing: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._has_thread = False
+        process.fork_aware.add(self)
+
+    def take(self, size: int) -> Block | None:
+        """`None` where plain bytes are better, or are all that there is."""
+        if size < LARGE or self._closed:
+            return None
+        block_size = 1 << (size - 1).bit_length()
+        shelf = self._shelves.get(block_size) or self._shelves.setdefault(block_size, _Shelf())
+        try:
+            segment, start = self._free_place(shelf, block_size)
+        except (OSError, RuntimeError):  # no descriptor, address space or thread is left
+            return None
+        block = segment.block(start, size)
+        # The callback is a builtin: a Python one would swallow a Ctrl-C that landed in it.
+        lease = _Lease(block, shelf.idle.append)
+        lease.segment, lease.start, lease.seen_idle = segment, start, False
+        shelf.leases[segment, start] = lease
+        return block
+
+    def close(self) -> None:
+        """Blocks in use stay good, here and in a peer, and their memory goes with the last."""
+        self._closed = True
+        self._closing.put(None)
+        shelves, self._shelves = self._shelves, {}
+        for shelf in list(shelves.values()):
+            _shrink(shelf, at_once=True)
+            shelf.leases.clear()
+
+    def _free_place(self, shelf: _Shelf, block_size: int) -> tuple[Segment, int]:
+        try:
+            lease = shelf.idle.pop()
+            return lease.segment, lease.start
+        except IndexError:
+            pass
+        with contextlib.suppress(IndexError):
+            return shelf.without_pages.pop()
+        if not self._has_thread:
+            threading.Thread(target=self._live, name="prefetch-pool", daemon=True).start()
+            self._has_thread = True
+        if not self.shared:
+            return Segment.private(block_size), 0
+        # Doubling keeps the descriptors few.
+        segment = Segment.shared(block_size, max(1, _FIRST_SEGMENT // block_size, shelf.blocks))
+        starts = range(block_size, segment.size, block_size)
+        shelf.blocks += 1 + len(starts)
+        shelf.without_pages.extend([(segment, start) for start in reversed(starts)])
+        return segment, 0
+
+    def _live(self) -> None:
+        while not self._closed:
+            with contextlib.suppress(queue.Empty):
+                self._closing.get(timeout=_SHRINK_EVERY)
+            self._shrink()
+
+    def _shrink(self) -> None:
+        for shelf in list(self._shelves.values()):
+            _shrink(shelf, at_once=False)
+
+    def _after_fork(self) -> None:
+        self._closed, self._shelves = True, {}  # shared pages are still the parent's
+
+
+def _shrink(shelf: _Shelf, at_once: bool) -> None:
+    with contextlib.suppress(IndexError):
+        while True:
+            lease = shelf.idle.popleft()
+            if not (at_once or lease.seen_idle):
+                shelf.idle.appendleft(lease)
+                break
+            shelf.leases.pop((lease.segment, lease.start), None)
+            if lease.segment.inode:
+                lease.segment.discard(lease.start)
+                shelf.without_pages.append((lease.segment, lease.start))
+    for lease in shelf.idle.copy():
+        lease.seen_idle = True

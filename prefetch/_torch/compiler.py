@@ -1,0 +1,162 @@
+"""`torch.compile`, made safe beside other threads."""
+
+import builtins
+import collections
+import contextlib
+import functools
+import getpass
+import itertools
+import os
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from prefetch._data.layout import Layout
+
+_MAX_SEEN = 4096
+_MOST_COMPILATIONS = 256
+_one_at_a_time = threading.Lock()
+_keeper_lock = threading.Lock()
+_serial = itertools.count()
+
+
+class _Compilations(threading.local):
+    count = 0
+
+
+_on_this_thread = _Compilations()
+
+
+def _count(event: Any) -> None:
+    if event.callback_trigger.name == "DYNAMO":
+        _on_this_thread.count += 1
+
+
+def _name_the_user() -> None:
+    """Torch 2.11 names its cache folder after the user, and fails if the uid has no name."""
+    try:
+        getpass.getuser()
+    except (KeyError, OSError):
+        os.environ["USER"] = f"uid_{os.getuid()}"
+
+
+def make_safe_to_leave() -> None:
+    """Call this on a thread that may compile, and then end before its process does.
+
+    A CUDA build of torch 2.11 that finds no device installs a stand-in for it, which the first
+    thread to compile owns and frees. The next use is a segfault. So a thread that never ends goes
+    first.
+    """
+    exposed = torch.version.cuda and torch.__version__ < "2.13" and "torch._dynamo" in sys.modules
+    if exposed and not torch.cuda.is_available():
+        with _keeper_lock:
+            _start_keeper()
+
+
+@functools.cache
+def _start_keeper() -> None:
+    installed = threading.Event()
+
+    def keep() -> None:
+        try:
+            torch._C._ensureCUDADeviceGuardSet()
+        finally:
+            installed.set()
+        threading.Event().wait()
+
+    threading.Thread(target=keep, name="torch-device-guard", daemon=True).start()
+    installed.wait()
+
+
+def _template(call: Callable[[Any], Any], batch: Any) -> Any:
+    return call(batch)
+
+
+class Compiled:
+    """Full batches of warmed-up shapes get code for their exact size, which is the fastest.
+
+    All other sizes share code with a dynamic batch axis, so that warm-up compiles about three times
+    rather than once per size.
+    """
+
+    def __init__(self, call: Callable[[Any], Any], arguments: dict[str, Any], max_batch: int):
+        _name_the_user()
+        with _one_at_a_time:  # importing dynamo from two threads is no safer than running it
+            from torch._dynamo.callback import callback_handler
+
+            if _count not in callback_handler.start_callbacks:
+                callback_handler.register_start_callback(_count)
+            self.records_graphs = arguments.get("mode") in ("reduce-overhead", "max-autotune")
+            self.records_graphs |= bool((arguments.get("options") or {}).get("triton.cudagraphs"))
+            if self.records_graphs:
+                _allow_graph_trees_on_this_thread()
+            try:
+                self._exact = _compile({"dynamic": False} | arguments)
+                self._flexible = _compile(arguments)
+            except RuntimeError as error:
+                raise ValueError(f"compile: {error}") from error
+        self._call = call
+        self._max_batch = max_batch
+        self._marks = arguments.get("dynamic") is not False
+        self._seen: set[tuple[bytes, int]] = set()
+        self._warmed: set[bytes] = set()
+
+    @property
+    def compilations(self) -> int:
+        return _on_this_thread.count
+
+    def __call__(self, batch: Any, layout: Layout, inputs: list[torch.Tensor], size: int) -> Any:
+        function = self._flexible
+        if size == self._max_batch and layout.code in self._warmed:
+            function = self._exact
+        elif size > 1 and self._marks:
+            for tensor in inputs:
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        if (layout.code, size) in self._seen:
+            return function(self._call, batch)
+        with _compiling():
+            output = function(self._call, batch)
+        if len(self._seen) >= _MAX_SEEN:
+            self._seen.clear()
+        self._seen.add((layout.code, size))
+        return output
+
+    def warm(self, layout: Layout) -> None:
+        if layout.code not in self._warmed:
+            self._warmed.add(layout.code)
+            self._seen.discard((layout.code, self._max_batch))
+
+
+def _compile(arguments: dict[str, Any]) -> Any:
+    """Dynamo keeps compiled code and its limits by code object, so each use gets one of its own."""
+    code = _template.__code__.replace(co_name=f"forward_{next(_serial)}")
+    scope = {"__name__": __name__, "__builtins__": builtins}
+    return torch.compile(types.FunctionType(code, scope), **arguments)
+
+
+@contextlib.contextmanager
+def _compiling() -> Iterator[None]:
+    # Code after a graph break belongs to the model's class, so engines share its limit.
+    # On 2.11, compiled calls on other threads raise during a trace unless told to run eagerly.
+    with (
+        _one_at_a_time,
+        torch._dynamo.config.patch(
+            recompile_limit=_MOST_COMPILATIONS,
+            accumulated_recompile_limit=_MOST_COMPILATIONS,
+            error_on_nested_fx_trace=False,
+        ),
+    ):
+        yield
+
+
+def _allow_graph_trees_on_this_thread() -> None:
+    """Torch 2.11 sets this state up only for the thread that first imports the module."""
+    from torch._inductor.cudagraph_trees import local
+
+    if not hasattr(local, "tree_manager_containers"):
+        local.tree_manager_containers = {}
+        local.tree_manager_locks = collections.defaultdict(threading.Lock)

@@ -1,0 +1,173 @@
+"""The CUDA pipeline: up to three batches in flight, each eager or as a graph that has been proved.
+
+The compute stream is the inference thread's current one.
+"""
+
+import functools
+from collections import deque
+
+import torch
+
+from prefetch._data.errors import BrokenError, warn_from_thread
+from prefetch._data.layout import Layout
+from prefetch._data.rows import Rows
+from prefetch._system.pool import Pool
+from prefetch._system.process import keep_forever
+from prefetch._torch import memory, proof, streams, tensors
+from prefetch._torch.capture import explain
+from prefetch._torch.graphs import Graphs
+from prefetch._torch.host import Forward
+from prefetch._torch.outputs import Output
+from prefetch._torch.slot import Results, Slot, SlotFlight, fatal
+from prefetch._torch.staging import Staging, Views, offsets
+from prefetch._torch.turns import turns_on
+
+_MOST_RESERVED = 256 << 20  # bytes set aside in a slot for a full batch that may never come
+_RUNS_EAGERLY = "prefetch: CUDA graph capture failed, so the model runs eagerly. "
+_DIFFERS = "A replay differs from the eager result"
+
+
+class CudaPipeline:
+    depth = 3
+
+    def __init__(self, device: torch.device, forward: Forward, max_batch: int, pool: Pool) -> None:
+        torch.cuda.set_device(device)
+        self.turns = turns_on(device)
+        self._streams = streams.borrow(device)
+        torch.cuda.set_stream(self._streams.compute)
+        self._forward = forward
+        self._max_batch = max_batch
+        self._slots = [Slot(self._streams, pool) for _ in range(self.depth)]
+        self._free = deque(self._slots)
+        self._graphs = Graphs(self._streams, self._slots, self.turns, forward)
+        # By layout, the example and sizes of graphs that have met no other sample yet.
+        self._unproved: dict[bytes, tuple[Rows, list[int]]] = {}
+        self._warned = False
+
+    # ---- Batches
+
+    def launch(self, parts: list[Rows], rows: int, size: int) -> SlotFlight:
+        """`parts` holds `size` rows, of which the first `rows` are real.
+
+        If this raises, call `drain` before the next launch: the slot's upload may be in flight.
+        """
+        if self._unproved and parts[0].layout.code in self._unproved:
+            self._prove(parts[0].layout, parts)
+        return self._launch(parts, rows, size, True)
+
+    def _launch(self, parts: list[Rows], rows: int, size: int, may_replay: bool) -> SlotFlight:
+        slot, layout = self._free[0], parts[0].layout
+        graph = self._graphs.get(layout, size, slot) if may_replay else None
+        overlapped = not (graph and graph.has_copies)
+        with self.turns:
+            inputs = graph.inputs if graph else self._views("inputs", layout, size)
+            inputs.fill(parts)
+            run = graph.replay if graph else functools.partial(self._eager, layout, inputs, size)
+            results = slot.overlap(inputs, run) if overlapped else run()
+        return SlotFlight(self._free.popleft(), self._free, results, rows, overlapped)
+
+    def _eager(self, layout: Layout, inputs: Views, size: int) -> Results:
+        """Results go to the slot at once: the next pass may reuse the memory they are in."""
+        output, found = self._forward(layout, inputs.for_the_model(), size)
+        outputs = self._views("outputs", output, size)
+        arrays = list(outputs.host_leaves)
+        for index, tensor in enumerate(found):
+            if tensor.is_cpu:
+                arrays[index] = tensors.read(tensor)[1].copy()
+            else:
+                outputs.device_leaves[index].copy_(tensor, non_blocking=True)
+        return Results(output, outputs, arrays)
+
+    def _views(self, side: str, layout: Layout, size: int) -> Views:
+        staging: Staging = getattr(self._free[0], side)
+        # Make room in all idle slots for a full batch now, so that later ones allocate nothing.
+        if not staging.knows(layout, size):
+            full = offsets(layout, self._max_batch)[-1]
+            for slot in self._free if full <= _MOST_RESERVED else ():
+                getattr(slot, side).reserve(full)
+        return staging.views(layout, size)
+
+    # ---- Graphs
+
+    def has_graphs(self, layout: Layout) -> bool:
+        return self._graphs.get(layout, 1, self._slots[0]) is not None
+
+    def capture(self, example: Rows, eager: dict[int, Output]) -> list[str]:
+        """`eager` has the example's result at each size to capture. Returns warnings."""
+        layout = example.layout
+        try:
+            self._graphs.capture(layout, {size: out.rows.layout for size, out in eager.items()})
+            self.drain()  # torch sets up a graph's random state on the stream of its capture
+            sound = all(
+                proof.holds(
+                    expected,
+                    functools.partial(self._repeated, example, False, size),
+                    functools.partial(self._repeated, example, True, size),
+                )
+                for size, expected in eager.items()
+                for _ in self._slots  # they take turns, and each has its own graph
+            )
+            reason = None if sound else f"{_DIFFERS} on the example."
+        except BrokenError:
+            raise
+        except Exception as error:
+            reason = explain(error)
+        if reason:
+            return self._give_up(layout, reason)
+        self._unproved[layout.code] = example, list(eager)
+        return []
+
+    def _prove(self, layout: Layout, parts: list[Rows]) -> None:
+        """A graph that ignores its input is right on the example, and on that alone."""
+        example, sizes = self._unproved[layout.code]
+        if (row := proof.other_row(parts, example)) is None:
+            return
+        eager, replay = (functools.partial(self._repeated, row, x) for x in (False, True))
+        try:
+            sound = proof.holds_at_every_size(sizes, eager, replay)
+            reason = None if sound else f"{_DIFFERS} on a second input."
+        except Exception as error:
+            if not memory.is_exhausted(error):
+                raise
+            reason = "There was no memory left to compare a replay with the eager result."
+        del self._unproved[layout.code]
+        for message in self._give_up(layout, reason) if reason else ():
+            warn_from_thread(message)
+
+    def _repeated(self, row: Rows, may_replay: bool, size: int) -> Output:
+        return self._launch([row] * size, size, size, may_replay).result()
+
+    def _give_up(self, layout: Layout, reason: str) -> list[str]:
+        self.drain()
+        with self.turns:
+            self._graphs.drop(layout)
+            torch.cuda.empty_cache()
+        warned, self._warned = self._warned, True
+        return [] if warned else [_RUNS_EAGERLY + reason]
+
+    # ---- Waiting and closing
+
+    def drain(self) -> None:
+        """Wait for the three streams. That fails only after an error that nothing survives."""
+        try:
+            for stream in self._streams[:3]:
+                event = torch.cuda.Event(blocking=True)
+                event.record(stream)
+                event.synchronize()
+        except RuntimeError as error:
+            raise fatal(error) from error
+
+    def close(self) -> None:
+        """Call it once the model is gone, so that its memory goes back to the device too."""
+        try:
+            self.drain()
+        except BrokenError:
+            # CUDA now fails every call, which in one of torch's destructors aborts the process.
+            keep_forever(self)
+            return
+        with self.turns:
+            self._graphs.drop()
+            self._slots.clear()
+            self._free.clear()
+            torch.cuda.empty_cache()  # torch would keep it for these streams, and lend it to none
+        streams.give_back(self._streams)

@@ -1,0 +1,1 @@
+"""The channel between the processes of one machine."""

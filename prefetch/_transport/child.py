@@ -1,0 +1,79 @@
+"""The process of an isolated engine. `spawn` describes its lifeline."""
+
+import contextlib
+import logging
+import os
+import pickle
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from typing import IO, NoReturn
+
+import msgspec
+
+from prefetch._data.errors import Fault
+
+
+class _Forwarder(logging.Handler):
+    def __init__(self, forward: Callable[[int, str], None]) -> None:
+        super().__init__()
+        self._forward = forward
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._forward(record.levelno, record.getMessage())
+
+
+def main() -> NoReturn:
+    lifeline, reports = open(os.dup(0), "rb"), open(int(sys.argv[1]), "wb")  # noqa: SIM115
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    del sys.argv[1:]
+    pickled = lifeline.read(int.from_bytes(lifeline.read(8), "little"))
+    requests: queue.SimpleQueue[None] = queue.SimpleQueue()
+    threading.Thread(target=_watch, args=(lifeline, requests), daemon=True).start()
+
+    try:
+        # Slow imports, so only now that the lifeline is watched.
+        from prefetch._core.core import Core
+        from prefetch._transport.pickling import unpack
+        from prefetch._transport.server import Server
+
+        core = Core(*unpack(pickle.loads(pickled)))
+        server = Server(core)
+    except BaseException as error:
+        _report(reports, (None, Fault.of_start(error, "the engine's process")))
+        _exit(1)
+    del pickled
+    log = logging.getLogger("prefetch")
+    log.setLevel(logging.DEBUG)  # the owner's logger decides what to show
+    log.propagate = False
+    log.addHandler(_Forwarder(server.forward_log))
+
+    def close_on_request() -> None:
+        requests.get()
+        core.close()
+
+    threading.Thread(target=close_on_request, daemon=True).start()
+    _report(reports, (server.invitation, None))
+    server.join()
+    _exit(0)
+
+
+def _report(reports: IO[bytes], report: object) -> None:
+    data = msgspec.msgpack.encode(report)
+    with contextlib.suppress(OSError), reports:
+        reports.write(len(data).to_bytes(8, "little") + data)
+
+
+def _watch(lifeline: IO[bytes], requests: queue.SimpleQueue[None]) -> None:
+    while lifeline.read(1):
+        requests.put(None)
+    os._exit(1)
+
+
+def _exit(code: int) -> NoReturn:
+    """Without finalizing the interpreter, which a thread inside torch would turn into an abort."""
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(code)

@@ -1,0 +1,259 @@
+"""The channel over a Unix socket.
+
+One thread connects and then receives; another sends what callers could not write at once. While
+only streams wait and their feeders do the receiving, the first one naps: each of its wake-ups would
+take the GIL from the streams' readers. `_reading` is held for each read, by the library's threads.
+"""
+
+import contextlib
+import logging
+import queue
+import select
+import socket
+import threading
+from typing import Any
+
+import msgspec
+
+from prefetch._calls.channel import Channel, Receiver
+from prefetch._data.errors import Fault
+from prefetch._data.messages import HINT, STREAM, Info, Reply, Request, ToEngine
+from prefetch._data.stats import Stats
+from prefetch._system import process
+from prefetch._system.pool import Pool
+from prefetch._transport import frames, handshake
+from prefetch._transport.endpoint import Endpoint
+from prefetch._transport.shortcut import Shortcut
+from prefetch._transport.sockets import Disconnected
+
+_NAP = 0.1  # seconds
+_LARGEST_SHORTCUT = 16 << 20  # bytes; a shortcut's last sample stays lent until its next call
+_log = logging.getLogger("prefetch")
+
+
+class Address(msgspec.Struct, frozen=True):
+    """An invitation to an engine on this machine."""
+
+    path: str
+    secret: bytes
+    info: Info
+
+    def connect(self) -> "SocketChannel":
+        return SocketChannel(self)
+
+    def __repr__(self) -> str:
+        return f"Address({self.path!r})"
+
+
+class SocketChannel(Channel):
+    pool: Pool
+
+    def __init__(self, address: Address) -> None:
+        self.info = address.info
+        self.pool = Pool(shared=True)
+        self._address = address
+        self._to_send: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._endpoint = Endpoint(
+            socket.socket(socket.AF_UNIX),
+            frames.FROM_ENGINE,
+            self.pool,
+            self._wake_sender,
+            self._to_send.put,
+        )
+        self._shortcut = Shortcut(self.pool)
+        self._last_hint = self._last_answered = -1  # ids
+        self._page: handshake.VersionPage | None = None
+        self._connected = threading.Event()  # or failed to
+        self._reading = threading.Lock()
+        self._nap_ends: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._napping = self._assisted = self._stopped = False
+        self._fault: Fault | None = None
+        self._final_stats: Stats | None = None
+        self._sender = threading.Thread(target=self._send, name="prefetch-send", daemon=True)
+        self._thread = threading.Thread(target=self._live, name="prefetch-receive", daemon=True)
+        process.fork_aware.add(self)
+
+    # ---- The channel
+
+    @property
+    def version(self) -> int:
+        if self._page is None:
+            self._connected.wait()
+        if self._page is None:
+            raise (self._fault or Fault.closed("client")).exception()
+        return self._page.read()
+
+    def open(self, receiver: Receiver) -> None:
+        self._receiver = receiver
+        self._thread.start()
+
+    def post(self, message: ToEngine, urgent: bool = False) -> None:
+        priority = message.priority if type(message) is Request else None
+        if priority == HINT and isinstance(message, Request):
+            if len(self._endpoint.outbox) >= self.info.max_pending:
+                return
+            self._last_hint = message.id
+        self._endpoint.send([message], urgent)
+        if self._napping and priority not in (STREAM, HINT):
+            self._end_nap()
+
+    def exchange(self, request: Request) -> Reply | None:
+        rows = request.rows
+        overtakes_a_hint = self._last_hint > self._last_answered
+        if overtakes_a_hint or rows.count * rows.layout.row_bytes > _LARGEST_SHORTCUT:
+            return None
+        return self._shortcut.exchange(request)
+
+    def receive_now(self) -> None:
+        self._assisted = True
+        if self._sender.ident and self._reading.acquire(blocking=False):
+            try:
+                if not self._fault:
+                    self._read()
+            finally:
+                self._reading.release()
+
+    def receive_soon(self) -> None:
+        self._assisted = False
+        if self._napping:
+            self._end_nap()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._endpoint.hang_up()
+        self._shortcut.endpoint.hang_up()
+        self.receive_soon()
+
+    def close(self) -> None:
+        self.stop()
+        if threading.current_thread() not in (self._thread, self._sender):
+            self._thread.join()
+
+    def _wake_sender(self, _: object) -> None:
+        if self._to_send.empty():
+            self._to_send.put(True)
+
+    def _end_nap(self) -> None:
+        if self._nap_ends.empty():
+            self._nap_ends.put(None)
+
+    def _after_fork(self) -> None:
+        self._endpoint.socket.close()  # or the engine would not see this process die
+        self._shortcut.endpoint.socket.close()
+        self._connected = threading.Event()
+        self._connected.set()
+
+    # ---- The sending thread
+
+    def _send(self) -> None:
+        endpoint, writable = self._endpoint, select.poll()
+        writable.register(endpoint.socket, select.POLLOUT)
+        try:
+            while self._to_send.get() is not None:
+                endpoint.return_loans()
+                while not endpoint.flush():
+                    writable.poll()
+        except Disconnected:  # the receiving thread finds out why
+            pass
+        except BaseException as error:
+            self._fail(Fault.broken("a message to the engine could not be sent", error))
+
+    # ---- The receiving thread
+
+    def _live(self) -> None:
+        try:
+            if self._connect():
+                self._receive()
+        except BaseException as error:
+            self._fail(Fault.broken("the connection to the engine failed", error))
+        fault = self._fault = self._fault or self._why_gone(connected=False)
+        self._connected.set()
+        with self._reading:
+            self._receiver.ended(fault)
+        self._endpoint.hang_up()
+        self._to_send.put(None)
+        if self._sender.ident:
+            self._sender.join()
+        self._release()
+
+    def _connect(self) -> bool:
+        path, secret, sock = self._address.path, self._address.secret, self._endpoint.socket
+        try:
+            self._page = handshake.connect(sock, path, secret, lambda: self._stopped)
+        except OSError:
+            return False
+        sock.setblocking(False)
+        self._wake_sender(None)
+        self._sender.start()
+        self._connected.set()
+        self._shortcut.connect(path, secret)
+        return True
+
+    def _receive(self) -> None:
+        readable = select.poll()
+        readable.register(self._endpoint.socket, select.POLLIN)
+        while not self._fault:
+            if not (self._assisted and self._nap()):
+                readable.poll()
+                with self._reading:
+                    self._read()
+
+    def _nap(self) -> bool:
+        """Whether there is still no hurry."""
+        self._napping = True  # first, so that whoever brings a hurry after the check sees it
+        try:
+            if not (self._assisted and self._receiver.unhurried):
+                return False
+            self._assisted = False
+            with contextlib.suppress(queue.Empty):
+                self._nap_ends.get(timeout=_NAP)
+            return True
+        finally:
+            self._napping = False
+
+    def _read(self) -> None:
+        try:
+            more = True
+            while more and not self._fault:
+                messages, more = self._endpoint.receive()
+                if messages:
+                    self._handle(messages)
+        except Disconnected:
+            self._fail(self._fault or self._why_gone(connected=True))
+        except Exception as error:
+            self._fail(Fault.broken("the connection to the engine failed", error))
+
+    def _handle(self, messages: frames.Messages) -> None:
+        replies = [message for message in messages if type(message) is Reply]
+        if replies:
+            self._last_answered = max(self._last_answered, replies[-1].id)
+            self._receiver.deliver(replies)
+        for message in messages if len(replies) < len(messages) else ():
+            match message:
+                case frames.Updated():
+                    self._receiver.updated()
+                case frames.Log(level, text):
+                    _log.log(level, "%s", text)
+                case frames.Goodbye(fault, stats):
+                    self._final_stats = stats
+                    self._fail(fault)
+
+    def _fail(self, fault: Fault) -> None:
+        self._fault = self._fault or fault
+        self._endpoint.hang_up()
+        self._end_nap()
+
+    def _why_gone(self, connected: bool) -> Fault:
+        if self._stopped:
+            return Fault.closed("client")
+        if connected:
+            return Fault.broken("the engine's process died, or dropped the connection")
+        return Fault("GoneError", "no engine answers: it was closed, or its process died")
+
+    def _release(self) -> None:
+        self._shortcut.finish()
+        self.pool.close()
+        self._endpoint.close()
+        self._shortcut.endpoint.close()
+        if self._page:
+            self._page.close()

@@ -1,0 +1,155 @@
+"""Frames: a length, and a MessagePack list of messages. There is no pickle here, and no I/O."""
+
+import operator
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from prefetch._data.errors import Fault
+from prefetch._data.layout import Layout, layout_from
+from prefetch._data.messages import Command, Message, Reply, Request, ToEngine, Update, Warmup
+from prefetch._data.stats import Stats
+from prefetch._system.memory import Block
+
+MAX_FRAME = 2**40
+_LENGTH = struct.Struct("<Q")
+
+Messages = list[Any]
+
+
+class ProtocolError(Exception):
+    """The peer broke the protocol, so its connection ends."""
+
+
+# ---- What only a socket carries
+
+
+class Subscribe(Message, frozen=True):
+    """Which news the client wants. At first it gets updates, and no logs."""
+
+    updates: bool
+    logs: bool
+
+
+class Updated(Message, frozen=True):
+    pass
+
+
+class Log(Message, frozen=True):
+    level: int
+    text: str
+
+
+class Goodbye(Message, frozen=True):
+    fault: Fault
+    stats: Stats | None
+
+
+class Returned(Message, frozen=True):
+    """The peer has let go of these loans of shared memory."""
+
+    loans: list[int]
+
+
+class Unmapped(Message, frozen=True):
+    """The peer could not map some shared memory, and wants no more of it."""
+
+
+TO_ENGINE: Any = list[ToEngine | Subscribe | Returned | Unmapped]
+FROM_ENGINE: Any = list[Reply | Updated | Log | Goodbye | Returned | Unmapped]
+
+
+# ---- Encoding
+
+# The usual case, with a hook that is no Python function. A block makes it raise `AttributeError`.
+encode_without_blocks = msgspec.msgpack.Encoder(enc_hook=operator.attrgetter("code")).encode
+
+
+def encode(messages: Messages, lend: Callable[[Block], object] = lambda _: None) -> bytes:
+    """`lend` may return something to stand for a block. Otherwise its bytes go along."""
+
+    def plain(value: Layout | Block) -> object:
+        return value.code if isinstance(value, Layout) else lend(value) or value.data
+
+    return msgspec.msgpack.encode(messages, enc_hook=plain)
+
+
+def framed(body: bytes) -> bytes:
+    return _LENGTH.pack(len(body)) + body
+
+
+def sendable(reply: Reply) -> Reply:
+    """The reply, or else the reason why it can't be encoded."""
+    try:
+        encode([reply])
+    except (msgspec.EncodeError, MemoryError) as error:
+        text = f"the output of one call is too large to send: {error!r}"
+        return Reply(reply.id, fault=Fault("ModelError", text, "ValueError"))
+    return reply
+
+
+# ---- Decoding
+
+
+def decoder(
+    kind: Any, borrow: Callable[[int, Any], Any] | None = None
+) -> Callable[[Any], Messages]:
+    """Its messages are well typed. Whether their sizes agree is for `is_sound` to say."""
+    return msgspec.msgpack.Decoder(kind, dec_hook=_layout, ext_hook=borrow).decode
+
+
+def _layout(_: type, code: bytes) -> Layout:
+    return layout_from(code)
+
+
+def is_sound(message: Any) -> bool:
+    if type(message) is Request:
+        keys = message.keys
+        return message.rows.is_sound() and (keys is None or len(keys) == message.rows.count)
+    if type(message) is Reply:
+        if message.parts:
+            return all(part.rows is None or part.rows.is_sound() for part in message.parts)
+        return message.rows is None or message.rows.is_sound()
+    match message:
+        case Command(_, Warmup(row)):
+            return row.is_sound() and row.count == 1
+        case Command(_, Update(_, weights)):
+            return all(weight.is_sound() for weight in weights.values())
+    return True
+
+
+class Splitter:
+    """Finds the frames in a stream of bytes. A long one gets memory only as its bytes arrive."""
+
+    def __init__(self, decode: Callable[[Any], Messages]) -> None:
+        self._decode = decode
+        self._rest = bytearray()
+        self._needed = 0  # bytes in `_rest` before there is more to do
+
+    def feed(self, data: memoryview) -> Messages:
+        """The messages of the frames that are now whole, or `ProtocolError`."""
+        if self._rest:
+            self._rest += data
+            if len(self._rest) < self._needed:
+                return []
+            data, self._rest = memoryview(self._rest), bytearray()
+        messages: Messages = []
+        start, size = 0, len(data)
+        while start < size:
+            body = end = start + _LENGTH.size
+            if body <= size:
+                end += _LENGTH.unpack_from(data, start)[0]
+            if end > size:
+                if end - body > MAX_FRAME:
+                    raise ProtocolError(f"an oversized frame of {end - body} bytes")
+                self._rest += data[start:]
+                self._needed = end - start
+                break
+            try:
+                messages += self._decode(data[body:end])
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                raise ProtocolError(f"a malformed message: {error}") from None
+            start = end
+        return messages

@@ -1,0 +1,137 @@
+"""Starts an isolated engine's process, and ends it.
+
+The child gets its model on stdin, which then serves as its lifeline: a byte asks it to close, and
+the end of the file, however that comes about, makes it exit at once.
+"""
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+from typing import IO, Any
+
+import msgspec
+
+from prefetch._calls.channel import Receiver
+from prefetch._data.errors import BrokenError, Fault
+from prefetch._data.options import Options
+from prefetch._data.stats import Stats
+from prefetch._system import process
+from prefetch._transport import frames
+from prefetch._transport.client import Address, SocketChannel
+from prefetch._transport.pickling import pack
+
+Report = tuple[Address | None, Fault | None]
+
+# Not `multiprocessing`, which would run the user's main module again.
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = sys.argv[2:]; from prefetch._transport.child import main; main()"
+)
+
+
+def spawn(model: Any, options: Options) -> tuple[SocketChannel, Address]:
+    if os.name != "posix":
+        raise ValueError("isolate=True needs Unix sockets, which this platform lacks")
+    pickled = pickle.dumps(pack(model, options))
+    reading, writing = os.pipe()
+    with open(reading, "rb") as reports:
+        try:
+            child = _Child(writing)
+        finally:
+            os.close(writing)
+        try:
+            child.send(len(pickled).to_bytes(8, "little"), pickled)
+            address = _read_report(reports, child)
+        except BaseException:
+            child.end(0)
+            raise
+    return _OwnersChannel(address, child), address
+
+
+def _read_report(reports: IO[bytes], child: "_Child") -> Address:
+    size = int.from_bytes(reports.read(8), "little")
+    if not size:
+        raise BrokenError(f"the engine's process {child.fate()} while starting; see its stderr")
+    address, fault = msgspec.msgpack.decode(reports.read(size), type=Report)
+    if address is None:
+        raise (fault or Fault.broken("the engine's process did not start")).exception()
+    return address
+
+
+class _Child:
+    def __init__(self, reports: int) -> None:
+        paths = [str(path) for path in sys.path]
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _BOOTSTRAP, str(reports), *paths],
+            stdin=subprocess.PIPE,
+            bufsize=0,
+            pass_fds=[reports],
+            start_new_session=True,  # out of reach of the terminal's Ctrl-C
+        )
+        self._lifeline: Any = self._process.stdin
+        process.fork_aware.add(self)
+        process.exit_aware.add(self)
+
+    def send(self, *buffers: bytes) -> None:
+        with contextlib.suppress(OSError, ValueError):  # it has ended, which shows elsewhere
+            for buffer in buffers:
+                rest = memoryview(buffer)
+                while rest:
+                    rest = rest[self._lifeline.write(rest) :]
+
+    def ask_to_close(self) -> None:
+        self.send(b"!")
+
+    def fate(self) -> str:
+        try:
+            code = self._process.wait(0.5)
+        except subprocess.TimeoutExpired:
+            return "dropped the connection"
+        return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+
+    def end(self, patience: float) -> None:
+        try:
+            self._process.wait(patience)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        self._lifeline.close()
+
+    def at_exit(self) -> None:
+        self.ask_to_close()
+        self.end(0.3)
+
+    def _after_fork(self) -> None:
+        self._lifeline.close()
+        self._process.returncode = 0  # not this process's child: don't warn that it still runs
+
+
+class _OwnersChannel(SocketChannel):
+    """Closing it closes the engine, and the child ends with it."""
+
+    def __init__(self, address: Address, child: _Child) -> None:
+        self._child = child
+        super().__init__(address)
+        self._endpoint.send([frames.Subscribe(updates=True, logs=True)], urgent=False)
+
+    def open(self, receiver: Receiver) -> None:
+        super().open(receiver)
+        self._connected.wait()
+
+    def last_stats(self) -> Stats | None:
+        return self._final_stats
+
+    def stop(self) -> None:
+        if not self._stopped:
+            self._stopped = True
+            self._child.ask_to_close()
+            self.receive_soon()
+
+    def _why_gone(self, connected: bool) -> Fault:
+        return Fault.broken(f"the engine's process {self._child.fate()}")
+
+    def _release(self) -> None:
+        super()._release()
+        self._child.ask_to_close()
+        self._child.end(3)

@@ -1,1 +1,0 @@
-"""Values that every layer shares. Only `tensors` imports torch."""

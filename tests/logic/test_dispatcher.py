@@ -1,0 +1,87 @@
+"""Admission, on a channel and a clerk whose every move the test makes."""
+
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from prefetch._calls.dispatcher import Dispatcher
+from prefetch._calls.waiters import Signal, Ticket
+from prefetch._data.errors import Fault
+from prefetch._data.messages import DIRECT, STREAM, Reply
+from tests.logic.support import ManualChannel, ManualClerk, request_for
+
+
+class DispatcherMachine(RuleBasedStateMachine):
+    @initialize(limit=st.integers(1, 6))
+    def start(self, limit):
+        self.limit, self.channel = limit, ManualChannel(limit)
+        self.dispatcher = Dispatcher(self.channel)
+        self.dispatcher.clerk = self.clerk = ManualClerk()
+        self.tickets, self.rows = {}, {}
+
+    @rule(rows=st.sampled_from([0, 1, 1, 1, 2, 7]), priority=st.sampled_from([DIRECT, STREAM]))
+    def send(self, rows, priority):
+        request = request_for(range(rows), priority=priority)
+        self.tickets[request.id], self.rows[request.id] = Ticket(request.id, Signal()), rows
+        self.dispatcher.send(request, self.tickets[request.id])
+
+    @precondition(lambda self: self.channel.requests)
+    @rule(which=st.integers(0, 7))
+    def reply(self, which):
+        number = list(self.channel.requests)[which % len(self.channel.requests)]
+        del self.channel.requests[number]
+        self.dispatcher.deliver([Reply(number, version=number)])
+        assert self.tickets.pop(number).reply.version == number
+
+    @precondition(lambda self: self.tickets)
+    @rule(data=st.data(), abandon=st.booleans())
+    def abandon_or_promote(self, data, abandon):
+        number = data.draw(st.sampled_from(list(self.tickets)))
+        if abandon:
+            self.dispatcher.abandon(self.tickets.pop(number).id)
+        else:
+            self.dispatcher.promote([number])
+
+    @rule(acknowledge=st.booleans())
+    def let_the_others_work(self, acknowledge):
+        if acknowledge:
+            self.channel.acknowledge()
+        self.clerk.work()
+
+    @rule(end=st.sampled_from([False] * 9 + [True]))
+    def end_and_start_again(self, end):
+        if end:
+            self.dispatcher._release_threads = lambda: None
+            self.dispatcher.ended(Fault.closed())
+            self.clerk.work()
+            assert all(ticket.reply.fault == Fault.closed() for ticket in self.tickets.values())
+            self.start(self.limit)
+
+    @invariant()
+    def the_engine_holds_a_bounded_load_that_somebody_wants(self):
+        requests = self.channel.requests
+        assert requests.keys() <= self.tickets.keys()
+        sizes = [request.rows.count for request in requests.values()]
+        assert sum(sizes) <= max([self.limit, *sizes])
+        withdrawn = sum(self.rows[number] for number in set(self.channel.cancelled))
+        assert withdrawn <= self.limit + max([self.limit, *self.rows.values()])
+        if self.dispatcher.unhurried:
+            assert all(r.priority and n not in self.channel.promoted for n, r in requests.items())
+
+    def teardown(self):
+        for _ in range(len(self.tickets)):
+            self.let_the_others_work(acknowledge=True)
+            self.reply(0)
+        assert self.dispatcher.idle
+
+
+TestDispatcher = DispatcherMachine.TestCase
+
+
+def test_streams_that_fill_the_room_are_hurried_for_a_direct_call():
+    dispatcher = Dispatcher(channel := ManualChannel(max_pending=2))
+    dispatcher.clerk = ManualClerk()
+    streamed, direct = request_for([1, 2], priority=STREAM), request_for([3])
+    for request in streamed, direct:
+        dispatcher.send(request, Ticket(request.id, Signal()))
+    dispatcher.clerk.work()
+    assert channel.promoted == set(channel.requests) == {streamed.id}

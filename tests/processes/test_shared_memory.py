@@ -1,0 +1,243 @@
+"""Large samples, results and weights, which each side reads in the other's memory."""
+
+import os
+import pickle
+import signal
+import subprocess
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+
+import prefetch
+from prefetch._system import pool
+from prefetch._system.memory import Segment
+from prefetch._torch.host import HostPipeline
+from prefetch._transport import frames
+from tests.support import PATIENCE, Probe, linux_only, output_of, python, sample, until, weights
+
+pytestmark = linux_only
+WIDTH = 150_000  # enough for the model to read a row in place
+either = pytest.mark.parametrize("remote", [False, True], ids=["in-process", "client"])
+
+
+def large(value):
+    return sample(value, WIDTH)
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The sizes of the frames that go over any socket."""
+    sizes, framed = [], frames.framed
+    monkeypatch.setattr(frames, "framed", lambda body: sizes.append(len(body)) or framed(body))
+    return sizes
+
+
+def mapped():
+    return Path("/proc/self/maps").read_text().count("/memfd:prefetch (deleted)")
+
+
+def shared_bytes(handle):
+    """What the pages of a handle's pool take."""
+    segments = {
+        segment
+        for shelf in handle._dispatcher.channel.pool._shelves.values()
+        for segment, _ in [*shelf.leases.copy(), *shelf.without_pages.copy()]
+    }
+    return sum(os.fstat(segment.descriptor).st_blocks * 512 for segment in segments)
+
+
+@pytest.mark.parametrize("cache", [0, "16MiB"])
+def test_samples_and_results_cross_by_reference(sent, cache):
+    images = np.random.default_rng(0).integers(0, 255, (5, 3, 300, 300), np.uint8)
+    structured = {"camera": images[:, ::-1], "on": np.arange(5) > 1, "gain": np.arange(5.0)}
+    with (
+        prefetch.Engine(lambda x: x, max_batch=3, cache=cache) as engine,
+        engine.client() as client,
+    ):
+        np.testing.assert_equal(client.infer(structured, batched=True), structured)
+        assert_array_equal(list(client.stream(images)), images)
+        assert_array_equal(client.infer(large(3).astype(">f8")), large(3))
+        assert max(sent) < 4096
+        np.testing.assert_equal(client.infer(structured, batched=True), structured)
+
+
+def test_weights_cross_by_reference(sent):
+    x, learner = np.ones(500, np.float32), torch.nn.Linear(500, 500)
+    with prefetch.Engine(torch.nn.Linear(500, 500)) as engine, engine.client() as client:
+        for _ in range(2):
+            learner.reset_parameters()
+            client.update(learner)
+            expected = learner(torch.from_numpy(x)).detach()
+            np.testing.assert_allclose(client.infer(x), expected, atol=1e-5)
+    assert max(sent) < 4096
+
+
+@either
+def test_the_pool_is_reused_and_shrinks_after_a_burst(remote, gate, monkeypatch):
+    monkeypatch.setattr(pool, "_SHRINK_EVERY", 0.05)
+    with prefetch.Engine(Probe(gate)) as engine, engine.client() if remote else engine as handle:
+        gate.occupy(engine)
+        futures = [handle.submit(large(value)) for value in range(40)]
+        assert shared_bytes(handle) >= 40 * 4 * WIDTH
+        gate.open()
+        assert [future.result()[-1] for future in futures] == list(range(40))
+        until(lambda: shared_bytes(handle) == 0)
+
+
+@either
+def test_a_full_batch_is_read_where_its_caller_put_it(remote, monkeypatch):
+    monkeypatch.setattr("prefetch._torch.host.join_into", lambda *_: pytest.fail("a second copy"))
+    x = {"camera": np.stack([large(1), large(2)]), "gain": np.float32([3, 4])}
+    with (
+        prefetch.Engine(lambda x: x["camera"][:, -1] * x["gain"], device="cpu") as engine,
+        engine.client() if remote else engine as handle,
+    ):
+        assert [y.tolist() for y in handle.stream([x] * 9, batched=True)] == [[3, 8]] * 9
+
+
+@either
+def test_a_model_may_keep_its_input(remote):
+    kept = []
+    with (
+        prefetch.Engine(lambda x: kept.append(x) or x[:, 0], device="cpu") as engine,
+        engine.client() if remote else engine as handle,
+    ):
+        assert [handle.infer(large(value)) for value in range(20)] == list(range(20))
+    assert [x.unique().tolist() for x in kept] == [[value] for value in range(20)]
+
+
+@either
+@pytest.mark.parametrize("change", [lambda x: x.add_(1), lambda x: x.numpy().__iadd__(1)])
+def test_a_model_may_change_its_input_though_it_runs_again(remote, change):
+    def forward(model, x):
+        change(x)
+        if len(x) > 1:
+            raise torch.OutOfMemoryError
+        return model(x[:, -2:])
+
+    x = np.stack([large(1), large(2)])
+    with (
+        prefetch.Engine(Probe(), forward=forward, device="cpu") as engine,
+        engine.client() if remote else engine as handle,
+    ):
+        assert handle.infer(x, batched=True)[:, 0].tolist() == [2, 3]
+        stream = handle.stream(x, max_staleness=0)
+        until(lambda: stream.ready == 2)
+        handle.infer(large(50))
+        handle.update(weights(2))
+        assert [y[0] for y in stream] == [4, 6]
+
+
+def test_a_cancelled_sample_is_not_overwritten_while_the_engine_may_read_it(monkeypatch):
+    planned, go, seen = threading.Event(), threading.Event(), []
+    launch = HostPipeline.launch
+
+    def late(*arguments):
+        planned.set()
+        go.wait(PATIENCE)
+        return launch(*arguments)
+
+    def model(x):
+        seen.append(x[0, 0].item())
+        return x
+
+    with prefetch.Engine(model) as engine, engine.client() as client:
+        monkeypatch.setattr(HostPipeline, "launch", late)
+        future = client.submit(large(1))
+        assert planned.wait(PATIENCE) and future.cancel()
+        until(lambda: client.stats().pending == 0)
+        later = [client.submit(large(value)) for value in (2, 2, 2)]
+        go.set()
+        assert [future.result()[-1] for future in later] == [2, 2, 2]
+    assert seen[0] == 1
+
+
+def test_a_client_that_scribbles_harms_only_its_own_call(gate):
+    with prefetch.Engine(Probe(gate)) as engine, engine.client() as good, engine.client() as bad:
+        gate.occupy(engine)
+        futures = [client.submit(large(7)) for client in (good, bad, good)]
+        until(lambda: engine.stats().pending == 4)
+        for shelf in bad._dispatcher.channel.pool._shelves.values():
+            for segment, _ in shelf.leases:
+                os.pwrite(segment.descriptor, bytes(2 * segment.block_size), 0)
+                with pytest.raises(PermissionError):
+                    os.ftruncate(segment.descriptor, 0)
+        gate.open()
+        assert [set(future.result()) for future in futures] == [{7}, {0}, {7}]
+
+
+def test_calls_that_time_out_on_a_stopped_engine_stay_within_max_pending(gate):
+    with prefetch.Engine(Probe(gate), isolate=True, max_pending=4) as engine:
+        engine.infer(sample(1))
+        os.kill(gate.pid, signal.SIGSTOP)
+        try:
+            for _ in range(100):
+                with pytest.raises(TimeoutError):
+                    engine.infer(large(2), timeout=0)
+            assert shared_bytes(engine) < 10 * 4 * WIDTH
+        finally:
+            os.kill(gate.pid, signal.SIGCONT)
+        assert engine.infer(large(3))[0] == 3
+
+
+def test_without_memfd_they_go_over_the_socket(sent, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create")
+    with prefetch.Engine(torch.neg) as engine, engine.client() as client:
+        assert [client.infer(large(value))[-1] for value in range(3)] == [0, -1, -2]
+        assert [y[-1] for y in client.stream(map(large, range(30)))] == list(range(0, -30, -1))
+    assert max(sent) > 4 * WIDTH
+
+
+def test_memory_that_cannot_be_mapped_fails_one_call_and_then_the_socket_serves(monkeypatch):
+    behind = Segment.behind.__func__
+
+    def scarce(kind, descriptor):
+        if threading.current_thread().name == "prefetch-server":
+            raise OSError("Cannot allocate memory")
+        return behind(kind, descriptor)
+
+    monkeypatch.setattr(Segment, "behind", classmethod(scarce))
+    with prefetch.Engine(torch.neg) as engine, engine.client() as client:
+        with pytest.raises(RuntimeError, match="could not be mapped"):
+            client.infer(large(1), timeout=PATIENCE)
+        assert client.infer(large(2), timeout=PATIENCE)[-1] == -2
+
+
+def test_a_client_that_dies_leaves_no_mapping():
+    code = """
+        import os, pickle, sys, numpy as np
+        client = pickle.loads(bytes.fromhex(sys.argv[1]))
+        print(*(client.infer(np.full(100_000, value))[-1] for value in range(5)), flush=True)
+        sys.stdin.read()
+    """
+
+    with prefetch.Engine(torch.neg) as engine:
+        before = mapped()
+        with python(code, pickle.dumps(engine.client()).hex(), stdin=subprocess.PIPE) as process:
+            assert process.stdout.readline().split() == ["0", "-1", "-2", "-3", "-4"]
+            assert mapped() > before
+            process.kill()
+        until(lambda: mapped() <= before)
+
+
+def test_a_forked_child_shares_no_samples_with_its_parent():
+    code = """
+        import os, numpy as np, prefetch
+        kept = []
+        engine = prefetch.Engine(lambda x: kept.append(x) or x, device="cpu")
+        client = engine.client()
+        for handle in engine, client:
+            for size in 100_000, 1_000_000:
+                handle.infer(np.ones(size))
+        inherited = client._dispatcher.channel.pool
+        if not os.fork():
+            for x in kept:
+                x.numpy()[:] = 7
+            os._exit(inherited.take(1 << 20) is not None)
+        print(os.wait()[1], max(x.max().item() for x in kept))
+    """
+    assert output_of(python(code)) == "0 1.0\n"
