@@ -1,6 +1,8 @@
 """`prefetch demo`: one model and one pure-Python consumer, put together in four ways."""
 
 import contextlib
+import itertools
+import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,13 +15,15 @@ import torch
 
 import prefetch
 from prefetch._cli import workload
-from prefetch._values.layout import Array
+from prefetch._data.layout import Array
 
 BATCH = 16
 CAPACITY = 256
 _CONSUMER_WEIGHT = 1.25  # its time for a row, over the model's
 _DISTINCT_INPUTS = 1024
-_REPORT_EVERY = 0.1  # seconds
+_ROUND = 0.3  # seconds of the consumer's work
+
+Results = Callable[[int], Iterator[Array]]  # given their count
 
 
 class Run(msgspec.Struct):
@@ -50,19 +54,21 @@ def run(seconds: float, on_progress: Callable[[list[Run]], object]) -> list[Run]
             return thread.submit(forward, batch).result()
 
     @contextlib.contextmanager
-    def by_hand(call: Callable[[Array], Array]) -> Iterator[Iterator[Array]]:
-        batches = _repeated(np.split(inputs, len(inputs) // BATCH))
-        yield (row for batch in batches for row in call(batch))
+    def by_hand(call: Callable[[Array], Array]) -> Iterator[Results]:
+        batches = np.split(inputs, len(inputs) // BATCH)
+        yield lambda _: (row for batch in itertools.cycle(batches) for row in call(batch))
 
     @contextlib.contextmanager
-    def on_an_engine(isolate: bool) -> Iterator[Iterator[Array]]:
+    def on_an_engine(isolate: bool) -> Iterator[Results]:
         options: dict[str, Any] = {"device": "cpu", "threads": 1, "max_batch": BATCH}
         with (
             warnings.catch_warnings(),
             prefetch.Engine(model, example=example, isolate=isolate, **options) as engine,
         ):
             warnings.filterwarnings("ignore", ".*waiting for the GIL")  # the table shows it
-            yield engine.stream(_repeated(inputs), capacity=CAPACITY)
+            yield lambda count: engine.stream(
+                itertools.islice(itertools.cycle(inputs), count), capacity=CAPACITY
+            )
 
     variants = {
         "inline": by_hand(forward),
@@ -76,35 +82,51 @@ def run(seconds: float, on_progress: Callable[[list[Run]], object]) -> list[Run]
         runs.append(Run(name))
         on_progress(runs)
         with variant as results:
-            got = _consume(results, steps, seconds, runs[-1], lambda: on_progress(runs))
-        wanted = expected[np.arange(len(got)) % len(expected)]
-        runs[-1].same_results = bool(np.allclose(got, wanted, atol=1e-4))
+            for got in _rounds(results, steps, seconds, runs[-1], lambda: on_progress(runs)):
+                wanted = expected[np.arange(len(got)) % len(expected)]
+                runs[-1].same_results &= bool(np.allclose(got, wanted, atol=1e-4))
     return runs
 
 
-def _repeated(items: Any) -> Iterator[Array]:
-    while True:
-        yield from items
+def _rounds(
+    results: Results, steps: int, seconds: float, run: Run, report: Callable[[], object]
+) -> Iterator[list[Array]]:
+    """Yields each round's results. The ideal is the consumer with every result in hand.
+
+    A shared machine's speed drifts, so each short round lies between two timings of the ideal. It
+    starts with nothing computed ahead, and the figures are the medians of the rounds.
+    """
+
+    def ideal(count: int) -> float:
+        return _consume(itertools.repeat(np.empty(0), count), count, steps, Run("ideal"))[1]
+
+    before = ideal(4 * BATCH)
+    count = BATCH * max(4, round(before * min(seconds, _ROUND) / BATCH))
+    rates, shares, elapsed = [], [], 0.0
+    while elapsed < seconds:
+        got, rate = _consume(results(count), count, steps, run)
+        after = ideal(count // 4)
+        rates.append(rate)
+        shares.append(rate / statistics.harmonic_mean([before, after]))
+        before, elapsed = after, elapsed + count / rate
+        run.results_per_second = statistics.median(rates)
+        run.share_of_ideal = min(1.0, statistics.median(shares))
+        report()  # drawing is not timed
+        yield got
 
 
 def _consume(
-    results: Iterator[Array], steps: int, seconds: float, run: Run, report: Callable[[], object]
-) -> list[Array]:
-    """The ideal is the consumer alone: the CPU time of its own work, and nothing else."""
-    got: list[Array] = []
-    elapsed = working = 0.0
-    while elapsed < seconds:
-        start = now = time.perf_counter()
-        while now - start < _REPORT_EVERY:
-            got.append(next(results))
-            run.seconds_waiting += time.perf_counter() - now
-            cpu = time.thread_time()
-            workload.work(steps)
-            working += time.thread_time() - cpu
-            now = time.perf_counter()
-        elapsed += now - start
-        run.results, run.results_per_second = len(got), len(got) / elapsed
-        run.share_of_ideal = min(1.0, working / elapsed)
-        run.ready = results.ready if isinstance(results, prefetch.Stream) else None
-        report()  # drawing is not timed
-    return got
+    results: Iterator[Array], count: int, steps: int, run: Run
+) -> tuple[list[Array], float]:
+    """With their rate, from the first result on."""
+    got, start = [next(results)], time.perf_counter()
+    for index in range(1, count):
+        workload.work(steps)
+        if index == count // 4 and isinstance(results, prefetch.Stream):
+            run.ready = results.ready
+        asked = time.perf_counter()
+        got.append(next(results))
+        run.seconds_waiting += time.perf_counter() - asked
+    workload.work(steps)
+    run.results += count
+    return got, count / (time.perf_counter() - start)
