@@ -131,14 +131,19 @@ def processes(work: Work, call_for: Callable[[int], Callable[[Any], Any]], secon
     context = multiprocessing.get_context("fork")
     counts = context.Queue()
     window = _window(seconds, lead=1.0)
+    forked = context.Event()  # a fork beside a server's first pass can inherit one of torch's locks
 
     def run(caller: int, call: Callable[[Any], Any]) -> None:
+        forked.wait()
         counts.put(work.loop(caller, call, *window))
 
     running = [context.Process(target=run, args=(i, call_for(i))) for i in range(work.callers)]
     for process in running:
         process.start()
-    total = sum(counts.get(timeout=seconds + 30) for _ in running)
-    for process in running:
-        process.join()
-    return total / seconds
+    forked.set()
+    try:
+        return sum(counts.get(timeout=seconds + 30) for _ in running) / seconds
+    finally:
+        for process in running:
+            process.kill()
+            process.join()
