@@ -9,7 +9,8 @@ import contextlib
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -18,12 +19,14 @@ from prefetch._calls.dispatcher import Dispatcher
 from prefetch._calls.waiters import Signal, Ticket
 from prefetch._data import results
 from prefetch._data.errors import EndOfStream, Fault
+from prefetch._data.layout import Layout
 from prefetch._data.messages import DIRECT, STREAM, Reply, Request
 from prefetch._data.rows import Rows
 from prefetch._data.samples import Form
 from prefetch._system.pool import LARGE
 
-Pending = tuple[Any, tuple[Rows, Form]]  # an element and its sample
+Kind = tuple[Layout, int, Form]  # of a sample, with its count of rows
+Pending = tuple[Any, Kind, tuple[Any, ...]]  # an element, and its sample's kind and leaves
 
 
 class Attempt(Ticket):
@@ -60,6 +63,8 @@ class Buffer:
         self.longest_run = min(self.per_batch, info.max_pending)
         self.pending: deque[Pending] = deque()
         self.runs: deque[Run] = deque()
+        # The run that is being read, where nothing is left to check: `unread`, `first` and `read`.
+        self.current: tuple[deque[int], int, Callable[[int], Any]] = deque(), 0, int
         self.readable = Signal()
         self.fillable = Signal()
         self.readers: set[object] = set()  # those that wait
@@ -84,26 +89,11 @@ class Buffer:
 
     def _handed_out(self) -> int:
         sealed = self._sealed  # read first: a run is in `runs` before it counts as sealed
-        for run in self._each_run():
-            if unread := len(run.unread):
-                return run.first + len(run.elements) - unread
-        return sealed
-
-    def _each_run(self) -> Iterator[Run]:
-        """From the first on, whatever other threads add or remove. Few are copied at a time."""
-        last, count = -1, 8
-        while True:
-            try:
-                runs = list(itertools.islice(self.runs, count))
-            except RuntimeError:  # the deque changed
-                continue
-            for run in runs:
-                if run.first > last:
-                    last = run.first
-                    yield run
-            if len(runs) < count:
-                return
-            count *= 8
+        try:
+            run = self.runs[0]
+        except IndexError:
+            return sealed
+        return run.first + len(run.elements) - len(run.unread)
 
     def should_refill(self) -> bool | None:
         """Only for a burst: each wake-up of the feeder takes the GIL from a reader."""
@@ -111,11 +101,26 @@ class Buffer:
         self.refill_at = self.taken - self.capacity + burst - 1
         return self.room() >= burst or bool(self.stopped) or None
 
+    def needs_replies(self) -> bool:
+        """Not while readers have half the stream in hand: replies are cheaper taken in bulk."""
+        try:
+            return (
+                self.runs[len(self.runs) // 2].attempt.reply is None
+                or self.max_staleness is not None
+            )
+        except IndexError:
+            return True
+
+    def add(self, element: Any, rows: Rows, form: Form) -> Kind:
+        kind = rows.layout, rows.count, form
+        self.pending.append((element, kind, rows.leaves))
+        return kind
+
     def seal(self, urgent: bool = False) -> None:
         """Send what is pending."""
         with self._sealing:
             while count := len(self.pending):  # again, for an element that came meanwhile
-                pending = [self.pending.popleft() for _ in range(count)]
+                pending = list(itertools.starmap(self.pending.popleft, [()] * count))
                 if not self.stopped:
                     self._send_all(pending, urgent)
         if self.stopped:
@@ -135,16 +140,20 @@ class Buffer:
         self.readable.notify()
 
     def _send_all(self, pending: list[Pending], urgent: bool) -> None:
-        elements, samples = zip(*pending, strict=True)
-        rows, forms = zip(*samples, strict=True)
+        elements, kinds, leaves = zip(*pending, strict=True)
+        alike = kinds.count(kinds[0]) == len(kinds)
+        forms = [kinds[0][2]] * len(kinds) if alike else [kind[2] for kind in kinds]
+        groups = [kinds] if alike else [list(x) for _, x in itertools.groupby(kinds, itemgetter(0))]
         start, pool = 0, self.dispatcher.channel.pool
-        for layout, alike in itertools.groupby([each.layout for each in rows]):
-            stop = start + len(list(alike))
+        for group in groups:
+            layout, stop = group[0][0], start + len(group)
             # Joining large rows here would be a copy more, since the engine gathers them too.
             step = self.longest_run if layout.row_bytes < LARGE else 1
             for first in range(start, stop, step):
                 span = slice(first, min(first + step, stop))
-                self._send(elements[span], Rows.joined(rows[span], pool), forms[span], urgent)
+                count = kinds[first][1] if self.batched else span.stop - first
+                rows = Rows.stacked(layout, count, zip(*leaves[span], strict=True), pool)
+                self._send(elements[span], rows, forms[span], urgent)
             start = stop
 
     def _send(
@@ -222,7 +231,11 @@ class Buffer:
         if (taken := self.take(oldest)) is not None:
             return taken
         late, wanted = [], self.per_batch
-        for run in self._each_run():
+        try:
+            runs = list(itertools.islice(self.runs, wanted + 1))
+        except RuntimeError:  # without a GIL, another thread can change it meanwhile
+            runs = list(self.runs.copy())
+        for run in runs:
             attempt = run.attempt
             if attempt.reply is None and not attempt.promoted:
                 late.append(attempt)
@@ -246,6 +259,8 @@ class Buffer:
         run, attempt, place = taken
         if (read := attempt.read) is None:
             read = attempt.read = self._reader(attempt, run.forms[attempt.skipped :])
+            if self.max_staleness is None:
+                self.current = run.unread, run.first, read
         return read(place - attempt.skipped)
 
     def _reader(self, attempt: Attempt, forms: Sequence[Form]) -> Callable[[int], Any]:
@@ -302,6 +317,7 @@ class Buffer:
 
     def close(self) -> None:
         self.fault = self.fault or Fault.closed("stream")
+        self.current = deque(), 0, int
         self.ended()
 
     def discard(self) -> None:

@@ -5,10 +5,13 @@ A feeder never refers to its `Stream`, so that a stream that nobody holds can cl
 
 import contextvars
 import itertools
+import math
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from time import perf_counter
 from typing import Any
+
+import numpy as np
 
 from prefetch._api.buffer import Buffer
 from prefetch._calls.loops import TrioWaiter, call_on_loop, checkpoint, task_waiter
@@ -17,7 +20,8 @@ from prefetch._data.errors import ClosedError
 Prepare = Callable[[Any], Any] | None
 
 _SLOW = 500e-6  # seconds; an element that took longer to come does not wait for company
-_LONGEST_STALL = 0.1  # seconds for which elements that no reader waits for may stay unsent
+# Seconds for which elements may stay unsent, without and with a reader that has nothing else.
+_LONGEST_STALL, _HURRIED_STALL = 0.25, 0.01
 _END = object()
 _tasks: set[Any] = set()  # asyncio keeps only weak references to its tasks
 
@@ -26,7 +30,9 @@ class Feeder:
     def __init__(self, buffer: Buffer, prepare: Prepare) -> None:
         self._buffer = buffer
         self._prepare = prepare
-        self._guarded = self._gathered_lately = False
+        self._usual: tuple[Any, Any, Any] = None, None, None  # see `_add_unusual`
+        self._fluent = False  # whether the source gave the last run in one go
+        self._watch = self._wanted_watch = math.inf  # seconds between two looks for a stall
         self._interrupt: Callable[[], object] | None = None
 
     def start(self, source: Iterator[Any]) -> None:
@@ -57,7 +63,7 @@ class Feeder:
             while not buffer.stopped and self._burst(source):
                 if buffer.should_refill() is None:
                     buffer.fillable.until(buffer.should_refill)
-                channel.receive_now()  # which spares the readers' GIL another thread's wake-up
+                channel.assist(receive=buffer.needs_replies())
         except BaseException as error:
             failure = error
         self._end(failure)
@@ -65,45 +71,65 @@ class Feeder:
 
     def _burst(self, source: Iterator[Any]) -> bool:
         """Fill the room that there is now. Returns whether there is more to do."""
-        buffer, prepare, batched = self._buffer, self._prepare, self._buffer.batched
+        buffer, prepare, ndarray = self._buffer, self._prepare, np.ndarray
         dispatcher, pending, longest = buffer.dispatcher, buffer.pending, buffer.longest_run
-        encode, room, last = dispatcher.encode, buffer.room(), perf_counter()
-        goal = buffer.taken + room
+        room, last = buffer.room(), perf_counter()
+        buffer.taken += room  # if the source has fewer, nobody will ask for room again
+        dtype, shape, kind = self._usual
         for element in itertools.islice(source, room):
-            buffer.taken += 1
+            room -= 1
             try:
-                sample = encode(element if prepare is None else prepare(element), batched)
+                x = element if prepare is None else prepare(element)
+                if type(x) is ndarray and x.dtype is dtype and x.shape == shape:
+                    pending.append((element, kind, (x.tobytes(),)))
+                else:
+                    dtype, shape, kind = self._usual = self._add_unusual(element, x)
             except BaseException as error:
                 buffer.add_failure(element, error)
-            else:
-                pending.append((element, sample))
-                now, gathered = perf_counter(), len(pending)
-                if gathered >= longest or now - last > _SLOW:
-                    buffer.seal(urgent=True)
-                    now = perf_counter()
-                elif gathered == 1:
-                    self._guard_against_a_stall()
-                last = now
+            now, gathered = perf_counter(), len(pending)
+            if gathered >= longest or now - last > _SLOW:
+                self._fluent = gathered >= longest
+                buffer.seal(urgent=True)
+                now = perf_counter()
+            elif gathered == 1:
+                self._guard_against_a_stall()
+            last = now
             if buffer.fault or dispatcher.fault:
                 return False
         buffer.seal(urgent=True)
-        return buffer.taken == goal
+        return not room
+
+    def _add_unusual(self, element: Any, x: Any) -> tuple[Any, Any, Any]:
+        """Returns the dtype, shape and kind of arrays like `x`, if `tobytes` is all they need."""
+        dispatcher = self._buffer.dispatcher
+        rows, form = dispatcher.encode(x, self._buffer.batched)
+        kind = self._buffer.add(element, rows, form)
+        plain = (
+            type(x) is np.ndarray and type(rows.leaves[0]) is bytes and dispatcher.info.pad is None
+        )
+        if plain and x.dtype == rows.layout.storage[0]:
+            return x.dtype, x.shape, kind
+        return None, None, None
 
     def _guard_against_a_stall(self) -> None:
         """A source may block at any element, and must not strand those that it has given."""
         buffer, clerk = self._buffer, self._buffer.dispatcher.clerk
-        if buffer.readers and not buffer.runs:
+        starving = bool(buffer.readers) and not buffer.runs
+        if starving and not self._fluent:
             clerk.call(buffer.seal)  # the clerk gets the GIL as soon as the source blocks
-        self._gathered_lately = True
-        if not self._guarded:
-            self._guarded = True
-            clerk.call_later(_LONGEST_STALL, self._look_for_a_stall)
+        patience = _HURRIED_STALL if starving else _LONGEST_STALL
+        self._wanted_watch = min(self._wanted_watch, patience)
+        if patience < self._watch:
+            self._watch = patience
+            clerk.call_later(patience, self._look_for_a_stall)
 
     def _look_for_a_stall(self) -> None:
-        self._guarded = False
-        if self._gathered_lately:
-            self._guarded, self._gathered_lately = True, False
-            self._buffer.dispatcher.clerk.call_later(_LONGEST_STALL, self._look_for_a_stall)
+        """On the clerk's thread. It goes on looking for as long as elements go on gathering."""
+        self._watch = math.inf
+        patience, self._wanted_watch = self._wanted_watch, math.inf
+        if patience < math.inf:
+            self._watch = patience
+            self._buffer.dispatcher.clerk.call_later(patience, self._look_for_a_stall)
         self._buffer.seal()
 
     async def _aread(self, source: AsyncIterator[Any], scope: Any) -> None:
@@ -136,7 +162,7 @@ class Feeder:
         buffer.taken += 1
         try:
             x = element if self._prepare is None else self._prepare(element)
-            buffer.pending.append((element, buffer.dispatcher.encode(x, buffer.batched)))
+            buffer.add(element, *buffer.dispatcher.encode(x, buffer.batched))
         except BaseException as error:
             buffer.add_failure(element, error)
         buffer.seal()

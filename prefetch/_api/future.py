@@ -1,7 +1,6 @@
 """What `submit` returns."""
 
 import concurrent.futures
-import contextlib
 import functools
 from collections.abc import Callable, Generator
 from typing import Any, Self
@@ -11,7 +10,7 @@ import msgspec
 from prefetch._calls.dispatcher import Dispatcher
 from prefetch._calls.loops import checkpoint
 from prefetch._calls.threads import SerialThread
-from prefetch._calls.waiters import Signal
+from prefetch._calls.waiters import Signal, ThreadWaiter, wake
 from prefetch._data.messages import Reply
 from prefetch._data.results import result_of
 from prefetch._data.samples import Form
@@ -20,20 +19,28 @@ from prefetch._system.process import refuse_to_block, this_thread
 
 
 class _Waiter(msgspec.Struct, eq=False):
-    """Settling a future takes locks that its users hold too, so a thread of its own does it."""
+    """Settling a future takes locks that its users hold too, so the engine never does it."""
 
     future: "Future"
     group: SerialThread
     reply: Reply | None = None
 
     def wake_all(self, waiters: list["_Waiter"]) -> None:
-        self.group.call(functools.partial(_settle_all, waiters))
+        unattended = []
+        for waiter in waiters:
+            future = waiter.future
+            future._reply = waiter.reply
+            if future._blocked:  # that thread will settle it, a wake-up sooner
+                wake(future._blocked.copy())
+            else:
+                unattended.append(future)
+        if unattended:
+            self.group.call(functools.partial(_settle_all, unattended))
 
 
-def _settle_all(waiters: list[_Waiter]) -> None:
-    for waiter in waiters:
-        if waiter.reply:
-            waiter.future._settle(waiter.reply)
+def _settle_all(futures: list["Future"]) -> None:
+    for future in futures:
+        future._settle()
 
 
 class Future(concurrent.futures.Future[Any]):
@@ -49,15 +56,19 @@ class Future(concurrent.futures.Future[Any]):
         super().__init__()
         self._condition = Condition()
         self.version = None
-        self._done: Signal | None = None
+        self._reply: Reply | None = None  # until it is settled
+        self._blocked: set[ThreadWaiter] = set()
         self._dispatcher, self._form = dispatcher, form
         self._call: tuple[int, object] | None = number, owner  # keeps the engine open meanwhile
 
     def _waiter(self) -> _Waiter:
         return _Waiter(self, self._dispatcher.futures)
 
-    def _settle(self, reply: Reply) -> None:
-        with contextlib.suppress(concurrent.futures.InvalidStateError):  # cancelled meanwhile
+    def _settle(self) -> None:
+        """From its reply, if that is here. Two threads may do this at once."""
+        if (reply := self._reply) is None:
+            return
+        try:
             try:
                 result = result_of(reply, self._form, self._dispatcher.info)
             except Exception as error:
@@ -65,17 +76,20 @@ class Future(concurrent.futures.Future[Any]):
             else:
                 self.version = reply.version
                 self.set_result(result)
-        self._call = None
+            self._call = None
+        except concurrent.futures.InvalidStateError:  # cancelled or settled meanwhile
+            self.version = None if self.cancelled() else self.version
+        self._reply = None  # only once it is done
 
     def cancel(self) -> bool:
         """Cancel the call, unless it has ended. If it still waits, the model never sees it."""
+        cancelled = super().cancel()
         with self._condition:
             call, self._call = self._call, None
-        if call:
-            self._dispatcher.abandon(call[0])
-        cancelled = super().cancel()
         if cancelled and call:
             self.set_running_or_notify_cancel()  # `wait` and `as_completed` listen for this
+            self._dispatcher.abandon(call[0])
+        wake(self._blocked.copy())
         return cancelled
 
     def result(self, timeout: float | None = None) -> Any:
@@ -89,22 +103,23 @@ class Future(concurrent.futures.Future[Any]):
         return super().exception(0)
 
     def _wait(self, timeout: float | None) -> None:
-        if (timeout is None or timeout > 0) and not self.done():
+        if self._call and (timeout is None or timeout > 0):
             self._check_wait()
-            self._signal().until(lambda: self.done() or None, timeout)
+            waiter = ThreadWaiter()
+            try:
+                self._blocked.add(waiter)
+                if self._reply is None and not self.done():  # in this order: see `_settle`
+                    waiter.wait(timeout)
+            finally:
+                self._blocked.discard(waiter)
+                self._settle()
+        elif self._reply:
+            self._settle()
 
     def _check_wait(self) -> None:
         if (this_thread.inside or self._dispatcher.forked) and not self.done():
             refuse_to_block()
             self._dispatcher.check()
-
-    def _signal(self) -> Signal:
-        """Told when the future is done."""
-        if self._done is None:
-            signal = Signal()
-            super().add_done_callback(signal.notify)
-            self._done = signal
-        return self._done
 
     def add_done_callback(self, fn: Callable[[Self], object]) -> None:
         """Call `fn(future)` when the call ends, on a thread that holds up only other callbacks."""
@@ -121,7 +136,9 @@ class Future(concurrent.futures.Future[Any]):
         self._check_wait()
         try:
             yield from checkpoint().__await__()
-            yield from self._signal().auntil(lambda: self.done() or None).__await__()
+            done = Signal()
+            super().add_done_callback(done.notify)
+            yield from done.auntil(lambda: self.done() or None).__await__()
             return self.result()
         except BaseException:
             self.cancel()

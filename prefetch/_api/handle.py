@@ -88,7 +88,8 @@ class Handle(abc.ABC):
         message, form = dispatcher.request_for(x, batched, key)
         future = Future(dispatcher, message.id, form, self)
         if not isinstance(message, Request):
-            future._settle(message)
+            future._reply = message
+            future._settle()
             return future
         admitted = Signal()
         try:

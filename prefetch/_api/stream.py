@@ -103,6 +103,17 @@ class Stream:
         return self
 
     def __next__(self) -> Any:
+        buffer = self._buffer
+        unread, first, read = buffer.current
+        if unread and not (buffer.fault or buffer.dispatcher.fault):
+            try:
+                place = unread.popleft()
+            except IndexError:  # another reader was quicker
+                pass
+            else:
+                if first + place >= buffer.refill_at and buffer.fillable.waiters:
+                    buffer.fillable.notify()
+                return read(place)
         try:
             taken = self._take(None)
         except EndOfStream:

@@ -1,6 +1,7 @@
 """The one narrow interface between a process's callers and an engine, wherever that runs."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from prefetch._data import weights as state_dicts
@@ -31,6 +32,8 @@ class Channel(abc.ABC):
 
     info: Info
     pool: Pool | None = None  # where callers put large samples
+    # Where there is one: posts a process's only request and waits for the reply; or returns `None`.
+    exchange: Callable[[Request], Reply | None] | None = None
 
     @property
     @abc.abstractmethod
@@ -52,19 +55,15 @@ class Channel(abc.ABC):
     def close(self) -> None:
         """Fail what waits, and wait for the batch in flight and for the channel's threads."""
 
-    def recall(self, request: Request) -> Reply | None:
+    def recall(self, keys: list[bytes]) -> Reply | None:
         """The reply from the cache, if this thread can have it at once."""
         return None
 
-    def exchange(self, request: Request) -> Reply | None:
-        """Post a process's only request and wait for its reply; or `None` to use `post`."""
-        return None
-
     def receive_soon(self) -> None:  # noqa: B027 (most channels never wait to be asked)
-        """Nobody has promised to call `receive_now` any more."""
+        """Don't count on `assist` for the replies that have come."""
 
-    def receive_now(self) -> None:  # noqa: B027
-        """From a thread of the library's that is awake anyway, and likely to call again soon."""
+    def assist(self, receive: bool) -> None:  # noqa: B027
+        """A feeder takes in replies as it needs them, which spares another thread's wake-ups."""
 
     def snapshot(self, weights: dict[str, Any]) -> dict[str, Any]:
         """Private copies, in the form in which an `Update` carries them."""

@@ -46,6 +46,9 @@ class _Held(msgspec.Struct):
     admitted: Signal | None
 
 
+_NOBODY = Ticket(-1, Signal())
+
+
 class Dispatcher:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
@@ -100,22 +103,27 @@ class Dispatcher:
             raise self.fault.exception()
         rows, form = self.encode(x, batched)
         if self.info.cached:
-            request = Request(self.next_id(), rows, cache_keys(rows, batched, key))
-            return self.channel.recall(request) or request, form
+            keys = cache_keys(rows, batched, key)
+            return self.channel.recall(keys) or Request(self.next_id(), rows, keys), form
         if key is not None:
             cache_keys(rows, batched, key)  # a bad key is an error with or without a cache
         return Request(self.next_id(), rows), form
 
     def call(self, request: Request, timeout: float | None) -> Reply:
         """Blocks for the reply."""
+        exchange, number = self.channel.exchange, request.id
+        if exchange and timeout is None and not (self._open or self._held or self.waits):
+            try:
+                if request.rows.count != 1:
+                    self._extra_rows[number] = request.rows.count - 1
+                self._open[number] = _NOBODY
+                if len(self._open) == 1 and (reply := exchange(request)):
+                    return reply
+            finally:
+                self._leave(number)
         waiter = ThreadWaiter() if get_ident() == process.main_thread else RelayedWaiter()
         try:
-            if self._enter(request, waiter, None):
-                alone = timeout is None and len(self._open) == 1 and not self.waits
-                if alone and (reply := self.channel.exchange(request)):
-                    self._leave(request.id)
-                    return reply
-                self.channel.post(request, True)
+            self.send(request, waiter, True)
             if waiter.wait(timeout) and waiter.reply:
                 return waiter.reply
             raise TimeoutError(f"no result within {timeout:g} s")
@@ -130,8 +138,28 @@ class Dispatcher:
         self, request: Request, waiter: Waiter, urgent: bool = False, admitted: Signal | None = None
     ) -> None:
         """Never blocks. A request that finds no room is held, and sent when others have ended."""
-        if self._enter(request, waiter, admitted):
+        number, rows, is_background = request.id, request.rows.count, request.priority != DIRECT
+        if self.waits:
+            self.waits.begin(number, rows)
+        if rows != 1:
+            self._extra_rows[number] = rows - 1
+        if is_background:
+            self._background.add(number)
+        self._open[number] = waiter
+        if self._held and (is_background or self._turns[DIRECT]):
+            has_room = False
+        elif self._extra_rows or self._withdrawn:
+            has_room = self._has_room(rows)
+        else:
+            has_room = len(self._open) <= self._limit
+        if self.fault:
+            self.deliver([Reply(number, fault=self.fault)])
+        elif has_room:
             self.channel.post(request, urgent)
+        elif self._leave(number):
+            self._held[number] = _Held(request, waiter, admitted)
+            self._turns[request.priority].append(number)
+            self.clerk.call(self._admit)
 
     def is_held(self, number: int) -> bool:
         return number in self._held
@@ -157,31 +185,6 @@ class Dispatcher:
         if sent := [number for number in numbers if number in self._open]:
             self._background.difference_update(sent)
             self.channel.post(Promote(sent), True)
-
-    def _enter(self, request: Request, waiter: Waiter, admitted: Signal | None) -> bool:
-        """Whether the request is now open, and its caller must post it."""
-        number, rows = request.id, request.rows.count
-        if self.waits:
-            self.waits.begin(number, rows)
-        if rows != 1:
-            self._extra_rows[number] = rows - 1
-        if request.priority:
-            self._background.add(number)
-        self._open[number] = waiter
-        if fault := self.fault:
-            self.deliver([Reply(number, fault=fault)])
-            return False
-        if not (self._held and (request.priority or self._turns[DIRECT])):
-            if self._extra_rows or self._withdrawn:
-                if self._has_room(rows):
-                    return True
-            elif len(self._open) <= self._limit:
-                return True
-        if self._leave(number):
-            self._held[number] = _Held(request, waiter, admitted)
-            self._turns[request.priority].append(number)
-            self.clerk.call(self._admit)
-        return False
 
     def _has_room(self, rows: int) -> bool:
         """For a request that has entered. One that is larger than the limit is admitted alone."""

@@ -5,8 +5,8 @@ Not through anyio's `from_thread`, which waits for the loop: a stalled loop woul
 
 import contextlib
 import sys
-from collections.abc import Awaitable, Callable, Generator, Iterator
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -28,8 +28,10 @@ class AsyncioWaiter(msgspec.Struct, eq=False):
     _context: Any = None
     _asyncio_future_blocking: bool = True
 
-    def __await__(self) -> Generator[Any, None, None]:
-        yield self
+    result: ClassVar = tuple  # a task calls it only to see whether it raises
+
+    def __await__(self) -> Any:
+        return iter((self,))
 
     def add_done_callback(self, resume: Callable[[Any], object], *, context: Any) -> None:
         self._resume, self._context = resume, context
@@ -49,9 +51,6 @@ class AsyncioWaiter(msgspec.Struct, eq=False):
 
     def done(self) -> bool:
         return self._resume is None
-
-    def result(self) -> None:
-        pass
 
 
 class TrioWaiter:

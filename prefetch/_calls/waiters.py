@@ -4,10 +4,12 @@ A waiter is used once. `wake` takes no lock, so any thread may call it at any po
 finalizer, and it wakes each group of waiters in one step.
 """
 
+import itertools
 import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from queue import Empty, SimpleQueue
 from threading import get_ident
 from typing import Any, Protocol, TypeVar
@@ -21,6 +23,7 @@ from prefetch._system.process import refuse_to_block
 
 T = TypeVar("T")
 
+_GROUP = attrgetter("group")
 _AT_ONCE = 3 if getattr(sys, "_is_gil_enabled", lambda: True)() else sys.maxsize
 
 
@@ -36,11 +39,8 @@ class Waiter(Protocol):
 
 def wake(waiters: Iterable[Waiter]) -> None:
     groups: dict[object, list[Waiter]] = {}
-    for waiter in waiters:
-        try:
-            groups[waiter.group].append(waiter)
-        except KeyError:
-            groups[waiter.group] = [waiter]
+    for key, members in itertools.groupby(waiters, _GROUP):
+        groups.setdefault(key, []).extend(members)
     for group in groups.values():
         group[0].wake_all(group)
 

@@ -42,7 +42,7 @@ class Cache:
             entry = self.entries.get(keys[0])
             return None if entry is None else Rows(entry.layout, 1, entry.leaves)
         found = list(itertools.takewhile(bool, map(self.entries.get, keys)))
-        if len(found) < len(keys):
+        if not keys or len(found) < len(keys):
             return None
         rows = [entry.row() for entry in found if entry]
         return Rows.joined(rows) if len({row.layout.code for row in rows}) == 1 else None
@@ -60,19 +60,22 @@ class Cache:
 
     def put(self, keys: list[bytes], rows: Rows, hinted: Iterable[bytes] = ()) -> None:
         """None of the keys may be in the cache."""
-        entries, each = self.entries, cost(max(map(len, keys)), rows.layout)
+        layout = rows.layout
+        entries, each = self.entries, cost(max(map(len, keys)), layout)
         if not (fitting := min(len(keys), self.capacity // each)):
             return
         if fitting < len(keys):
             keys, rows = keys[-fitting:], rows.slice(rows.count - fitting, rows.count)
-        leaves = zip(*map(rows.cells, range(len(rows.leaves))), strict=True)
         size, capacity, pop = self.size + fitting * each, self.capacity, entries.popitem
         while size > capacity:
             size -= pop(False)[1].cost
         self.size = size
-        layout = rows.layout
-        for key, cells in zip(keys, leaves, strict=True):
-            entries[key] = Entry(layout, cells, each)
+        if fitting == 1:
+            entries[keys[0]] = Entry(layout, tuple(map(bytes, rows.leaves)), each)
+        else:
+            leaves = zip(*map(rows.cells, range(len(rows.leaves))), strict=True)
+            for key, cells in zip(keys, leaves, strict=True):
+                entries[key] = Entry(layout, cells, each)
         for key in hinted:
             if key in entries:
                 entries[key].hinted = True

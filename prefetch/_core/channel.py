@@ -1,11 +1,12 @@
 """The channel to an engine in this process."""
 
+import functools
 from typing import Any
 
 from prefetch._calls.channel import Channel, Receiver
 from prefetch._core.core import Core
 from prefetch._data.errors import Fault
-from prefetch._data.messages import Reply, Request, ToEngine
+from prefetch._data.messages import ToEngine
 from prefetch._data.stats import Stats
 from prefetch._system.pool import Pool
 from prefetch._torch.model import snapshot
@@ -25,13 +26,14 @@ class LocalChannel(Channel):
 
     def open(self, receiver: Receiver) -> None:
         self._receiver = receiver
+        # Straight to the core, which spares each request a Python call.
+        vars(self).update(
+            post=functools.partial(self._core.post, receiver), recall=self._core.recall
+        )
         self._core.listen(self)
 
     def post(self, message: ToEngine, urgent: bool = False) -> None:
         self._core.post(self._receiver, message)
-
-    def recall(self, request: Request) -> Reply | None:
-        return self._core.recall(request)
 
     def snapshot(self, weights: dict[str, Any]) -> dict[str, Any]:
         return snapshot(weights, self.pool)

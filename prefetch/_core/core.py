@@ -6,6 +6,7 @@ what must not wait for a pass. Peers and listeners are always called outside it.
 """
 
 import contextlib
+import itertools
 import logging
 import queue
 import sys
@@ -42,7 +43,7 @@ from prefetch._torch.model import await_callers_writes
 from prefetch._torch.outputs import Output
 
 _NEVER = sys.maxsize
-_MOST_UNCOUNTED_HITS = 1024
+_MOST_UNCOUNTED_HITS = 4096
 _log = logging.getLogger("prefetch")
 
 
@@ -62,7 +63,7 @@ class Core:
         self.before_batch: Callable[[], None] | None = None  # to read cancellations first
         self.asleep: Sized = ()  # answered callers of this process whose turn to wake has not come
         self._inbox: deque[Posted] = deque()
-        self._hits: deque[list[bytes]] = deque()
+        self._hits: deque[bytes] = deque()  # keys that the scheduler has yet to count
         self._wake_at = _NEVER  # the length of the inbox at which a poster wakes the workers
         self._fault: Fault | None = None  # once set, no new batch starts
         self._lock = threading.Lock()
@@ -110,30 +111,36 @@ class Core:
         if self.last_stats and self._fault:
             listener.ended(self._fault)
 
-    def recall(self, request: Request) -> Reply | None:
-        """The reply, if the cache has all the rows."""
-        cache, keys = self._scheduler.cache, request.keys
-        if not keys or request.priority == HINT or request.target:
+    def answer(self, request: Request) -> Reply | None:
+        """A peer's request from the cache, if that has all the rows."""
+        if not request.keys or request.priority == HINT or request.target:
             return None
+        return self.recall(request.keys, request.id)
+
+    def recall(self, keys: list[bytes], number: int = 0) -> Reply | None:
+        cache = self._scheduler.cache
         if (rows := cache.peek(keys)) is None:
             return None
-        self._hits.append(keys)
+        self._hits.extend(keys)
         if len(self._hits) >= _MOST_UNCOUNTED_HITS:
             self._call_control()
-        return Reply(request.id, rows, cache.version)
+        return Reply(number, rows, cache.version)
 
-    def post(self, peer: Peer, message: ToEngine | None) -> None:
-        """`None` says that the peer has gone."""
+    def post(self, peer: Peer, message: ToEngine | None, urgent: bool = False) -> None:
+        """`None` says that the peer has gone. Every message is there at once, urgent or not."""
         inbox = self._inbox
-        if type(message) is Request and message.priority == HINT:
-            if len(inbox) >= self.info.max_pending:
-                return
-            if len(inbox) * message.rows.count >= self.info.max_pending:
-                self._call_control()  # which drops the hints that there is no room for
+        if type(message) is not Request:
+            needs_control = type(message) is not Promote
+        elif message.priority != HINT:
+            needs_control = False
+        elif len(inbox) < self.info.max_pending:  # the control thread drops those without room
+            needs_control = len(inbox) * message.rows.count >= self.info.max_pending
+        else:
+            return
         inbox.append((peer, message, perf_counter()))
         if len(inbox) >= self._wake_at:
             self._wake_workers()
-        if (type(message) is not Request and type(message) is not Promote) or self._fault:
+        if needs_control or self._fault:
             self._call_control()
             if self.last_stats:
                 self._refuse_late()
@@ -158,7 +165,7 @@ class Core:
     def _wake_workers(self) -> None:
         self._wake_at = _NEVER
         for worker in self._workers:
-            worker.wake()
+            worker.wakes.put(None)
 
     def _call_control(self) -> None:
         if self._errands.empty():
@@ -179,9 +186,10 @@ class Core:
 
     def next_step(self, worker: Worker) -> Run | Perform | None:
         """Wait for something to do, for a worker with nothing in flight. `None` means stop."""
-        scheduler = self._scheduler
+        scheduler, wakes = self._scheduler, worker.wakes
         while True:
-            worker.forget_wakes()
+            while not wakes.empty():
+                wakes.get()
             self._wake_at = 1
             with self._lock:
                 if self._fault:
@@ -200,7 +208,10 @@ class Core:
                 return step
             if step.seconds is not None:
                 self._wake_at = step.messages
-            worker.sleep(step.seconds)
+            try:  # noqa: SIM105 (this runs once per batch)
+                wakes.get(True, step.seconds)
+            except queue.Empty:
+                pass
 
     def batch_ahead(self, rows: int) -> list[Piece]:
         with self._lock:
@@ -216,11 +227,12 @@ class Core:
                 self._receive()
             state.latencies.append((len(batch), *stages))
             self._scheduler.finish(batch, output.rows)
-            replies = self._take_replies()
+            replies, self._scheduler.replies = self._scheduler.replies, defaultdict(list)
             answered = sum(map(len, replies.values()))
             state.pacer.answered(answered, output.rows.count, now - started, now)
         batch.clear()  # so that the replies can say that the samples' memory is free
-        _deliver(replies)
+        for peer, own in replies.items():
+            peer.deliver(own)
 
     def fail(self, batch: list[Piece], fault: Fault) -> None:
         with self._changing():
@@ -311,9 +323,9 @@ class Core:
 
     def _receive(self) -> None:
         hits, inbox = self._hits, self._inbox
-        posted = [inbox.popleft() for _ in range(len(inbox))]
-        if hits:  # read second, so that it has every hit that came before a request for stats
-            self._scheduler.count_hits([key for _ in range(len(hits)) for key in hits.popleft()])
+        posted = itertools.starmap(inbox.popleft, [()] * len(inbox))
+        if hits:  # counted second, so that it has every hit that came before a request for stats
+            self._scheduler.count_hits(list(itertools.starmap(hits.popleft, [()] * len(hits))))
         self._state.receive(posted)
 
     def _take_replies(self) -> Replies:

@@ -44,8 +44,11 @@ class Claim(msgspec.Struct, eq=False):
     places: Sequence[int]
 
 
-class Piece(msgspec.Struct, eq=False):
-    """At most a batch's worth of rows. It is one asker's whole request, or else it has claims."""
+class Piece(msgspec.Struct, eq=False, gc=False):
+    """At most a batch's worth of rows. It is one asker's whole request, or else it has claims.
+
+    The garbage collector does not see pieces, so whoever ends one must drop its claims.
+    """
 
     rows: Rows
     priority: int

@@ -12,6 +12,7 @@ keeps old results out of the cache, and away from later calls.
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from operator import attrgetter
 
 from prefetch._core.cache import Cache
 from prefetch._core.pieces import NOT_QUEUED, Asker, Assembly, Claim, Peer, Piece
@@ -23,6 +24,8 @@ from prefetch._data.stats import Stats
 from prefetch._system.pool import Pool
 
 Replies = defaultdict[Peer, list[Reply]]
+_FIRST = range(1)
+_COUNT = attrgetter("rows.count")
 
 
 class Scheduler:
@@ -71,7 +74,15 @@ class Scheduler:
         self._pending += rows.count
         if request.keys or rows.count > (1 if request.independent else self._max_batch):
             self._open[asker] = assembly = Assembly(asker, request, request.priority, sent)
-            self._advance(assembly)
+            if rows.count == 1 and (keys := request.keys) and self._is_new(keys[0]):
+                # What `_advance` would do, for a search's usual request.
+                piece = Piece(
+                    rows, request.priority, sent, None, (Claim(assembly, 0, _FIRST),), keys
+                )
+                assembly.fed, assembly.pieces[piece], self._computing[keys[0]] = 1, None, piece
+                self.queues.add(piece)
+            else:
+                self._advance(assembly)
         else:
             self._open[asker] = piece = Piece(rows, request.priority, sent, asker)
             self.queues.add(piece)
@@ -117,7 +128,7 @@ class Scheduler:
         """`output` has a result for each row of the batch, in order."""
         results = [output]
         if len(batch) > 1:
-            results = output.split([0, *itertools.accumulate([x.rows.count for x in batch])])
+            results = output.split([0, *itertools.accumulate(map(_COUNT, batch))])
         version, replies = self.cache.version, self.replies
         for piece, rows in zip(batch, results):  # noqa: B905 (a keyword doubles the cost)
             if asker := piece.asker:
@@ -208,6 +219,9 @@ class Scheduler:
             assembly, places = claim.assembly, claim.places
             if not assembly.open:
                 continue
+            if len(places) == rows.count == assembly.request.rows.count:
+                self._end(assembly.asker, Reply(assembly.request.id, rows, version))
+                continue
             if len(places) == rows.count and places[-1] - places[0] == rows.count - 1:
                 assembly.parts.append(Part(places[0], rows, version))
             else:
@@ -217,6 +231,9 @@ class Scheduler:
             self._advance(assembly)
 
     # ---- Keyed rows
+
+    def _is_new(self, key: bytes) -> bool:
+        return key not in self.cache.entries and key not in self._computing
 
     def _hint(self, request: Request, sent: float) -> None:
         self._hints += request.rows.count

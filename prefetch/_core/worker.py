@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections import deque
+from operator import attrgetter
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from prefetch._core.core import Core
 
 _LONG_PASS = 1e-3  # seconds; after one, an extra system call costs nothing that matters
+_ROWS, _COUNT = attrgetter("rows"), attrgetter("count")
 
 
 class Worker:
@@ -31,7 +33,7 @@ class Worker:
         self.floats: str | None = None
         self.recompiles = 0
         self._core = core
-        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._loaded: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         self._model = model
         self._flights: deque[tuple[list[Piece], Flight, float]] = deque()  # the oldest first
@@ -51,9 +53,6 @@ class Worker:
         if error := self._loaded.get():
             self.thread.join()
             raise error
-
-    def wake(self) -> None:
-        self._wakes.put(None)
 
     def interrupt(self) -> None:
         """At exit: a daemon thread that is still inside torch would abort the process."""
@@ -80,16 +79,6 @@ class Worker:
             return False
 
     # ---- On the inference thread
-
-    def forget_wakes(self) -> None:
-        while not self._wakes.empty():
-            self._wakes.get()
-
-    def sleep(self, timeout: float | None) -> None:
-        try:  # noqa: SIM105 (this runs once per batch)
-            self._wakes.get(True, timeout)
-        except queue.Empty:
-            pass
 
     def _live(self, options: Options, index: int) -> None:
         this_thread.inside = "the model"
@@ -125,21 +114,21 @@ class Worker:
                 if not (has_room and (ahead := core.batch_ahead(rows))):
                     self._land()
                     continue
-            match Run(ahead) if flights else core.next_step(self):
-                case Run(batch):
-                    rows, seconds = self._launch(runner, batch)
-                    if (share := watch.lost_share(seconds)) and core.first_to_warn():
-                        gil.warn(share)
-                case Perform() as step:
-                    self._perform(runner, step)
-                case None:
-                    return
+            step = Run(ahead) if flights else core.next_step(self)
+            if isinstance(step, Run):
+                rows, seconds = self._launch(runner, step.batch)
+                if (share := watch.lost_share(seconds)) and core.first_to_warn():
+                    gil.warn(share)
+            elif step:
+                self._perform(runner, step)
+            else:
+                return
 
     def _launch(self, runner: Runner, batch: list[Piece]) -> tuple[int, float]:
         self._in_hand = batch
         started = perf_counter()
-        parts = [piece.rows for piece in batch]
-        rows = sum([part.count for part in parts])
+        parts = list(map(_ROWS, batch))
+        rows = sum(map(_COUNT, parts))
         try:
             flight = runner.launch(parts, rows)
         except BaseException as error:

@@ -20,7 +20,11 @@ _digest = xxhash.xxh3_128_digest
 def cache_keys(rows: Rows, batched: bool, key: Keys | None) -> list[bytes]:
     """One key per row: the user's, or else the row itself with its layout."""
     if key is None:
-        return _keys_by_content(rows)
+        layout = rows.layout
+        if rows.count != 1 or len(rows.leaves) != 1:
+            return _keys_by_content(rows)
+        leaf: Any = rows.leaves[0]
+        return [layout.digest + (leaf if layout.row_bytes <= _LONGEST_LITERAL else _digest(leaf))]
     if not batched:
         return [_user_key(key)]
     if isinstance(key, (str, bytes)) or not hasattr(key, "__len__"):
@@ -34,9 +38,6 @@ def cache_keys(rows: Rows, batched: bool, key: Keys | None) -> list[bytes]:
 def _keys_by_content(rows: Rows) -> list[bytes]:
     layout = rows.layout
     prefix, literal = layout.digest, layout.row_bytes <= _LONGEST_LITERAL
-    if rows.count == 1 and len(rows.leaves) == 1:
-        leaf: Any = rows.leaves[0]
-        return [prefix + (bytes(leaf) if literal else _digest(leaf))]
     named = [_names(rows, index, literal) for index in range(len(rows.leaves))]
     if len(named) == 1:
         return [prefix + name for name in named[0]]

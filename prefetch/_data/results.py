@@ -10,7 +10,7 @@ from prefetch._data import leaves, padding
 from prefetch._data.errors import ModelError
 from prefetch._data.layout import Array, Layout
 from prefetch._data.messages import Info, Part, Reply
-from prefetch._data.samples import SINGLE, Form
+from prefetch._data.samples import BATCHED, SINGLE, Form
 from prefetch._data.tree import Unusable
 
 _ndarray = np.ndarray
@@ -19,13 +19,11 @@ _ndarray = np.ndarray
 def result_of(reply: Reply | Part, form: Form, info: Info) -> Any:
     """Or raises the reply's error."""
     rows = reply.rows
+    if form is SINGLE and rows is not None and (bare := rows.layout.bare) and bare[0]:
+        return _ndarray(bare[0], bare[1], rows.leaves[0]).copy()
     if rows is not None and (layout := rows.layout).fields and not form.lengths:
-        if (bare := layout.bare) and not form.tensors:
-            shape, dtype = bare
-            if form.batched:
-                return _ndarray((rows.count, *shape), dtype, rows.leaves[0]).copy()
-            if shape:
-                return _ndarray(shape, dtype, rows.leaves[0]).copy()
+        if form is BATCHED and (bare := layout.bare):
+            return _ndarray((rows.count, *bare[0]), bare[1], rows.leaves[0]).copy()
         if not form.batched:
             values: list[Any] = []
             for (shape, dtype), data in zip(layout.fields, rows.leaves):  # noqa: B905 (it is slow)

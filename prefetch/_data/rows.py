@@ -4,9 +4,11 @@ A small buffer is `bytes`, which are joined and cut without giving up the GIL. A
 pooled block. Neither changes once it is filled.
 """
 
+import functools
 import itertools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+import operator
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import msgspec
 import numpy as np
@@ -23,6 +25,7 @@ else:
 
 # Up to this, a copy takes less time than getting the GIL back from a busy thread.
 _MOST_UNDER_THE_GIL = 4 << 20
+_SMALL_ROW = 4 << 10  # bytes; quicker copied than cut out as a view
 _ndarray = np.ndarray
 
 
@@ -42,13 +45,23 @@ class Rows(msgspec.Struct, frozen=True, array_like=True, gc=False):
         """The parts share a layout."""
         if len(parts) == 1:
             return parts[0]
-        layout, count = parts[0].layout, sum([part.count for part in parts])
+        count = sum([part.count for part in parts])
+        return Rows.stacked(parts[0].layout, count, columns(parts), pool)
+
+    @staticmethod
+    def stacked(
+        layout: Layout, count: int, columns: Iterable[Sequence[Any]], pool: Pool | None
+    ) -> "Rows":
+        """From each leaf's buffers."""
         leaves: list[Buffer] = []
-        for size, column in zip(layout.sizes, columns(parts), strict=True):
-            block = pool.take(size * count) if pool else None
-            if block is not None:
+        for size, column in zip(layout.sizes, columns, strict=True):
+            if len(column) == 1:
+                leaves.append(column[0])
+            elif size * count >= LARGE and pool and (block := pool.take(size * count)) is not None:
                 join_into(block.data, column)
-            leaves.append(b"".join(column) if block is None else block)
+                leaves.append(block)
+            else:
+                leaves.append(b"".join(column))
         return Rows(layout, count, tuple(leaves))
 
     def is_sound(self) -> bool:
@@ -71,13 +84,14 @@ class Rows(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     def split(self, bounds: Sequence[int]) -> list["Rows"]:
         """The rows between each bound and the next."""
-        spans = list(itertools.pairwise(bounds))
-        leaves: Sequence[Any] = self.leaves
+        counts = list(map(operator.sub, bounds[1:], bounds))
+        if len(counts) == self.count == counts.count(1) and self.layout.row_bytes < _SMALL_ROW:
+            return self.singles()
+        spans, leaves = list(itertools.pairwise(bounds)), cast("tuple[bytes, ...]", self.leaves)
         cut = [
             [leaf[start * size : stop * size] for start, stop in spans]
             for leaf, size in zip(leaves, self.layout.sizes, strict=True)
         ]
-        counts = [stop - start for start, stop in spans]
         return list(map(Rows, itertools.repeat(self.layout), counts, zip(*cut, strict=True)))
 
     def singles(self) -> list["Rows"]:
@@ -90,21 +104,27 @@ class Rows(msgspec.Struct, frozen=True, array_like=True, gc=False):
         """One leaf, row by row."""
         if not (size := self.layout.sizes[index]):
             return [b""] * self.count
-        cells: list[bytes] = _ndarray(self.count, f"V{size}", self.leaves[index]).tolist()
+        cells: list[bytes] = _ndarray(self.count, _opaque(size), self.leaves[index]).tolist()
         return cells
 
     def chosen(self, places: Sequence[int]) -> "Rows":
         """`places` must ascend."""
         if places and places[-1] - places[0] == len(places) - 1 and len(places) * 2 > self.count:
             return self.slice(places[0], places[-1] + 1)
+        whole = cast("tuple[bytes, ...]", self.leaves)
         leaves = [
             b"".join([leaf[place * size : (place + 1) * size] for place in places])
-            for leaf, size in zip(self.leaves, self.layout.sizes, strict=True)
+            for leaf, size in zip(whole, self.layout.sizes, strict=True)
         ]
         return Rows(self.layout, len(places), tuple(leaves))
 
     def repeated(self, times: int) -> "Rows":
         return Rows(self.layout, self.count * times, tuple([bytes(x) * times for x in self.leaves]))
+
+
+@functools.lru_cache(1024)
+def _opaque(size: int) -> np.dtype[np.void]:
+    return np.dtype((np.void, size))
 
 
 def columns(parts: Sequence[Rows]) -> list[Sequence[Any]]:

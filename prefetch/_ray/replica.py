@@ -56,7 +56,7 @@ class _Caller:
         self._waiting = mine = asyncio.Event()
         self.last_seen = None
         for message in self._overtaking.mend(messages):
-            if type(message) is Request and (hit := self._core.recall(message)):
+            if type(message) is Request and (hit := self._core.answer(message)):
                 self._answers.append(hit)
             else:
                 self._core.post(self, message)

@@ -21,12 +21,14 @@ class Block(np.ndarray[Any, Any]):
     """Bytes in a segment. Its slices and views keep it alive, and nobody writes it once filled."""
 
     segment: "Segment"
+    start: int
     original: "Block"  # of a copy-on-write view
 
     def place(self) -> tuple["Segment", int]:
         """Its segment and its offset there, for a slice too."""
-        segment = (self.base if isinstance(self.base, Block) else self).segment
-        return segment, self.ctypes.data - segment.address
+        if not isinstance(whole := self.base, Block):
+            return self.segment, self.start
+        return whole.segment, self.ctypes.data - whole.segment.address
 
 
 class Segment:
@@ -83,7 +85,7 @@ class Segment:
 
     def block(self, start: int, size: int) -> Block:
         block = Block(size, np.uint8, self._memory, start)
-        block.segment = self
+        block.segment, block.start = self, start
         return block
 
     def discard(self, start: int) -> None:

@@ -11,11 +11,11 @@ import torch
 from prefetch._data.layout import Layout
 from prefetch._data.rows import Rows, columns, join_into
 from prefetch._system.memory import Block, copy_on_write
-from prefetch._system.pool import Pool
+from prefetch._system.pool import LARGE, Pool
 from prefetch._torch import tensors
 from prefetch._torch.outputs import Output
 
-_LEAST_IN_PLACE = 512 << 10  # bytes; less is quicker copied than mapped
+_LEAST_IN_PLACE = 2 << 20  # bytes; less is quicker copied than mapped
 
 Forward = Callable[[Layout, list[torch.Tensor], int], tuple[Layout, list[torch.Tensor]]]
 
@@ -35,7 +35,8 @@ class HostPipeline:
         start, layout = perf_counter(), parts[0].layout
         if layout.bare:
             shape, dtype = layout.bare
-            memory = self._input_from([part.leaves[0] for part in parts], size * layout.row_bytes)
+            buffers = parts[0].leaves if len(parts) == 1 else [part.leaves[0] for part in parts]
+            memory = self._input_from(buffers, size * layout.row_bytes)
             inputs = [torch.from_numpy(np.ndarray((size, *shape), dtype, memory))]
         else:
             inputs = self._inputs_from(parts, layout, size)
@@ -49,10 +50,11 @@ class HostPipeline:
         computed = perf_counter()
         if self._in_place and size * layout.row_bytes >= _LEAST_IN_PLACE:
             self._in_place = not any(x.is_inference() or x._version for x in inputs)
-        arrays = [tensors.read(tensor)[1] for tensor in found]
-        if count < size:
-            arrays = [array[:count] for array in arrays]
-        rows = Rows.copied(output, arrays, count, self._pool)
+        if len(found) == 1 and count == size and size * output.row_bytes < LARGE:
+            rows = Rows(output, count, (tensors.read(found[0])[1].tobytes(),))
+        else:
+            arrays = [tensors.read(tensor)[1][:count] for tensor in found]
+            rows = Rows.copied(output, arrays, count, self._pool)
         return Output(rows, uploaded - start, computed - uploaded, perf_counter() - computed)
 
     def _inputs_from(self, parts: list[Rows], layout: Layout, size: int) -> list[torch.Tensor]:
@@ -70,7 +72,7 @@ class HostPipeline:
         whole = len(buffers) == 1 and size >= _LEAST_IN_PLACE and type(buffers[0]) is Block
         if whole and self._in_place and (view := copy_on_write(buffers[0])) is not None:
             return view
-        if (block := self._pool.take(size)) is None:
+        if size < LARGE or (block := self._pool.take(size)) is None:
             return bytearray().join(buffers)
         join_into(block.data, buffers)
         return block

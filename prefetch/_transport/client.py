@@ -26,8 +26,7 @@ from prefetch._transport.endpoint import Endpoint
 from prefetch._transport.shortcut import Shortcut
 from prefetch._transport.sockets import Disconnected
 
-_NAP = 0.1  # seconds
-_LARGEST_SHORTCUT = 16 << 20  # bytes; a shortcut's last sample stays lent until its next call
+_NAP = 0.25  # seconds
 _log = logging.getLogger("prefetch")
 
 
@@ -61,7 +60,7 @@ class SocketChannel(Channel):
             self._to_send.put,
         )
         self._shortcut = Shortcut(self.pool)
-        self._last_hint = self._last_answered = -1  # ids
+        self.exchange = self._shortcut.exchange
         self._page: handshake.VersionPage | None = None
         self._connected = threading.Event()  # or failed to
         self._reading = threading.Lock()
@@ -92,21 +91,14 @@ class SocketChannel(Channel):
         if priority == HINT and isinstance(message, Request):
             if len(self._endpoint.outbox) >= self.info.max_pending:
                 return
-            self._last_hint = message.id
+            self._shortcut.last_hint = message.id
         self._endpoint.send([message], urgent)
         if self._napping and priority not in (STREAM, HINT):
             self._end_nap()
 
-    def exchange(self, request: Request) -> Reply | None:
-        rows = request.rows
-        overtakes_a_hint = self._last_hint > self._last_answered
-        if overtakes_a_hint or rows.count * rows.layout.row_bytes > _LARGEST_SHORTCUT:
-            return None
-        return self._shortcut.exchange(request)
-
-    def receive_now(self) -> None:
+    def assist(self, receive: bool) -> None:
         self._assisted = True
-        if self._sender.ident and self._reading.acquire(blocking=False):
+        if receive and self._sender.ident and self._reading.acquire(blocking=False):
             try:
                 if not self._fault:
                     self._read()
@@ -226,7 +218,7 @@ class SocketChannel(Channel):
     def _handle(self, messages: frames.Messages) -> None:
         replies = [message for message in messages if type(message) is Reply]
         if replies:
-            self._last_answered = max(self._last_answered, replies[-1].id)
+            self._shortcut.last_answered = max(self._shortcut.last_answered, replies[-1].id)
             self._receiver.deliver(replies)
         for message in messages if len(replies) < len(messages) else ():
             match message:

@@ -46,7 +46,7 @@ class Connection:
             for message in messages:
                 if type(message) is frames.Subscribe:
                     self.wants_updates, self.wants_logs = message.updates, message.logs
-                elif type(message) is Request and message.keys and (hit := core.recall(message)):
+                elif type(message) is Request and message.keys and (hit := core.answer(message)):
                     hits.append(hit)
                 else:
                     core.post(self, message)

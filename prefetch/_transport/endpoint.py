@@ -60,7 +60,7 @@ class Endpoint:
         self.outbox: deque[Any] = deque()  # frames, and messages that are still to be encoded
         self._on_backlog = on_backlog
         self._lender, self._borrower = Lender(pool), Borrower(on_return)
-        self._io = SocketIO(sock, blocking, self._borrower.accept)
+        self.io = SocketIO(sock, blocking, self._borrower.accept)
         self._splitter = frames.Splitter(frames.decoder(expects, self._borrower.borrow))
         self._sending: Any = new_reentrant_lock()
         self._flushing = True
@@ -71,6 +71,11 @@ class Endpoint:
     @property
     def backlogged(self) -> bool:
         return bool(self.outbox) or self._flushing
+
+    @property
+    def inside_a_frame(self) -> bool:
+        """Whether only the start of the last frame has been read."""
+        return bool(self._splitter.rest)
 
     @property
     def unsent(self) -> int:
@@ -95,7 +100,7 @@ class Endpoint:
             sent = 0
             if may_write and not (segments or self.outbox or self._flushing):
                 try:
-                    if (sent := self._io.write(data)) == len(data):
+                    if (sent := self.io.write(data)) == len(data):
                         return
                 except Disconnected:  # which the reader finds out too
                     return
@@ -117,10 +122,10 @@ class Endpoint:
         while frame := self._in_hand or self._next_frame():
             self._in_hand = frame
             if frame.segments:
-                if sent := self._io.write_descriptor(frame.data[:1], frame.segments[-1].descriptor):
+                if sent := self.io.write_descriptor(frame.data[:1], frame.segments[-1].descriptor):
                     self._lender.offered.add(frame.segments.pop().inode)
             else:
-                sent = self._io.write(frame.data)
+                sent = self.io.write(frame.data)
             if not sent:
                 return False
             self._flushed += sent
@@ -157,16 +162,15 @@ class Endpoint:
 
         Raises `Disconnected` or `ProtocolError`.
         """
-        data, more = self._io.read()
+        data, more = self.io.read()
+        return self.messages_in(data), more
+
+    def messages_in(self, data: memoryview) -> Messages:
         messages = self._splitter.feed(data)
         for message in messages:
-            if (
-                type(message) is Returned
-                or type(message) is Unmapped
-                or not frames.is_sound(message)
-            ):
-                return [kept for each in messages if (kept := self._examined(each))], more
-        return messages, more
+            if type(message) in (Returned, Unmapped) or not frames.is_sound(message):
+                return [kept for each in messages if (kept := self._examined(each))]
+        return messages
 
     def _examined(self, message: Any) -> Any:
         """The message, or `None` if it was for the endpoint itself."""

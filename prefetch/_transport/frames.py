@@ -1,9 +1,10 @@
 """Frames: a length, and a MessagePack list of messages. There is no pickle here, and no I/O."""
 
+import functools
 import operator
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -97,10 +98,11 @@ def decoder(
     kind: Any, borrow: Callable[[int, Any], Any] | None = None
 ) -> Callable[[Any], Messages]:
     """Its messages are well typed. Whether their sizes agree is for `is_sound` to say."""
-    return msgspec.msgpack.Decoder(kind, dec_hook=_layout, ext_hook=borrow).decode
+    return msgspec.msgpack.Decoder(kind, dec_hook=cast(Any, _layout), ext_hook=borrow).decode
 
 
-def _layout(_: type, code: bytes) -> Layout:
+@functools.lru_cache(1024)
+def _layout(_: Any, code: bytes) -> Layout:
     return layout_from(code)
 
 
@@ -125,16 +127,16 @@ class Splitter:
 
     def __init__(self, decode: Callable[[Any], Messages]) -> None:
         self._decode = decode
-        self._rest = bytearray()
-        self._needed = 0  # bytes in `_rest` before there is more to do
+        self.rest = bytearray()
+        self._needed = 0  # bytes in `rest` before there is more to do
 
     def feed(self, data: memoryview) -> Messages:
         """The messages of the frames that are now whole, or `ProtocolError`."""
-        if self._rest:
-            self._rest += data
-            if len(self._rest) < self._needed:
+        if self.rest:
+            self.rest += data
+            if len(self.rest) < self._needed:
                 return []
-            data, self._rest = memoryview(self._rest), bytearray()
+            data, self.rest = memoryview(self.rest), bytearray()
         messages: Messages = []
         start, size = 0, len(data)
         while start < size:
@@ -144,7 +146,7 @@ class Splitter:
             if end > size:
                 if end - body > MAX_FRAME:
                     raise ProtocolError(f"an oversized frame of {end - body} bytes")
-                self._rest += data[start:]
+                self.rest += data[start:]
                 self._needed = end - start
                 break
             try:

@@ -5,59 +5,124 @@ trouble the shortcut stays shut, and the main connection takes the request.
 """
 
 import contextlib
+import select
 import socket
-import struct
 import threading
+from typing import NamedTuple
 
+from prefetch._data.layout import Layout
 from prefetch._data.messages import Reply, Request
+from prefetch._data.rows import Rows
 from prefetch._system import process
-from prefetch._system.pool import Pool
+from prefetch._system.pool import LARGE, Pool
 from prefetch._transport import frames, handshake
 from prefetch._transport.endpoint import Endpoint
 from prefetch._transport.sockets import Disconnected
+from prefetch._transport.stencil import Stencil
 
 _LAST_REPLY = 1.0  # seconds for a caller to finish reading from an engine that has ended
+_LARGEST_SAMPLE = 16 << 20  # bytes; the last one may stay lent until the next call
+_SLICE = int(process.SIGNAL_DELAY * 1000)
+
+
+class _Routine(NamedTuple):
+    """The frames of the call that a client keeps making, and what its reply says besides."""
+
+    request: Stencil
+    reply: Stencil
+    layout: Layout
+    version: int
 
 
 class Shortcut:
     def __init__(self, pool: Pool) -> None:
         self.open = False
+        self.last_hint = (
+            self.last_answered
+        ) = -1  # ids on the main connection; none may be overtaken
+        self._kind: object = None  # of the last request
+        self._outcome: object = None
+        self._routine: _Routine | None = None
         # Loans go back with the next request, since nobody is here between two calls.
         sock, ignore = socket.socket(socket.AF_UNIX), id
         self.endpoint = Endpoint(sock, frames.FROM_ENGINE, pool, ignore, ignore, blocking=True)
         self._in_use = threading.Lock()
+        # A thread that slept in the read itself would also wake when the engine took its request.
+        self._readable = select.poll()
 
     def connect(self, path: str, secret: bytes) -> None:
         sock = self.endpoint.socket
         with contextlib.suppress(OSError, Disconnected):
             handshake.connect(sock, path, secret).close()
-            slices = struct.pack("ll", 0, int(process.SIGNAL_DELAY * 1e6))
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, slices)
+            self._readable.register(sock, select.POLLIN)
             self.endpoint.send([frames.Subscribe(updates=False, logs=False)], urgent=True)
             self.open = self.endpoint.flush()
 
     def exchange(self, request: Request) -> Reply | None:
-        if not (self.open and self._in_use.acquire(False)):
+        """Every request here has the id 0."""
+        rows, keys = request.rows, request.keys
+        kind = rows.layout, rows.count, list(map(len, keys)) if keys else None
+        if rows.count * rows.layout.row_bytes > _LARGEST_SAMPLE:
+            return None
+        if not self.open or self.last_hint > self.last_answered or not self._in_use.acquire(False):
             return None
         endpoint = self.endpoint
         try:
             if not self.open:  # the last caller has only just shut it
                 return None
             self.open = False  # until the reply is read, so that no later call can get it
-            endpoint.send([request], True)
-            if endpoint.outbox:
+            if routine := self._routine if kind == self._kind else None:
+                endpoint.io.write_all(routine.request.fill([*rows.leaves, *(keys or ())]))
+            else:
+                endpoint.send([Request(0, rows, keys)], True)
                 endpoint.flush()
-            while True:
-                for message in endpoint.receive()[0]:
-                    if type(message) is Reply:
-                        self.open = True
-                        return message
+            while not self._readable.poll(_SLICE):
+                pass
+            data, _ = endpoint.io.read()
+            if routine and (leaves := routine.reply.blanks_of(data)):
+                reply = Reply(0, Rows(routine.layout, rows.count, leaves), routine.version)
+            else:
+                reply = self._decoded(data)
+                self._learn(kind, request, reply)
+            self.open = True
+            return reply
         except Disconnected:
             return None
         finally:
             if not self.open:
                 endpoint.hang_up()  # which cancels the request, after Ctrl-C
             self._in_use.release()
+
+    def _decoded(self, data: memoryview) -> Reply:
+        messages = self.endpoint.messages_in(data)
+        replies = [message for message in messages if type(message) is Reply]
+        while not replies:
+            if self._readable.poll(_SLICE):
+                replies = [each for each in self.endpoint.receive()[0] if type(each) is Reply]
+        return replies[0]
+
+    def _learn(self, kind: object, request: Request, reply: Reply) -> None:
+        """Only from the second of two calls alike, since that takes longer than a call."""
+        asked, keys, answer = request.rows, request.keys or [], reply.rows
+        outcome = answer and (answer.layout, reply.version)
+        repeated = (kind, outcome) == (self._kind, self._outcome)
+        self._kind, self._outcome, self._routine = kind, outcome, None
+        if not (repeated and answer) or self.endpoint.inside_a_frame:
+            return
+        sent, received = list(map(len, [*asked.leaves, *keys])), list(map(len, answer.leaves))
+        if min(sent + received) == 0 or max(sum(sent), sum(received)) >= LARGE:
+            return
+        leaves = len(asked.leaves)
+
+        def build_request(blanks: list[bytes]) -> Request:
+            rows = Rows(asked.layout, asked.count, tuple(blanks[:leaves]))
+            return Request(0, rows, blanks[leaves:] or None)
+
+        def build_reply(blanks: list[bytes]) -> Reply:
+            return Reply(0, Rows(answer.layout, answer.count, tuple(blanks)), reply.version)
+
+        stencils = Stencil(build_request, sent), Stencil(build_reply, received)
+        self._routine = _Routine(*stencils, answer.layout, reply.version)
 
     def finish(self) -> None:
         """Let a caller read the reply that may be on its way, and take no other."""

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+_NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
 _CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _CONTROL_HEADER = socket.CMSG_LEN(0)
 _ONE_DESCRIPTOR = socket.CMSG_LEN(ctypes.sizeof(ctypes.c_int))
@@ -69,6 +69,13 @@ class SocketIO:
             return self._socket.send(data, _NO_SIGNAL)
         except BlockingIOError:
             return 0
+        except OSError as error:
+            _disconnect(error)
+
+    def write_all(self, data: bytes) -> None:
+        """On a blocking socket."""
+        try:
+            self._socket.sendall(data, _NO_SIGNAL)
         except OSError as error:
             _disconnect(error)
 

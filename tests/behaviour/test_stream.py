@@ -248,3 +248,18 @@ def test_a_source_that_stalls_strands_nothing_that_it_gave(start):
         until(lambda: stream.ready == 14)
         go_on.set()
         assert [y[0] for y in stream] == list(range(8, 22))
+
+
+def test_a_bad_element_fails_alone_in_a_run_that_meets_an_update(start, gate):
+    engine = start(Probe(gate), max_batch=8)
+    gate.occupy(engine)
+    values = [1, 2, support.RAISE, 4, 5, 6, 7, 8]
+    stream, direct = engine.stream(map(sample, values)), engine.submit(sample(50))
+    until(lambda: engine.stats().pending == 10)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(engine.update, support.weights(1, 100))
+        gate.open()
+    items = list(stream.items())
+    assert [bool(item.error) for item in items] == [value < 0 for value in values]
+    assert all(x.error or x.output[0] == x.input[0] + 100 * x.version for x in items)
+    assert direct.result()[0] % 100 == 50 and engine.stats().requests == 10

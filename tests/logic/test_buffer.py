@@ -42,7 +42,7 @@ class BufferMachine(RuleBasedStateMachine):
                 buffer.add_failure(element, ValueError())
             else:
                 self.poisoned |= {element} if poisoned and not left else set()
-                buffer.pending.append((element, (rows_of([element], LAYOUTS[other]), SINGLE)))
+                buffer.add(element, rows_of([element], LAYOUTS[other]), SINGLE)
         if seal:
             buffer.seal()
 

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 from prefetch._data.layout import layout_from
 from prefetch._data.messages import Cancel, Command, GetStats, Promote, Request, Target
+from prefetch._data.rows import Rows
 from prefetch._transport import frames
+from prefetch._transport.stencil import Stencil
 from tests.logic.support import LAYOUTS, rows_of
 
 REQUESTS = st.builds(
@@ -76,3 +78,16 @@ def test_any_bytes_are_a_layout_or_a_value_error(code):
 def test_an_oversized_frame_is_refused_by_its_header():
     with pytest.raises(frames.ProtocolError, match="oversized"):
         decode(struct.pack("<Q", frames.MAX_FRAME + 1))
+
+
+@given(st.lists(st.binary(min_size=1, max_size=300), min_size=1, max_size=5), CHANGES)
+def test_a_stencil_agrees_with_the_codec(blanks, changes):
+    def build(blanks):
+        return Request(0, Rows(LAYOUTS[0], 1, tuple(blanks[:2])), list(blanks[2:]) or None)
+
+    stencil = Stencil(build, list(map(len, blanks)))
+    frame = frames.framed(frames.encode([build(blanks)]))
+    assert stencil.fill(blanks) == frame and stencil.blanks_of(frame) == tuple(blanks)
+    found = stencil.blanks_of(other := damaged(frame, changes))
+    assert found is None or frames.framed(frames.encode([build(found)])) == other
+    assert stencil.blanks_of(frame + b"!") is None

@@ -187,3 +187,27 @@ for value in range(0, 300, 2):
 print("done")
 """
     assert output_of(with_client(engine.client(), code)) == "done\n"
+
+
+@pytest.mark.parametrize("cache", [0, "1MiB"])
+def test_a_lone_caller_that_repeats_itself_still_sees_every_change(cache):
+    def forward(model, x):
+        y = {"y": model(x["a"]), "n": x["n"]}
+        if x["n"][0] == 30:
+            raise KeyError
+        return y | {"y": y["y"].repeat(1, 50_000 if x["n"][0] == 20 else 1)}
+
+    with prefetch.Engine(Probe(), forward=forward, cache=cache) as engine:
+        client, scale = lone(engine.client()), 1
+        for n in range(50):
+            x = {"a": sample(n, 3 if n == 40 else 2), "n": np.int16(n)}
+            if n in (10, 11, 12):
+                engine.update(weights(scale := n))
+            if n == 30:
+                with pytest.raises(prefetch.ModelError):
+                    client.infer(x, key=n)
+                continue
+            got = client.infer(x, key=n)
+            assert got["n"] == n and set(got["y"]) == {n * scale}
+            assert len(got["y"]) == {20: 100_000, 40: 3}.get(n, 2)
+        assert client._dispatcher.channel._shortcut._routine

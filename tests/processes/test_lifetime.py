@@ -128,6 +128,29 @@ print(engine.infer([2.0]))
         assert output_of(process) == "[2.]\n"
 
 
+@linux_only
+def test_ctrl_c_just_as_a_wait_begins_is_not_held_back():
+    code = """
+import signal, threading
+os.sched_setaffinity(0, list(os.sched_getaffinity(0))[:1])  # where the gap is easy to hit
+signal.signal(signal.SIGINT, signal.default_int_handler)
+raised = threading.Semaphore(0)
+def model(x):
+    os.kill(os.getpid(), signal.SIGINT)
+    if not raised.acquire(timeout=20):
+        os._exit(3)
+    return x
+engine = prefetch.Engine(model)
+for _ in range(20):
+    try:
+        engine.infer(1)
+    except KeyboardInterrupt:
+        raised.release()
+print("done")
+"""
+    assert output_of(script(code, False)) == "done\n"
+
+
 @either
 def test_ctrl_c_at_any_moment_leaks_nothing(isolate):
     code = """

@@ -20,7 +20,7 @@ from prefetch._transport import frames
 from tests.support import PATIENCE, Probe, linux_only, output_of, python, sample, until, weights
 
 pytestmark = linux_only
-WIDTH = 150_000  # enough for the model to read a row in place
+WIDTH = 550_000  # enough for the model to read a row in place
 either = pytest.mark.parametrize("remote", [False, True], ids=["in-process", "client"])
 
 
