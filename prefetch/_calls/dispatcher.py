@@ -83,7 +83,7 @@ class Dispatcher:
     @property
     def unhurried(self) -> bool:
         others = self._held or self._commands or self._withdrawn
-        return len(self._open) == len(self._background) and not others
+        return not others and self._background.issuperset(self._open.copy())
 
     def check(self) -> None:
         if self.fault:
@@ -117,10 +117,13 @@ class Dispatcher:
                 if request.rows.count != 1:
                     self._extra_rows[number] = request.rows.count - 1
                 self._open[number] = _NOBODY
-                if len(self._open) == 1 and (reply := exchange(request)):
-                    return reply
-            finally:
+                reply = exchange(request) if len(self._open) == 1 else None
                 self._leave(number)
+            except BaseException:  # not `finally`, which a Ctrl-C could cut short
+                self._leave(number)
+                raise
+            if reply:
+                return reply
         waiter = ThreadWaiter() if get_ident() == process.main_thread else RelayedWaiter()
         try:
             self.send(request, waiter, True)
@@ -170,8 +173,12 @@ class Dispatcher:
         rows = 1 + self._extra_rows.pop(number, 0)
         self._background.discard(number)
         if self._open.pop(number, None) is not None and not self.forked:
-            self._withdrawn[number] = rows
-            self.channel.post(Cancel(number), True)
+            try:
+                self._withdrawn[number] = rows
+                self.channel.post(Cancel(number), True)
+            except BaseException:
+                self._withdrawn.pop(number, None)
+                raise
         if self._held and not self.forked:
             self.clerk.call(self._admit)
 
@@ -218,23 +225,26 @@ class Dispatcher:
         """Whether it has left the held."""
         number, rows = held.request.id, held.request.rows.count
         self._extra_rows[number] = rows - 1
+        if held.request.priority:
+            self._background.add(number)
         self._open[number] = held.waiter
         fits = self.fault is not None or self._has_room(rows)
         if not fits or self._held.pop(number, None) is None:
-            self._extra_rows.pop(number, None)
             self._open.pop(number, None)
+            self._extra_rows.pop(number, None)
+            self._background.discard(number)
             return fits
         if rows == 1:
             self._extra_rows.pop(number, None)
         if self.fault:
             self.deliver([Reply(number, fault=self.fault)])
         else:
-            if (request := held.request).priority:
-                self._background.add(number)
-            self.channel.post(request)
-            if number not in self._open:  # perhaps abandoned, so that its cancellation came first
-                self._background.discard(number)
+            self.channel.post(request := held.request)
+            # A cancellation or a promotion may have overtaken it.
+            if number not in self._open:
                 self.channel.post(Cancel(number))
+            elif request.priority and number not in self._background:
+                self.channel.post(Promote([number]))
         if held.admitted:
             held.admitted.notify()
         return True

@@ -102,14 +102,21 @@ def copy_on_write(block: Block) -> Block | None:
     if segment._overlaid.setdefault(start, claim) is not claim:  # an earlier view is still kept
         return None
     view.original, address = block, view.ctypes.data
-    weakref.finalize(view, _forget_writes, segment, start, address, len(block)).atexit = False
+    if not _forget_writes(address, len(block)):
+        return None
+    weakref.finalize(view, _end_view, segment, start, address, len(block)).atexit = False
     _libc().madvise(address, len(block), _MADV_POPULATE_READ)
     return view
 
 
-def _forget_writes(segment: Segment, start: int, address: int, size: int) -> None:
-    if not _libc().madvise(address, size, mmap.MADV_DONTNEED):  # it fails under `mlockall`
-        del segment._overlaid[start]
+def _end_view(segment: Segment, start: int, address: int, size: int) -> None:
+    _forget_writes(address, size)
+    del segment._overlaid[start]
+
+
+def _forget_writes(address: int, size: int) -> bool:
+    """It fails under `mlockall`, which copies an overlay's pages so that they follow nothing."""
+    return not _libc().madvise(address, size, mmap.MADV_DONTNEED)
 
 
 def _map(descriptor: int, size: int, flags: int) -> Any:

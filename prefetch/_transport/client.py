@@ -59,7 +59,7 @@ class SocketChannel(Channel):
             self._wake_sender,
             self._to_send.put,
         )
-        self._shortcut = Shortcut(self.pool)
+        self._shortcut = Shortcut(self.pool, self._to_send.put)
         self.exchange = self._shortcut.exchange
         self._page: handshake.VersionPage | None = None
         self._connected = threading.Event()  # or failed to
@@ -143,6 +143,7 @@ class SocketChannel(Channel):
         try:
             while self._to_send.get() is not None:
                 endpoint.return_loans()
+                self._shortcut.return_loans()
                 while not endpoint.flush():
                     writable.poll()
         except Disconnected:  # the receiving thread finds out why

@@ -78,6 +78,10 @@ class Endpoint:
         return bool(self._splitter.rest)
 
     @property
+    def owes_loans(self) -> bool:
+        return bool(self._borrower.returned)
+
+    @property
     def unsent(self) -> int:
         """The bytes of urgent messages that the socket has not taken yet."""
         return self._queued - self._flushed

@@ -16,12 +16,13 @@ from prefetch._data.rows import Rows
 from prefetch._system import process
 from prefetch._system.pool import LARGE, Pool
 from prefetch._transport import frames, handshake
-from prefetch._transport.endpoint import Endpoint
+from prefetch._transport.endpoint import Endpoint, Wake
 from prefetch._transport.sockets import Disconnected
 from prefetch._transport.stencil import Stencil
 
 _LAST_REPLY = 1.0  # seconds for a caller to finish reading from an engine that has ended
 _LARGEST_SAMPLE = 16 << 20  # bytes; the last one may stay lent until the next call
+_HANDSHAKE = 2.0  # seconds; an engine that is out of descriptors never answers
 _SLICE = int(process.SIGNAL_DELAY * 1000)
 
 
@@ -35,7 +36,8 @@ class _Routine(NamedTuple):
 
 
 class Shortcut:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, on_return: Wake) -> None:
+        """`on_return` asks for a `return_loans`."""
         self.open = False
         self.last_hint = (
             self.last_answered
@@ -43,9 +45,10 @@ class Shortcut:
         self._kind: object = None  # of the last request
         self._outcome: object = None
         self._routine: _Routine | None = None
-        # Loans go back with the next request, since nobody is here between two calls.
-        sock, ignore = socket.socket(socket.AF_UNIX), id
-        self.endpoint = Endpoint(sock, frames.FROM_ENGINE, pool, ignore, ignore, blocking=True)
+        sock, no_backlog = socket.socket(socket.AF_UNIX), id  # whoever sends also flushes
+        self.endpoint = Endpoint(
+            sock, frames.FROM_ENGINE, pool, no_backlog, on_return, blocking=True
+        )
         self._in_use = threading.Lock()
         # A thread that slept in the read itself would also wake when the engine took its request.
         self._readable = select.poll()
@@ -53,7 +56,9 @@ class Shortcut:
     def connect(self, path: str, secret: bytes) -> None:
         sock = self.endpoint.socket
         with contextlib.suppress(OSError, Disconnected):
+            sock.settimeout(_HANDSHAKE)
             handshake.connect(sock, path, secret).close()
+            sock.settimeout(None)
             self._readable.register(sock, select.POLLIN)
             self.endpoint.send([frames.Subscribe(updates=False, logs=False)], urgent=True)
             self.open = self.endpoint.flush()
@@ -71,7 +76,8 @@ class Shortcut:
             if not self.open:  # the last caller has only just shut it
                 return None
             self.open = False  # until the reply is read, so that no later call can get it
-            if routine := self._routine if kind == self._kind else None:
+            routine = self._routine if kind == self._kind else None
+            if routine:
                 endpoint.io.write_all(routine.request.fill([*rows.leaves, *(keys or ())]))
             else:
                 endpoint.send([Request(0, rows, keys)], True)
@@ -91,6 +97,13 @@ class Shortcut:
         finally:
             if not self.open:
                 endpoint.hang_up()  # which cancels the request, after Ctrl-C
+            self._in_use.release()
+
+    def return_loans(self) -> None:
+        if self.open and self.endpoint.owes_loans and self._in_use.acquire(False):
+            with contextlib.suppress(Disconnected):
+                self.endpoint.return_loans()
+                self.endpoint.flush()
             self._in_use.release()
 
     def _decoded(self, data: memoryview) -> Reply:

@@ -1,12 +1,17 @@
 """Admission, on a channel and a clerk whose every move the test makes."""
 
+import itertools
+import sys
+from functools import partial
+
+import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from prefetch._calls.dispatcher import Dispatcher
 from prefetch._calls.waiters import Signal, Ticket
 from prefetch._data.errors import Fault
-from prefetch._data.messages import DIRECT, STREAM, Reply
+from prefetch._data.messages import DIRECT, STREAM, Promote, Reply, Request
 from tests.logic.support import ManualChannel, ManualClerk, request_for
 
 
@@ -85,3 +90,61 @@ def test_streams_that_fill_the_room_are_hurried_for_a_direct_call():
         dispatcher.send(request, Ticket(request.id, Signal()))
     dispatcher.clerk.work()
     assert channel.promoted == set(channel.requests) == {streamed.id}
+
+
+def test_a_promotion_that_overtakes_its_request_is_repeated():
+    dispatcher = Dispatcher(channel := ManualChannel(max_pending=1))
+    dispatcher.clerk, post, posted = ManualClerk(), channel.post, []
+    first, held = request_for([1]), request_for([2], priority=STREAM)
+    for request in first, held:
+        dispatcher.send(request, Ticket(request.id, Signal()))
+
+    def overtaken(message, urgent=False):
+        if message is held:
+            dispatcher.promote([held.id])
+        posted.append(type(message))
+        post(message)
+
+    channel.post = overtaken
+    dispatcher.deliver([Reply(first.id)])
+    dispatcher.clerk.work()
+    assert posted == [Promote, Request, Promote]
+
+
+def interrupted_at(point, call):
+    """Whether the call got as far as that place where Python looks for signals."""
+    points = itertools.count()
+
+    def interrupt(frame, event, _):
+        if event in ("call", "c_return") and next(points) == point:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(interrupt)
+        call()
+        sys.setprofile(None)
+    except KeyboardInterrupt:
+        return True
+    return False
+
+
+@pytest.mark.parametrize("how", ["shortcut", "abandon"])
+def test_ctrl_c_at_any_point_leaves_all_the_room(how):
+    for point in itertools.count():
+        dispatcher = Dispatcher(channel := ManualChannel(max_pending=2))
+        dispatcher.clerk, channel.exchange = ManualClerk(), lambda request: Reply(request.id)
+        first, second = request_for([1, 2, 3]), request_for([4, 5, 6])
+        if how == "abandon":
+            dispatcher.send(first, Ticket(first.id, Signal()))
+            interrupted = interrupted_at(point, partial(dispatcher.abandon, first.id))
+        else:
+            interrupted = interrupted_at(point, partial(dispatcher.call, first, None))
+        dispatcher.send(second, Ticket(second.id, Signal()))
+        if first.id in channel.requests:
+            dispatcher.deliver([Reply(first.id)])
+        channel.acknowledge()
+        dispatcher.clerk.work()
+        assert second.id in channel.requests
+        if not interrupted:
+            break
+    assert point > 5

@@ -1,3 +1,4 @@
+import ctypes
 import os
 from pathlib import Path
 
@@ -76,4 +77,15 @@ def test_writes_to_a_copy_on_write_view_reach_nobody():
     place, view = block.place(), copy_on_write(block)
     del block
     assert filled(pool, LARGE, 3).place() != place and (view == 1).all()
+    pool.close()
+
+
+def test_locked_memory_is_never_read_through_a_view():
+    pool = Pool(shared=True)
+    block = filled(pool, LARGE, 1)
+    overlay = block.place()[0]._overlay
+    if ctypes.CDLL(None).mlock(overlay, ctypes.c_size_t(8192)):  # as `mlockall` does
+        pytest.skip("this process may not lock memory")
+    block[:] = 7
+    assert copy_on_write(block) is None
     pool.close()

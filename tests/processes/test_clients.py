@@ -211,3 +211,11 @@ def test_a_lone_caller_that_repeats_itself_still_sees_every_change(cache):
             assert got["n"] == n and set(got["y"]) == {n * scale}
             assert len(got["y"]) == {20: 100_000, 40: 3}.get(n, 2)
         assert client._dispatcher.channel._shortcut._routine
+
+
+def test_a_client_whose_second_connection_is_never_accepted_still_works(monkeypatch):
+    monkeypatch.setattr("prefetch._transport.shortcut._HANDSHAKE", 0.01)
+    with prefetch.Engine(Probe()) as engine, engine.client() as client:
+        server = engine._server
+        accept, server._accept = server._accept, lambda: server._connections or accept()
+        assert [client.infer(sample(n), timeout=PATIENCE)[0] for n in range(3)] == [0, 1, 2]

@@ -17,6 +17,7 @@ from prefetch._system import pool
 from prefetch._system.memory import Segment
 from prefetch._torch.host import HostPipeline
 from prefetch._transport import frames
+from tests.processes.test_clients import lone
 from tests.support import PATIENCE, Probe, linux_only, output_of, python, sample, until, weights
 
 pytestmark = linux_only
@@ -241,3 +242,11 @@ def test_a_forked_child_shares_no_samples_with_its_parent():
         print(os.wait()[1], max(x.max().item() for x in kept))
     """
     assert output_of(python(code)) == "0 1.0\n"
+
+
+def test_a_lone_callers_large_result_goes_back_without_another_call():
+    with prefetch.Engine(lambda x: x.repeat(1, WIDTH)) as engine, engine.client() as client:
+        assert lone(client).infer([2.0])[-1] == 2
+        lenders = [each.endpoint._lender for each in engine._server._connections.values()]
+        until(lambda: not any(lender._lent for lender in lenders))
+        assert any(lender.offered for lender in lenders)
