@@ -210,7 +210,8 @@ def test_a_lone_caller_that_repeats_itself_still_sees_every_change(cache):
             got = client.infer(x, key=n)
             assert got["n"] == n and set(got["y"]) == {n * scale}
             assert len(got["y"]) == {20: 100_000, 40: 3}.get(n, 2)
-        assert client._dispatcher.channel._shortcut._routine
+        shortcut = client._dispatcher.channel._shortcut
+        assert shortcut.open and shortcut._routine
 
 
 def test_a_client_whose_second_connection_is_never_accepted_still_works(monkeypatch):
