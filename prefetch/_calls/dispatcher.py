@@ -131,11 +131,9 @@ class Dispatcher:
                 return waiter.reply
             raise TimeoutError(f"no result within {timeout:g} s")
         except BaseException:
-            self.abandon(request.id)
+            waiter.give_up()
+            self.abandon(number)
             raise
-        finally:
-            if type(waiter) is RelayedWaiter and not waiter.gone:
-                waiter.give_up()
 
     def send(
         self, request: Request, waiter: Waiter, urgent: bool = False, admitted: Signal | None = None

@@ -53,6 +53,9 @@ class ThreadWaiter(SimpleQueue[None]):
         for waiter in waiters:
             waiter.put(None)
 
+    def give_up(self) -> None:
+        """For one that may have been woken, but will not wait."""
+
     def wait(self, timeout: float | None) -> bool:
         """Whether it was woken in time."""
         longest = process.SIGNAL_DELAY if get_ident() == process.main_thread else None
@@ -101,18 +104,16 @@ class RelayedWaiter(ThreadWaiter):
             relay.pass_on()
 
     def wait(self, timeout: float | None) -> bool:
+        """Unless this returns `True`, call `give_up`."""
         try:
             self.get(True, timeout)
-            return True
         except Empty:
             return False
-        finally:
-            self.gone = True
-            if relay:
-                relay.pass_on()
+        if relay:
+            relay.pass_on()
+        return True
 
     def give_up(self) -> None:
-        """For one that may have been woken, but will not wait."""
         self.gone = True
         relay.pass_on()
 

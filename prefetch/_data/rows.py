@@ -26,6 +26,7 @@ else:
 # Up to this, a copy takes less time than getting the GIL back from a busy thread.
 _MOST_UNDER_THE_GIL = 4 << 20
 _SMALL_ROW = 4 << 10  # bytes; quicker copied than cut out as a view
+_LEAVES = operator.attrgetter("leaves")
 _ndarray = np.ndarray
 
 
@@ -129,9 +130,7 @@ def _opaque(size: int) -> np.dtype[np.void]:
 
 def columns(parts: Sequence[Rows]) -> list[Sequence[Any]]:
     """For each leaf, the parts' buffers."""
-    if len(parts[0].leaves) == 1:
-        return [[part.leaves[0] for part in parts]]
-    return list(zip(*[part.leaves for part in parts], strict=True))
+    return list(zip(*map(_LEAVES, parts), strict=True))
 
 
 def copy_of(array: Array, dtype: np.dtype[Any], pool: Pool | None) -> Buffer:
