@@ -57,7 +57,7 @@ def gate():
 
 
 class Starter:
-    """Starts an engine behind one kind of port, and returns what a user would call."""
+    """Starts an engine behind one kind of channel, and returns what a user would call."""
 
     def __init__(self, request):
         self.port = request.param
