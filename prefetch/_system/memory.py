@@ -9,12 +9,16 @@ import ctypes
 import functools
 import mmap
 import os
+import sys
 import weakref
 from typing import Any, Self
 
 import numpy as np
 
 _MADV_POPULATE_READ = 22  # Linux 5.14; older ones refuse it, and fault the pages in one by one
+# Conda's Python lacks these and `os.memfd_create`, having been built for an old C library.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS, _F_SEAL_SHRINK = 1033, 1034, 2
 
 
 class Block(np.ndarray[Any, Any]):
@@ -52,10 +56,10 @@ class Segment:
     def shared(cls, block_size: int, blocks: int) -> Self:
         import fcntl
 
-        descriptor = os.memfd_create("prefetch", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        descriptor = memfd("prefetch")
         try:
             os.ftruncate(descriptor, block_size * blocks)
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK)
             segment = cls.behind(descriptor)
         except BaseException:
             os.close(descriptor)
@@ -69,7 +73,7 @@ class Segment:
         """The descriptor may be closed afterwards. Raises `ValueError` unless it is sealed."""
         import fcntl
 
-        if not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+        if not fcntl.fcntl(descriptor, _F_GET_SEALS) & _F_SEAL_SHRINK:
             raise ValueError("the shared memory is not sealed")
         status = os.fstat(descriptor)
         segment = cls(_map(descriptor, status.st_size, mmap.MAP_SHARED), 0)
@@ -91,6 +95,18 @@ class Segment:
     def discard(self, start: int) -> None:
         """Give a shared block's pages back to the system."""
         _libc().madvise(self.address + start, self.block_size, mmap.MADV_REMOVE)
+
+
+def has_memfd() -> bool:
+    return sys.platform == "linux" and hasattr(_libc(), "memfd_create")
+
+
+def memfd(name: str) -> int:
+    """The descriptor of a new, empty file in memory."""
+    descriptor = int(_libc().memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+    if descriptor < 0:
+        raise _last_error()
+    return descriptor
 
 
 def copy_on_write(block: Block) -> Block | None:
@@ -123,10 +139,14 @@ def _map(descriptor: int, size: int, flags: int) -> Any:
     """Not `mmap.mmap`, which holds a descriptor: an engine would need several for each client."""
     address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
     if address == ctypes.c_void_p(-1).value:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise _last_error()
     memory = (ctypes.c_char * size).from_address(address)
     weakref.finalize(memory, _libc().munmap, address, size).atexit = False
     return memory
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 @functools.cache

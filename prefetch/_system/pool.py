@@ -5,14 +5,13 @@ nothing refers to it, and a thread of the pool's gives back the pages of those t
 """
 
 import contextlib
-import os
 import queue
 import threading
 import weakref
 from collections import deque
 
 from prefetch._system import process
-from prefetch._system.memory import Block, Segment
+from prefetch._system.memory import Block, Segment, has_memfd
 
 LARGE = 128 << 10  # bytes; less is quicker as plain bytes
 _FIRST_SEGMENT = 64 << 20
@@ -39,7 +38,7 @@ class _Shelf:
 class Pool:
     def __init__(self, shared: bool = False) -> None:
         """Blocks are shared only where the system has `memfd`."""
-        self.shared = shared and hasattr(os, "memfd_create")
+        self.shared = shared and has_memfd()
         self._shelves: dict[int, _Shelf] = {}
         self._closed = False
         self._closing: queue.SimpleQueue[None] = queue.SimpleQueue()

@@ -13,6 +13,8 @@ import struct
 import tempfile
 from collections.abc import Callable
 
+from prefetch._system.memory import has_memfd, memfd
+
 SIZE = 32  # of a secret, a challenge and a proof
 _VERSION = struct.Struct("Q")
 _SOCKET_BUFFER = 4 << 20  # the system may grant less
@@ -32,8 +34,8 @@ class VersionPage:
     def __init__(self, descriptor: int | None = None) -> None:
         """A new page, or the one behind `descriptor`, which this takes over."""
         if descriptor is None:
-            if hasattr(os, "memfd_create"):
-                descriptor = os.memfd_create("prefetch-version")
+            if has_memfd():
+                descriptor = memfd("prefetch-version")
             else:
                 with tempfile.TemporaryFile() as file:
                     descriptor = os.dup(file.fileno())

@@ -1,5 +1,4 @@
 import ctypes
-import os
 from pathlib import Path
 
 import numpy as np
@@ -8,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefetch._system import pool as pools
-from prefetch._system.memory import copy_on_write
+from prefetch._system.memory import copy_on_write, has_memfd
 from prefetch._system.pool import LARGE, Pool
 from tests.support import until
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs memfd")
+pytestmark = pytest.mark.skipif(not has_memfd(), reason="needs memfd")
 either = pytest.mark.parametrize("shared", [False, True], ids=["private", "shared"])
 
 

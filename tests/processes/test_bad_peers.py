@@ -12,7 +12,7 @@ import prefetch
 from prefetch._data.messages import Command, Target, Update
 from prefetch._data.rows import Rows
 from prefetch._data.weights import Weight
-from prefetch._system.memory import Segment
+from prefetch._system.memory import Segment, memfd
 from prefetch._transport import frames, handshake
 from prefetch._transport.sharing import LOAN
 from tests.logic.support import LAYOUTS, request_for
@@ -102,7 +102,7 @@ def test_a_bad_frame_ends_that_connection_alone(client, name):
 @pytest.mark.parametrize(("sealed", "start"), [(False, 0), (True, 4092)])
 def test_memory_that_could_crash_the_engine_is_refused(client, sealed, start):
     segment = Segment.shared(4096, 1)
-    descriptor = os.dup(segment.descriptor) if sealed else os.memfd_create("may shrink")
+    descriptor = os.dup(segment.descriptor) if sealed else memfd("may shrink")
     os.ftruncate(descriptor, 4096)
     loan = msgspec.msgpack.Ext(0, LOAN.pack(0, os.fstat(descriptor).st_ino, 4096, start, 8))
     with admitted(client) as sock:

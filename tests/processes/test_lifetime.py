@@ -40,6 +40,7 @@ def test_the_engine_in_process_needs_nothing_of_unix():
                 vars(module).pop(name, None)
         sys.modules["resource"] = sys.modules["fcntl"] = None
         import prefetch
+        prefetch._system.pool.has_memfd = bool
         print(*prefetch.Engine(torch.neg, example=0).stream([1, 2]))
     """
     assert output_of(python(code)) == "-1 -2\n"

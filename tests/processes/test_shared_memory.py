@@ -1,5 +1,6 @@
 """Large samples, results and weights, which each side reads in the other's memory."""
 
+import gc
 import os
 import pickle
 import signal
@@ -18,7 +19,17 @@ from prefetch._system.memory import Segment
 from prefetch._torch.host import HostPipeline
 from prefetch._transport import frames
 from tests.processes.test_clients import lone
-from tests.support import PATIENCE, Probe, linux_only, output_of, python, sample, until, weights
+from tests.support import (
+    HAS_GIL,
+    PATIENCE,
+    Probe,
+    linux_only,
+    output_of,
+    python,
+    sample,
+    until,
+    weights,
+)
 
 pytestmark = linux_only
 WIDTH = 550_000  # enough for the model to read a row in place
@@ -38,6 +49,8 @@ def sent(monkeypatch):
 
 
 def mapped():
+    if not HAS_GIL:
+        gc.collect()  # an object is freed by the thread that made it, which may be asleep
     return Path("/proc/self/maps").read_text().count("/memfd:prefetch (deleted)")
 
 
@@ -185,8 +198,17 @@ def test_calls_that_time_out_on_a_stopped_engine_stay_within_max_pending(gate):
         assert engine.infer(large(3))[0] == 3
 
 
+def test_a_python_built_without_memfd_shares_memory_too(sent, monkeypatch):
+    for name in "os.memfd_create", "fcntl.F_ADD_SEALS", "fcntl.F_GET_SEALS":
+        monkeypatch.delattr(name, raising=False)
+    with prefetch.Engine(torch.neg) as engine, engine.client() as client:
+        assert client.infer(large(2))[-1] == -2
+    assert max(sent) < 4096
+
+
 def test_without_memfd_they_go_over_the_socket(sent, monkeypatch):
-    monkeypatch.delattr(os, "memfd_create")
+    for module in "_system.pool", "_transport.handshake":
+        monkeypatch.setattr(f"prefetch.{module}.has_memfd", bool)
     with prefetch.Engine(torch.neg) as engine, engine.client() as client:
         assert [client.infer(large(value))[-1] for value in range(3)] == [0, -1, -2]
         assert [y[-1] for y in client.stream(map(large, range(30)))] == list(range(0, -30, -1))
