@@ -10,7 +10,7 @@ import socket
 from collections import deque
 from collections.abc import Callable
 from threading import get_ident
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -140,12 +140,13 @@ class Endpoint:
         return True
 
     def _next_frame(self) -> _Frame | None:
-        outbox = self.outbox
+        if not (outbox := self.outbox):
+            return None
+        if type(outbox[0]) is _Frame:
+            return cast(_Frame, outbox.popleft())
         messages: Messages = []
         while outbox and type(outbox[0]) is not _Frame and len(messages) < _MOST_IN_A_FRAME:
             messages.append(outbox.popleft())
-        if not messages:
-            return outbox.popleft() if outbox else None
         frame = _Frame(*self._encode(messages))
         self._flushed -= len(frame.data)  # no sender has counted these
         return frame
