@@ -6,7 +6,9 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
+
+T = TypeVar("T")
 
 
 class _Thread(threading.local):
@@ -43,8 +45,22 @@ class ExitAware(Protocol):
     def at_exit(self) -> None: ...
 
 
-fork_aware: weakref.WeakSet[ForkAware] = weakref.WeakSet()
-exit_aware: weakref.WeakSet[ExitAware] = weakref.WeakSet()
+class _Members(Generic[T]):
+    """Not a `WeakSet`, whose callback is Python code: that swallows a Ctrl-C that lands in it."""
+
+    def __init__(self) -> None:
+        self._references: set[weakref.ref[T]] = set()
+
+    def add(self, member: T) -> None:
+        self._references.add(weakref.ref(member, self._references.discard))
+
+    def take_all(self) -> list[T]:
+        references, self._references = self._references, set()
+        return [member for each in references.copy() if (member := each()) is not None]
+
+
+fork_aware: _Members[ForkAware] = _Members()
+exit_aware: _Members[ExitAware] = _Members()
 
 
 def after_fork(function: Callable[[], object]) -> None:
@@ -55,17 +71,16 @@ def after_fork(function: Callable[[], object]) -> None:
 def _after_fork() -> None:
     global main_thread
     main_thread = threading.get_ident()
-    inherited = list(fork_aware)
-    fork_aware.clear()
-    exit_aware.clear()
-    for member in inherited:
+    exit_aware.take_all()
+    for member in fork_aware.take_all():
         member._after_fork()
 
 
 @atexit.register
 def _at_exit() -> None:
-    while exit_aware:
-        exit_aware.pop().at_exit()
+    while members := exit_aware.take_all():
+        for member in members:
+            member.at_exit()
 
 
 after_fork(_after_fork)

@@ -1,7 +1,9 @@
 """Admission, on a channel and a clerk whose every move the test makes."""
 
+import gc
 import itertools
 import sys
+import weakref
 from functools import partial
 
 import pytest
@@ -120,11 +122,14 @@ def interrupted_at(point, call):
             raise KeyboardInterrupt
 
     try:
+        gc.disable()  # a finalizer would swallow it
         sys.setprofile(interrupt)
         call()
         sys.setprofile(None)
     except KeyboardInterrupt:
         return True
+    finally:
+        gc.enable()
     return False
 
 
@@ -148,3 +153,13 @@ def test_ctrl_c_at_any_point_leaves_all_the_room(how):
         if not interrupted:
             break
     assert point > 5
+
+
+def test_collecting_a_dispatcher_runs_no_code_that_could_swallow_ctrl_c():
+    gc.collect()
+    dispatcher, calls = weakref.ref(Dispatcher(ManualChannel(max_pending=2))), []
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+    gc.collect()
+    sys.setprofile(None)
+    assert dispatcher() is None
+    assert [code for code in calls if "weakref" in code.co_filename] == []
