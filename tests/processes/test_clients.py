@@ -170,7 +170,8 @@ def test_closing_a_client_ends_its_lone_call_and_withdraws_it(engine, gate):
 
 def test_ctrl_c_at_any_moment_of_a_lone_call_gives_no_later_call_its_answer(engine):
     code = """
-import copy, random, signal
+import copy, gc, random, signal
+gc.disable()  # Python swallows a Ctrl-C that lands in `threading`'s callback for a collected thread
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 random.seed(0)
 def call_until_interrupted(value):
