@@ -1,10 +1,12 @@
+import gc
 import os
+import threading
 
 import hypothesis
 import pytest
 
 import prefetch
-from tests.support import ROOT, Gate
+from tests.support import ROOT, Gate, until
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -54,6 +56,13 @@ def gate():
     gate = Gate()
     yield gate
     gate.close()
+
+
+@pytest.fixture
+def threads_as_before():
+    """Waits until the threads that the test has started are gone."""
+    before = set(threading.enumerate())
+    return lambda: until(lambda: gc.collect() >= 0 and set(threading.enumerate()) <= before)
 
 
 class Starter:

@@ -17,6 +17,7 @@ ROOT = Path(__file__).parent.parent
 PATIENCE = 30
 HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+either = pytest.mark.parametrize("isolate", [False, True], ids=["in-process", "isolated"])
 
 # Values that make `Probe` misbehave.
 RAISE, EXIT, UNPICKLABLE, WRONG_ROWS, DIE, OTHER_STRUCTURE = -1, -2, -3, -4, -5, -6
@@ -51,6 +52,11 @@ def python(code, *arguments, under=(), **options):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": ROOT} | options
     command = [*under, sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
     return Script(command, text=True, **options)
+
+
+def script(code, isolate, *arguments, **options):
+    start = f"import os, sys, time, numpy as np, torch, prefetch; isolate = {isolate}\n"
+    return python(start + textwrap.dedent(code), *arguments, **options)
 
 
 def output_of(process, patience=100):

@@ -1,10 +1,9 @@
 """Action chunks for a control loop: the timeline, tied to an engine."""
 
-import contextlib
 import math
 import numbers
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -92,16 +91,26 @@ class ActionQueue:
         """
         timeout = checks.seconds(timeout)
         if (action := self._attempt(obs)) is None:
-            with self._waiting():
+            try:
+                self._waits += 1
                 action = self._arrived.until(lambda: self._attempt(obs), timeout)
+            except BaseException as error:
+                self._give_up(error)
+                raise
         return action
 
     async def astep(self, obs: Any) -> Any:
         """`step` for asyncio and trio. Cancelling it while it waits counts as a time-out."""
         await checkpoint()
         if (action := self._attempt(obs)) is None:
-            with self._waiting():
+            try:
+                self._waits += 1
                 action = await self._arrived.auntil(lambda: self._attempt(obs))
+            except GeneratorExit:  # collected with its loop, on any thread and at any point
+                raise
+            except BaseException as error:
+                self._give_up(error)
+                raise
         return action
 
     def reset(self, mask: Any = None) -> None:
@@ -119,17 +128,11 @@ class ActionQueue:
     def __repr__(self) -> str:
         return f"<prefetch.ActionQueue {self.remaining} in hand, {self.waits} steps waited>"
 
-    @contextlib.contextmanager
-    def _waiting(self) -> Iterator[None]:
-        self._waits += 1
-        try:
-            yield
-        except BaseException as error:
-            gave_up = isinstance(error, TimeoutError) or not isinstance(error, Exception)
+    def _give_up(self, error: BaseException) -> None:
+        if isinstance(error, TimeoutError) or not isinstance(error, Exception):
             with self._lock:
-                if gave_up and self._timeline and not self._timeline.starting:
+                if self._timeline and not self._timeline.starting:
                     self._timeline.advance()
-            raise
 
     def _attempt(self, obs: Any) -> Any:
         """This step's action, or `None` if it has to wait."""

@@ -3,9 +3,7 @@
 import contextlib
 import os
 import tempfile
-import threading
 import warnings
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,9 +14,11 @@ from prefetch._calls.channel import Channel
 from prefetch._calls.dispatcher import Dispatcher
 from prefetch._data.errors import Fault
 from prefetch._data.messages import StartProfile, StopProfile, Warmup
+from prefetch._system.finalizers import on_a_thread, when_collected
 from prefetch._system.process import refuse_to_block
+from prefetch._system.threads import aside
 
-_profiling = threading.Lock()
+_profiling: dict[int, object] = {}  # by process, so that a forked child starts without
 
 
 class BaseEngine(Handle):
@@ -26,16 +26,17 @@ class BaseEngine(Handle):
     _summary: str
 
     def _start(self, channel: Channel, example: Any) -> None:
-        self._dispatcher = Dispatcher(channel)
-        weakref.finalize(self, stop, self._dispatcher).atexit = False
-        if example is not None:
-            try:
+        try:
+            self._dispatcher = aside(Dispatcher, channel)
+            when_collected(self, on_a_thread(stop, self._dispatcher))
+            if example is not None:
                 self._warm_up(example, stacklevel=4)
-            except BaseException as error:
-                channel.stop()
-                if isinstance(error, Exception):  # after Ctrl-C, don't wait for a compilation
-                    self.close()
-                raise
+        except BaseException as error:
+            channel.stop()
+            # After Ctrl-C, don't wait for a compilation.
+            if isinstance(error, Exception) and "_dispatcher" in vars(self):
+                self.close()
+            raise
 
     def _connect(self) -> Dispatcher:
         return self._dispatcher
@@ -58,23 +59,22 @@ class BaseEngine(Handle):
         """
         refuse_to_block()
         dispatcher, target = self._dispatcher, Path(path).absolute()
-        if not _profiling.acquire(blocking=False):
-            raise RuntimeError("another profile is running in this process")
+        pid, claim = os.getpid(), object()
         try:
+            if _profiling.setdefault(pid, claim) is not claim:
+                raise RuntimeError("another profile is running in this process")
             target.touch()  # a path that can't be written should fail now, not after the run
-            with tempfile.TemporaryDirectory() as folder:
-                operators = Path(folder, "operators.json")
+            waits = trace.Waits()
+            try:
                 dispatcher.perform(StartProfile())
-                dispatcher.waits = waits = trace.Waits()
-                try:
-                    yield
-                finally:
-                    dispatcher.waits = None
-                    if not dispatcher.fault:
-                        dispatcher.perform(StopProfile(str(operators)))
-                    trace.write(target, operators, waits)
+                dispatcher.waits = waits
+                yield
+            finally:
+                dispatcher.waits = None
+                aside(_write_profile, dispatcher, target, waits)
         finally:
-            _profiling.release()
+            if pid in _profiling and _profiling[pid] is claim:  # no call, so Ctrl-C can't stop it
+                del _profiling[pid]
 
     def close(self) -> None:
         """Wait for the batch in flight, fail what waits with `ClosedError`, and release threads and
@@ -89,6 +89,14 @@ class BaseEngine(Handle):
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an Engine can't be pickled or copied; send engine.client() instead")
+
+
+def _write_profile(dispatcher: Dispatcher, target: Path, waits: trace.Waits) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        operators = Path(folder, "operators.json")
+        if not dispatcher.fault:
+            dispatcher.perform(StopProfile(str(operators)))
+        trace.write(target, operators, waits)
 
 
 def stop(dispatcher: Dispatcher) -> None:

@@ -1,17 +1,18 @@
 """A stream's state: the elements taken from the source and not yet handed out, in source order.
 
 Elements gather in `pending`, and leave it as a run, which is one request. Readers take no lock:
-whoever pops a row from a run's `unread` hands that element out. Only the feeder and the clerk make
-and resend runs, under `_sealing`.
+whoever deletes a place from a run's `unread` hands that element out, or after Ctrl-C puts it back.
+Only the feeder and the clerk make and resend runs, under `_sealing`.
 """
 
 import contextlib
+import functools
 import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -24,6 +25,7 @@ from prefetch._data.messages import DIRECT, STREAM, Reply, Request
 from prefetch._data.rows import Rows
 from prefetch._data.samples import Form
 from prefetch._system.pool import LARGE
+from prefetch._system.signals import reraise_interruption
 
 Kind = tuple[Layout, int, Form]  # of a sample, with its count of rows
 Pending = tuple[Any, Kind, tuple[Any, ...]]  # an element, and its sample's kind and leaves
@@ -40,14 +42,24 @@ class Attempt(Ticket):
 class Run(msgspec.Struct, eq=False):
     first: int  # the index of its first element
     elements: Sequence[Any]
-    unread: deque[int]  # places in `elements`
+    unread: dict[int, None]  # the last places in `elements`
     attempt: Attempt
     forms: Sequence[Form] = ()
     rows: Rows | None = None  # kept only if they may be computed again
     error: BaseException | None = None  # why its one element could not be made into a sample
 
 
-Taken = tuple[Run, Attempt, int]  # with the element's place in the run
+Found = tuple[Run, Attempt, int]  # with the element's place in the run
+T = TypeVar("T")
+Present = Callable[[Found, Any, BaseException | None], T]  # from its output or its error
+Current = tuple[dict[int, None], int, Run, Callable[[int], Any]]
+_NOTHING: Current = {}, 0, Run(0, (), {}, Attempt(-1, Signal())), int
+
+
+@functools.lru_cache(8)
+def _places(count: int) -> dict[int, None]:
+    """To be copied, which is nine times as quick as filling one."""
+    return dict.fromkeys(range(count))
 
 
 class Buffer:
@@ -63,8 +75,8 @@ class Buffer:
         self.longest_run = min(self.per_batch, info.max_pending)
         self.pending: deque[Pending] = deque()
         self.runs: deque[Run] = deque()
-        # The run that is being read, where nothing is left to check: `unread`, `first` and `read`.
-        self.current: tuple[deque[int], int, Callable[[int], Any]] = deque(), 0, int
+        # The run that is being read, where nothing is left to check, after its `unread` and length.
+        self.current = _NOTHING
         self.readable = Signal()
         self.fillable = Signal()
         self.readers: set[object] = set()  # those that wait
@@ -85,7 +97,7 @@ class Buffer:
     # ---- The feeder
 
     def room(self) -> int:
-        return self.capacity - self.taken + self._handed_out()
+        return max(0, self.capacity - self.taken + self._handed_out())
 
     def _handed_out(self) -> int:
         sealed = self._sealed  # read first: a run is in `runs` before it counts as sealed
@@ -130,7 +142,7 @@ class Buffer:
         self.seal()
         with self._sealing:
             attempt = Attempt(-1, self.readable, Reply(-1), promoted=True)
-            self.runs.append(Run(self._sealed, [element], deque([0]), attempt, error=error))
+            self.runs.append(Run(self._sealed, [element], {0: None}, attempt, error=error))
             self._sealed += 1
         self.readable.notify()
 
@@ -163,7 +175,7 @@ class Buffer:
         awaited = self._is_awaited(first)
         attempt = self._attempt(rows, 0, awaited, urgent)
         kept = None if self.max_staleness is None else rows
-        unread = deque(range(len(elements)))
+        unread = _places(len(elements)).copy()
         self.runs.append(Run(self._sealed, elements, unread, attempt, forms, kept))
         self._sealed += len(elements)
         # A reader that looked meanwhile did not find this run, to take or to promote.
@@ -188,7 +200,7 @@ class Buffer:
             return 0
         return self.dispatcher.channel.version - self.max_staleness
 
-    def take(self, oldest: int) -> Taken | None:
+    def find(self, oldest: int) -> Found | None:
         """The next element, if its outcome is there."""
         runs = self.runs
         while True:
@@ -199,8 +211,10 @@ class Buffer:
                 self._raise_if_over(finished)
                 return None
             if not run.unread:
-                with contextlib.suppress(ValueError):  # another reader was quicker
+                try:
                     runs.remove(run)
+                except (ValueError, IndexError) as error:  # another reader was quicker
+                    reraise_interruption(error)
                 continue
             if fault := self.fault or self.dispatcher.fault:
                 raise fault.exception()
@@ -211,29 +225,24 @@ class Buffer:
                 raise reply.fault.exception()
             if oldest > 0 and _is_stale(reply, oldest):
                 return None
-            try:
-                place = run.unread.popleft()
-            except IndexError:
-                continue
-            if run.first + place >= self.refill_at and self.fillable.waiters:
-                self.fillable.notify()
-            return run, attempt, place
+            return run, attempt, len(run.elements) - len(run.unread)
 
     def _raise_if_over(self, finished: bool) -> None:
         if finished and not self.fault and not self.dispatcher.forked:
             errors, self._source_error = self._source_error, []
-            raise errors.pop() if errors else EndOfStream("the stream has ended")
+            raise errors[0] if errors else EndOfStream("the stream has ended")
         if fault := self.stopped:
             raise fault.exception()
 
-    def take_or_hurry(self, oldest: int) -> Taken | None:
+    def find_or_hurry(self, oldest: int) -> Found | None:
         """For a waiting reader: the batch that it needs counts as direct, the rest doesn't."""
-        if (taken := self.take(oldest)) is not None:
-            return taken
+        if (found := self.find(oldest)) is not None:
+            return found
         late, wanted = [], self.per_batch
         try:
             runs = list(itertools.islice(self.runs, wanted + 1))
-        except RuntimeError:  # without a GIL, another thread can change it meanwhile
+        except RuntimeError as error:  # without a GIL, another thread can change it meanwhile
+            reraise_interruption(error)
             runs = list(self.runs.copy())
         for run in runs:
             attempt = run.attempt
@@ -254,14 +263,41 @@ class Buffer:
             self.fillable.notify()  # a Ctrl-C has kept a reader from doing so
         return None
 
-    def result(self, taken: Taken) -> Any:
-        """Or raises the error of the model."""
-        run, attempt, place = taken
-        if (read := attempt.read) is None:
-            read = attempt.read = self._reader(attempt, run.forms[attempt.skipped :])
-            if self.max_staleness is None:
-                self.current = run.unread, run.first, read
-        return read(place - attempt.skipped)
+    def hand_out(self, found: Found, present: Present[T]) -> T | None:
+        """The element as `present` makes it, or `None` if another reader was quicker."""
+        run, attempt, place = found
+        try:
+            del run.unread[place]
+        except KeyError:
+            return None
+        try:
+            if run.first + place >= self.refill_at and self.fillable.waiters:
+                self.fillable.notify()
+            if run.error:
+                return present(found, None, run.error)
+            try:
+                output = (attempt.read or self._start_reading(found))(place - attempt.skipped)
+            except Exception as error:
+                reraise_interruption(error)
+                return present(found, None, error)
+            return present(found, output, None)
+        except BaseException:
+            self.put_back(run, place)
+            raise
+
+    def put_back(self, run: Run, place: int) -> None:
+        """As a run of its own, since other readers may have gone on."""
+        self.current = _NOTHING
+        elements = run.elements[: place + 1]
+        self.runs.appendleft(msgspec.structs.replace(run, elements=elements, unread={place: None}))
+        self.readable.notify()
+
+    def _start_reading(self, found: Found) -> Callable[[int], Any]:
+        run, attempt, _ = found
+        read = attempt.read = self._reader(attempt, run.forms[attempt.skipped :])
+        if self.max_staleness is None:
+            self.current = run.unread, len(run.elements), run, read
+        return read
 
     def _reader(self, attempt: Attempt, forms: Sequence[Form]) -> Callable[[int], Any]:
         reply, info = attempt.reply, self.dispatcher.info
@@ -317,7 +353,7 @@ class Buffer:
 
     def close(self) -> None:
         self.fault = self.fault or Fault.closed("stream")
-        self.current = deque(), 0, int
+        self.current = _NOTHING
         self.ended()
 
     def discard(self) -> None:

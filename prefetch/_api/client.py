@@ -1,6 +1,6 @@
 """A handle on an engine for other processes."""
 
-import weakref
+import threading
 from typing import Any
 
 from prefetch._api.base_engine import stop
@@ -9,7 +9,8 @@ from prefetch._calls.channel import Invitation
 from prefetch._calls.dispatcher import Dispatcher
 from prefetch._data.errors import Fault
 from prefetch._system import process
-from prefetch._system.locks import new_lock
+from prefetch._system.finalizers import on_a_thread, when_collected
+from prefetch._system.threads import aside, refuse_green_threads
 
 
 class Client(Handle):
@@ -26,23 +27,28 @@ class Client(Handle):
         self._after_fork()
 
     def _after_fork(self) -> None:
-        self._lock = new_lock()
+        self._lock = threading.Lock()  # never taken on the main thread
         self._dispatcher = None
         process.fork_aware.add(self)
 
     def _connect(self) -> Dispatcher:
+        refuse_green_threads(sockets=True)
+        return aside(self._connect_once)
+
+    def _connect_once(self) -> Dispatcher:
         with self._lock:
             if self._dispatcher is None:
                 if self._closed:
                     raise Fault.closed("client").exception()
                 self._dispatcher = Dispatcher(self._invitation.connect())
-                weakref.finalize(self, stop, self._dispatcher).atexit = False
+                when_collected(self, on_a_thread(stop, self._dispatcher))
+                if self._closed:  # meanwhile
+                    self._dispatcher.close(Fault.closed("client"))
             return self._dispatcher
 
     def close(self) -> None:
         """End this process's connection, and fail its waiting calls. The engine goes on."""
-        with self._lock:
-            self._closed = True
+        self._closed = True
         if self._dispatcher:
             self._dispatcher.close(Fault.closed("client"))
 

@@ -1,5 +1,7 @@
 """The engine on this machine."""
 
+import socket
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -8,11 +10,13 @@ from prefetch._api.client import Client
 from prefetch._calls.channel import Invitation
 from prefetch._calls.waiters import relay
 from prefetch._data.options import Options, on_current_gpu
-from prefetch._system.locks import new_lock
-from prefetch._system.process import this_thread
+from prefetch._system.process import may_wait_for_threads, this_thread
+from prefetch._system.threads import aside, refuse_green_threads
 
 if TYPE_CHECKING:
     import torch
+
+_NEEDS_UNIX = "needs Unix sockets, which this platform lacks; only the in-process engine works here"
 
 
 class Engine(BaseEngine):
@@ -81,9 +85,12 @@ class Engine(BaseEngine):
             unpad=unpad,
             threads=threads,
         )
+        if options.isolate and not hasattr(socket, "AF_UNIX"):
+            raise ValueError(f"isolate=True {_NEEDS_UNIX}")
+        refuse_green_threads(sockets=options.isolate)
         self._summary = options.summary(model) + ", isolated" * options.isolate
         options = on_current_gpu(options)
-        self._lock = new_lock()
+        self._lock = threading.Lock()  # never taken on the main thread
         self._invitation: Invitation | None = None
         self._server: Any = None
         # Imported here: the core needs torch, and the child needs POSIX.
@@ -98,23 +105,34 @@ class Engine(BaseEngine):
 
             self._core = Core(model, options)
             self._core.asleep = relay
-            self._start(LocalChannel(self._core), example)
+            try:
+                self._start(LocalChannel(self._core), example)
+            except BaseException:
+                self._core.stop()
+                raise
 
     def client(self) -> Client:
         """A picklable handle for other processes of this user on this machine."""
         self._dispatcher.check()
+        if not hasattr(socket, "AF_UNIX"):
+            raise RuntimeError(f"client() {_NEEDS_UNIX}")
+        refuse_green_threads(sockets=True)
+        return Client(self._invitation or aside(self._invite), self)
+
+    def _invite(self) -> Invitation:
         with self._lock:
             if self._invitation is None:
                 from prefetch._transport.server import Server
 
                 self._server = Server(self._core)
                 self._invitation = self._server.invitation
-        return Client(self._invitation, self)
+            return self._invitation
 
     def close(self) -> None:
         """Wait for the batch in flight, fail what waits with `ClosedError`, and release threads and
         buffers. Idempotent.
         """
         super().close()
-        if self._server and not self._dispatcher.forked and not this_thread.inside:
+        forked = self._dispatcher.forked
+        if self._server and not (forked or this_thread.inside) and may_wait_for_threads():
             self._server.join()

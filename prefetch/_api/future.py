@@ -3,6 +3,8 @@
 import concurrent.futures
 import functools
 from collections.abc import Callable, Generator
+from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
+from threading import get_ident
 from typing import Any, Self
 
 import msgspec
@@ -12,8 +14,9 @@ from prefetch._calls.loops import checkpoint
 from prefetch._calls.threads import SerialThread
 from prefetch._calls.waiters import Signal, ThreadWaiter, wake
 from prefetch._data.messages import Reply
-from prefetch._data.results import result_of
+from prefetch._data.results import outcome_of
 from prefetch._data.samples import Form
+from prefetch._system import process
 from prefetch._system.locks import Condition
 from prefetch._system.process import refuse_to_block, this_thread
 
@@ -52,45 +55,80 @@ class Future(concurrent.futures.Future[Any]):
     version: int | None
     """The version of the weights that gave the result; `None` until there is one."""
 
+    _done_callbacks: list[Callable[[Any], object]]
+
     def __init__(self, dispatcher: Dispatcher, number: int, form: Form, owner: object) -> None:
         super().__init__()
         self._condition = Condition()
         self.version = None
         self._reply: Reply | None = None  # until it is settled
         self._blocked: set[ThreadWaiter] = set()
-        self._dispatcher, self._form = dispatcher, form
-        self._call: tuple[int, object] | None = number, owner  # keeps the engine open meanwhile
+        self._untold: list[Any] = []  # the waiters of `wait` and `as_completed`, as it ended
+        self._dispatcher, self._number, self._form = dispatcher, number, form
+        self._owner = owner  # keeps the engine open until it ends
 
     def _waiter(self) -> _Waiter:
         return _Waiter(self, self._dispatcher.futures)
 
+    # ---- Its end
+
     def _settle(self) -> None:
         """From its reply, if that is here. Two threads may do this at once."""
-        if (reply := self._reply) is None:
-            return
+        if (reply := self._reply) is not None:
+            result, error = outcome_of(reply, self._form, self._dispatcher.info)
+            self._end(FINISHED, result, error, None if error else reply.version)
+            self._reply = None  # only once it is done
+
+    def _end(
+        self, state: str, result: Any, error: BaseException | None, version: int | None = None
+    ) -> bool:
+        """Whether it was still open. The base class's way would not survive Ctrl-C."""
         try:
-            try:
-                result = result_of(reply, self._form, self._dispatcher.info)
-            except Exception as error:
-                self.set_exception(error)
-            else:
-                self.version = reply.version
-                self.set_result(result)
-            self._call = None
-        except concurrent.futures.InvalidStateError:  # cancelled or settled meanwhile
-            self.version = None if self.cancelled() else self.version
-        self._reply = None  # only once it is done
+            with self._condition:
+                if self._state not in (PENDING, RUNNING):
+                    return False
+                self._result, self._exception, self.version = result, error, version
+                self._state, self._untold = state, self._waiters[:]
+            self._owner = None
+            if self._untold or self._done_callbacks or self._blocked:
+                if get_ident() == process.main_thread:
+                    self._dispatcher.futures.call(self._announce)
+                else:
+                    self._announce()
+        except BaseException:
+            self._dispatcher.futures.call(self._announce)
+            raise
+        return True
+
+    def _announce(self) -> None:
+        with self._condition:
+            if self._state in (PENDING, RUNNING):
+                return
+            callbacks, self._done_callbacks = self._done_callbacks, []
+            waiters, self._untold = self._untold, []
+            for waiter in waiters:
+                if self._state != FINISHED:
+                    waiter.add_cancelled(self)
+                elif self._exception is None:
+                    waiter.add_result(self)
+                else:
+                    waiter.add_exception(self)
+        wake(self._blocked.copy())
+        for callback in callbacks:
+            callback(self)
 
     def cancel(self) -> bool:
         """Cancel the call, unless it has ended. If it still waits, the model never sees it."""
-        cancelled = super().cancel()
-        with self._condition:
-            call, self._call = self._call, None
-        if cancelled and call:
-            self.set_running_or_notify_cancel()  # `wait` and `as_completed` listen for this
-            self._dispatcher.abandon(call[0])
-        wake(self._blocked.copy())
+        self._end(CANCELLED_AND_NOTIFIED, None, None)
+        if cancelled := self.cancelled():
+            self._dispatcher.abandon(self._number)
         return cancelled
+
+    def _invoke_callbacks(self) -> None:
+        """For whoever sets its result from outside."""
+        self._announce()
+
+    # ---- Waiting
 
     def result(self, timeout: float | None = None) -> Any:
         """The result; waits up to `timeout` seconds for it."""
@@ -103,18 +141,25 @@ class Future(concurrent.futures.Future[Any]):
         return super().exception(0)
 
     def _wait(self, timeout: float | None) -> None:
-        if self._call and (timeout is None or timeout > 0):
-            self._check_wait()
-            waiter = ThreadWaiter()
-            try:
+        """Raises `TimeoutError` unless it has ended."""
+        if self._state not in (PENDING, RUNNING):
+            return
+        waiter = ThreadWaiter()
+        try:
+            if timeout is None or timeout > 0:
+                self._check_wait()
                 self._blocked.add(waiter)
                 if self._reply is None and not self.done():  # in this order: see `_settle`
                     waiter.wait(timeout)
-            finally:
                 self._blocked.discard(waiter)
-                self._settle()
-        elif self._reply:
             self._settle()
+        except BaseException:
+            self._blocked.discard(waiter)
+            if self._reply and not self._dispatcher.forked:
+                self._dispatcher.futures.call(self._settle)
+            raise
+        if not self.done():
+            raise TimeoutError
 
     def _check_wait(self) -> None:
         if (this_thread.inside or self._dispatcher.forked) and not self.done():
@@ -127,18 +172,23 @@ class Future(concurrent.futures.Future[Any]):
         def call(_: object) -> None:
             self._dispatcher.callbacks.call(lambda: fn(self))
 
-        if self.done():
+        if not self._call_at_end(call):
             super().add_done_callback(fn)  # type: ignore[arg-type]
-        else:
-            super().add_done_callback(call)
+
+    def _call_at_end(self, callback: Callable[[Any], object]) -> bool:
+        """Whether it is still to end."""
+        with self._condition:
+            if is_open := self._state in (PENDING, RUNNING):
+                self._done_callbacks.append(callback)
+            return is_open
 
     def __await__(self) -> Generator[Any, None, Any]:
         self._check_wait()
         try:
             yield from checkpoint().__await__()
             done = Signal()
-            super().add_done_callback(done.notify)
-            yield from done.auntil(lambda: self.done() or None).__await__()
+            if self._call_at_end(done.notify):
+                yield from done.auntil(lambda: self.done() or None).__await__()
             return self.result()
         except BaseException:
             self.cancel()

@@ -2,18 +2,19 @@
 
 import threading
 import time
-import weakref
 from collections.abc import AsyncIterable, Iterable
 from typing import Any, NamedTuple, Self
 
-from prefetch._api.buffer import Buffer, Taken
+from prefetch._api.buffer import Buffer, Found, Present, T
 from prefetch._api.feeder import Feeder, Prepare
 from prefetch._calls.dispatcher import Dispatcher
 from prefetch._calls.loops import checkpoint
 from prefetch._data import checks
-from prefetch._data.errors import EndOfStream, ModelError
+from prefetch._data.errors import EndOfStream
 from prefetch._data.results import part_with
+from prefetch._system.finalizers import on_a_thread, when_collected
 from prefetch._system.locks import new_reentrant_lock
+from prefetch._system.signals import reraise_interruption
 
 
 class Item(NamedTuple):
@@ -60,12 +61,16 @@ class Stream:
         self._buffer = Buffer(dispatcher, capacity, bool(batched), max_staleness)
         self._feeder = Feeder(self._buffer, prepare)
         self._loop_thread: int | None = None
-        if isinstance(source, AsyncIterable) and not isinstance(source, Iterable):
-            self._loop_thread = threading.get_ident()
-            self._feeder.start_async(aiter(source))
-        else:
-            self._feeder.start(iter(source))
-        weakref.finalize(self, self._feeder.stop).atexit = False
+        self._unwatch = when_collected(self, on_a_thread(self._feeder.stop))
+        try:
+            if isinstance(source, AsyncIterable) and not isinstance(source, Iterable):
+                self._loop_thread = threading.get_ident()
+                self._feeder.start_async(aiter(source))
+            else:
+                self._feeder.start(iter(source))
+        except BaseException:
+            self._feeder.stop()
+            raise
 
     @property
     def ready(self) -> int:
@@ -84,11 +89,17 @@ class Stream:
 
     def get(self, timeout: float | None = None) -> Any:
         """The next result. Raises `EndOfStream` at the end. A time-out loses nothing."""
-        return self._result(self._take(checks.seconds(timeout)))
+        output, error = self._take(checks.seconds(timeout), _outcome)
+        if error is None:
+            return output
+        raise error
 
     async def aget(self) -> Any:
         """The next result. Raises `EndOfStream` at the end. Cancelling it loses nothing."""
-        return self._result(await self._atake())
+        output, error = await self._atake(_outcome)
+        if error is None:
+            return output
+        raise error
 
     def items(self) -> "Items":
         """Iterate, sync or async, over `Item`s. A failed element is an `Item` with `error` set."""
@@ -98,37 +109,43 @@ class Stream:
         """Stop filling. Does not wait for a source that is blocked."""
         self._feeder.stop()
         self._buffer.discard()
+        self._unwatch()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
         buffer = self._buffer
-        unread, first, read = buffer.current
+        unread, length, run, read = buffer.current
         if unread and not (buffer.fault or buffer.dispatcher.fault):
+            place = length - len(unread)  # what `hand_out` does, without its calls
             try:
-                place = unread.popleft()
-            except IndexError:  # another reader was quicker
+                del unread[place]
+            except KeyError:
                 pass
             else:
-                if first + place >= buffer.refill_at and buffer.fillable.waiters:
-                    buffer.fillable.notify()
-                return read(place)
+                try:
+                    if buffer.fillable.waiters and run.first + place >= buffer.refill_at:
+                        buffer.fillable.notify()
+                    return read(place)
+                except BaseException as error:
+                    buffer.put_back(run, place)
+                    if not isinstance(error, Exception):
+                        raise
+                    reraise_interruption(error)
         try:
-            taken = self._take(None)
+            return self.get()
         except EndOfStream:
             raise StopIteration from None
-        return self._result(taken)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Any:
         try:
-            taken = await self._atake()
+            return await self.aget()
         except EndOfStream:
             raise StopAsyncIteration from None
-        return self._result(taken)
 
     def __enter__(self) -> Self:
         return self
@@ -146,17 +163,32 @@ class Stream:
         state = "closed" if self._buffer.stopped else f"{self.ready}/{self._buffer.capacity} ready"
         return f"<prefetch.Stream {state}, waited {self.waits} times for {self.wait_time:.3f} s>"
 
-    def _take(self, timeout: float | None) -> Taken:
+    def _take(self, timeout: float | None, present: Present[T]) -> T:
         buffer = self._buffer
         oldest = 0 if buffer.max_staleness is None else buffer.oldest_allowed()
-        if (taken := buffer.take(oldest)) is not None:
-            return taken
+        deadline = timeout and time.monotonic() + timeout
+        while True:
+            found = buffer.find(oldest) or self._wait(oldest, timeout)
+            if (outcome := buffer.hand_out(found, present)) is not None:
+                return outcome
+            timeout = deadline and max(0.0, deadline - time.monotonic())
+
+    async def _atake(self, present: Present[T]) -> T:
+        await checkpoint()
+        buffer = self._buffer
+        oldest = buffer.oldest_allowed()
+        while True:
+            found = buffer.find(oldest) or await self._await(oldest)
+            if (outcome := buffer.hand_out(found, present)) is not None:
+                return outcome
+
+    def _wait(self, oldest: int, timeout: float | None) -> Found:
         if timeout is None and self._loop_thread == threading.get_ident():
             raise RuntimeError("this would block the loop that reads the source; use `async for`")
-        reader, start, counts = object(), time.perf_counter(), True
+        buffer, reader, start, counts = self._buffer, object(), time.perf_counter(), True
         try:
             buffer.readers.add(reader)
-            return buffer.readable.until(lambda: buffer.take_or_hurry(oldest), timeout)
+            return buffer.readable.until(lambda: buffer.find_or_hurry(oldest), timeout)
         except EndOfStream:
             counts = False
             raise
@@ -164,17 +196,12 @@ class Stream:
             buffer.readers.discard(reader)
             self._count_wait(start, counts)
 
-    async def _atake(self) -> Taken:
-        await checkpoint()
-        buffer = self._buffer
-        oldest = buffer.oldest_allowed()
-        if (taken := buffer.take(oldest)) is not None:
-            return taken
-        reader, start, counts = object(), time.perf_counter(), True
+    async def _await(self, oldest: int) -> Found:
+        buffer, reader, start, counts = self._buffer, object(), time.perf_counter(), True
         try:
             buffer.readers.add(reader)
-            return await buffer.readable.auntil(lambda: buffer.take_or_hurry(oldest))
-        except EndOfStream:
+            return await buffer.readable.auntil(lambda: buffer.find_or_hurry(oldest))
+        except (EndOfStream, GeneratorExit):
             counts = False
             raise
         finally:
@@ -189,25 +216,19 @@ class Stream:
                 self._waits += 1
                 self._wait_time += seconds
 
-    def _result(self, taken: Taken) -> Any:
-        if (error := taken[0].error) is None:
-            return self._buffer.result(taken)
-        if isinstance(error, (StopIteration, StopAsyncIteration, EndOfStream)):
-            raise RuntimeError(f"prepare raised {type(error).__name__}") from error
-        raise error
 
-    def _item(self, taken: Taken) -> Item:
-        run, attempt, place = taken
-        index, element = run.first + place, run.elements[place]
-        if run.error or not attempt.reply:
-            return Item(index, element, None, None, run.error)
-        try:
-            output = self._buffer.result(taken)
-        except ModelError as error:
-            return Item(index, element, None, None, error)
-        return Item(
-            index, element, output, part_with(attempt.reply, place - attempt.skipped).version, None
-        )
+def _outcome(_: Found, output: Any, error: BaseException | None) -> tuple[Any, Any]:
+    if error and isinstance(error, (StopIteration, StopAsyncIteration, EndOfStream)):
+        cause, error = error, RuntimeError(f"prepare raised {type(error).__name__}")
+        error.__cause__ = cause
+    return output, error
+
+
+def _item(found: Found, output: Any, error: BaseException | None) -> Item:
+    run, attempt, place = found
+    reply = attempt.reply if error is None else None
+    version = part_with(reply, place - attempt.skipped).version if reply else None
+    return Item(run.first + place, run.elements[place], output, version, error)
 
 
 class Items:
@@ -221,7 +242,7 @@ class Items:
 
     def __next__(self) -> Item:
         try:
-            return self._stream._item(self._stream._take(None))
+            return self._stream._take(None, _item)
         except EndOfStream:
             raise StopIteration from None
 
@@ -230,6 +251,6 @@ class Items:
 
     async def __anext__(self) -> Item:
         try:
-            return self._stream._item(await self._stream._atake())
+            return await self._stream._atake(_item)
         except EndOfStream:
             raise StopAsyncIteration from None

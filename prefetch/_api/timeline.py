@@ -2,6 +2,8 @@
 
 Arrays are shaped (environments, steps, ...), one per leaf of an action; an unbatched queue has one
 environment. Each environment's actions form one run that starts at the current step.
+
+Each change is worked out first and then assigned with no call between, so Ctrl-C leaves it whole.
 """
 
 import math
@@ -105,8 +107,7 @@ class Timeline:
         return ChunkRequest(self.now, first, refill) if first.any() or refill.any() else None
 
     def ask(self, request: ChunkRequest) -> None:
-        self.requests.append(request)
-        self._asked_at = self.now
+        self.requests, self._asked_at = [*self.requests, request], self.now
 
     def needs(self, request: ChunkRequest) -> bool:
         """Whether this step has to wait for the request."""
@@ -124,8 +125,10 @@ class Timeline:
     # ---- Answers
 
     def drop(self, request: ChunkRequest) -> None:
-        self.requests.remove(request)
-        self._asked_at = -1
+        self.requests, self._asked_at = self._without(request), -1
+
+    def _without(self, request: ChunkRequest) -> list[ChunkRequest]:
+        return [other for other in self.requests if other is not request]
 
     def land(self, request: ChunkRequest, chunk: Leaves, version: int) -> None:
         """Take in the part of a chunk that is due. If this raises, nothing has changed."""
@@ -133,15 +136,16 @@ class Timeline:
         starved = (self._runs[request.refill] == 0).any()
         refill = request.refill & (self._is_due(request) or starved)
         passed = self.now - request.start
-        self._merge(request.first | refill, [leaf[:, passed:] for leaf in chunk], version)
-        self._horizon = chunk[0].shape[1]
-        self._fresh &= ~(request.first & (self._runs > 0))
+        new = [leaf[:, passed:] for leaf in chunk]
+        merged = self._merged(request.first | refill, new, version)
+        nobody, later = np.zeros_like(request.first), request.refill & ~refill
+        requests = self.requests if later.any() else self._without(request)
         if refill.any() and not request.first.any():
             self.delays.append(passed)
-        request.first = np.zeros_like(request.first)
-        request.refill = request.refill & ~refill
-        if not request.refill.any():
-            self.requests.remove(request)
+        self._actions, self._versions, self._runs = merged
+        self._horizon = chunk[0].shape[1]
+        self._fresh &= ~(request.first & (self._runs > 0))
+        request.first, request.refill, self.requests = nobody, later, requests
 
     def _check_fit(self, chunk: Leaves) -> None:
         horizon, delay = chunk[0].shape[1], self._delay
@@ -158,7 +162,8 @@ class Timeline:
                 f"refill_at={share} of H={horizon} is fewer actions than delay={delay}"
             )
 
-    def _merge(self, chosen: Array, new: Leaves, version: int) -> None:
+    def _merged(self, chosen: Array, new: Leaves, version: int) -> tuple[Leaves, Array, Array]:
+        """The actions, their versions and the runs."""
         steps, held = new[0].shape[1], int(self._runs.max())
         length = max(steps, held)
         actions = [np.zeros((len(x), length, *x.shape[2:]), x.dtype) for x in new]
@@ -175,8 +180,7 @@ class Timeline:
             target[covered] = plain[covered[:, :steps]]
             target[overlap] = mixed[overlap[:, : mixed.shape[1]]]
         versions[covered & ~overlap if self._blend == 0 else covered] = version
-        self._actions, self._versions = actions, versions
-        self._runs = np.where(chosen, np.maximum(self._runs, steps), self._runs)
+        return actions, versions, np.where(chosen, np.maximum(self._runs, steps), self._runs)
 
     def _blended(self, old: Leaves, new: Leaves, steps: int) -> Leaves:
         old, new = [x[:, :steps].copy() for x in old], [x[:, :steps].copy() for x in new]
@@ -204,17 +208,15 @@ class Timeline:
         return action
 
     def advance(self) -> None:
+        runs, actions = np.maximum(self._runs - 1, 0), [leaf[:, 1:] for leaf in self._actions]
+        self._runs, self._actions, self._versions = runs, actions, self._versions[:, 1:]
         self.now += 1
-        self._runs = np.maximum(self._runs - 1, 0)
-        self._actions = [leaf[:, 1:] for leaf in self._actions]
-        self._versions = self._versions[:, 1:]
 
     def reset(self, mask: Array) -> None:
-        self._runs = np.where(mask, 0, self._runs)
-        self._fresh = self._fresh | mask
-        for request in self.requests:
+        for request in self.requests:  # cut short, this only loses a refill
             request.first, request.refill = request.first & ~mask, request.refill & ~mask
         self.requests = [r for r in self.requests if r.first.any() or r.refill.any()]
+        self._runs, self._fresh = np.where(mask, 0, self._runs), self._fresh | mask
 
 
 def _forms(leaves: Leaves) -> list[str]:

@@ -6,6 +6,7 @@ the same room. Only the clerk, a thread of the library's, admits the requests th
 """
 
 import itertools
+import sys
 import weakref
 from collections import deque
 from threading import get_ident
@@ -32,6 +33,7 @@ from prefetch._data.messages import (
 from prefetch._data.samples import Encoder, Form
 from prefetch._data.stats import Stats
 from prefetch._system import process
+from prefetch._system.threads import aside
 
 
 class Watcher(Protocol):
@@ -47,6 +49,7 @@ class _Held(msgspec.Struct):
 
 
 _NOBODY = Ticket(-1, Signal())
+_STATS_INSIDE = 10.0  # seconds; a finalizer may hold the model's thread under the core's lock
 
 
 class Dispatcher:
@@ -265,17 +268,20 @@ class Dispatcher:
         """Works inside the model too, and for the owner of a closed engine."""
         if self.forked:
             self.check()
-        waiter = ThreadWaiter()
+        inside, waiter = process.this_thread.inside, ThreadWaiter()
+        if inside == process.PLUMBING and not self._over:
+            process.refuse_to_block()
         self._send_command(self.next_id(), GetStats(), waiter)
         while (reply := waiter.reply) is None:
-            waiter.wait(None)
+            if not waiter.wait(_STATS_INSIDE if inside else None):
+                process.refuse_to_block()
         stats: Stats = (reply.fault and self.channel.last_stats()) or reply.outcome()
         return stats
 
     def _send_command(self, number: int, operation: Operation, waiter: Waiter) -> None:
         try:
             self._commands[number] = waiter
-            if self._over:
+            if self._over or sys.is_finalizing():
                 self.deliver([Reply(number, fault=self.fault)])
             else:
                 self.channel.post(Command(number, operation), True)
@@ -321,17 +327,27 @@ class Dispatcher:
     # ---- The end
 
     def close(self, fault: Fault) -> None:
-        if not self.forked:
+        if self.forked:
+            return
+        if process.may_wait_for_threads():
+            aside(self._close, fault)
+        else:
             self._refuse_more(fault)
-            self.channel.close()
-            self._release_threads()
-            threads.join([self.clerk, self.futures, self.callbacks, self.feeders], 0.3)
+            self.channel.stop()
+
+    def _close(self, fault: Fault) -> None:
+        self._refuse_more(fault)
+        self.channel.close()
+        self._release_threads()
+        threads.join([self.clerk, self.futures, self.callbacks, self.feeders], 0.3)
 
     def at_exit(self) -> None:
-        """A feeder that is still inside torch when the interpreter ends would abort it."""
         self._refuse_more(Fault.closed())
         self._release_threads()
-        threads.join([self.clerk, self.futures, self.callbacks, self.feeders], 1)
+        threads.join([self.clerk, self.futures, self.callbacks], 1)
+        threads.join([self.feeders], 0.2)
+        for thread in self.feeders.threads | self.callbacks.threads:
+            thread.end_for_exit()
 
     def _refuse_more(self, fault: Fault) -> None:
         self.fault = self.fault or fault

@@ -3,14 +3,15 @@
 Not through anyio's `from_thread`, which waits for the loop: a stalled loop would stall the model.
 """
 
-import contextlib
 import sys
 from collections.abc import Awaitable, Callable, Iterator
+from operator import length_hint
 from typing import Any, ClassVar
 
 import msgspec
 
 from prefetch._data.messages import Reply
+from prefetch._system.signals import reraise_interruption
 
 _modules = sys.modules
 
@@ -37,7 +38,10 @@ class AsyncioWaiter(msgspec.Struct, eq=False):
         self._resume, self._context = resume, context
 
     def wake_all(self, waiters: list[Any]) -> None:
-        call_on_loop(self.group, _resume_all, self.group, iter(waiters))
+        if len(waiters) == 1:
+            call_on_loop(self.group, self.resume)
+        else:
+            call_on_loop(self.group, _resume_tasks, self.group, iter(waiters))
 
     def resume(self) -> None:
         if resume := self._resume:
@@ -66,7 +70,7 @@ class TrioWaiter:
         return self._event.wait().__await__()
 
     def wake_all(self, waiters: list[Any]) -> None:
-        call_on_loop(self.group, _resume_all, self.group, iter(waiters))
+        call_on_loop(self.group, _resume_all, iter(waiters))
 
     def resume(self) -> None:
         self._event.set()
@@ -76,29 +80,48 @@ def task_waiter() -> AsyncioWaiter | TrioWaiter:
     """Something for the current task to await, until it is woken."""
     if "trio" in _modules:
         trio = getattr(_modules["trio"], "lowlevel", None)  # another thread may be importing it
-        if trio and trio.in_trio_task():
+        if trio and getattr(trio, "in_trio_task", _in_old_trio)():
             return TrioWaiter()
     try:
         loop = _modules["asyncio"].get_running_loop()
-    except (KeyError, RuntimeError):
+    except (KeyError, RuntimeError) as error:
+        reraise_interruption(error)
         raise RuntimeError("this needs a running asyncio or trio event loop") from None
     return AsyncioWaiter(loop, loop)
+
+
+def _in_old_trio() -> bool:
+    """Before 0.29."""
+    try:
+        _modules["trio"].lowlevel.current_task()
+    except RuntimeError as error:
+        reraise_interruption(error)
+        return False
+    return True
 
 
 def call_on_loop(loop: Any, function: Callable[..., object], *arguments: Any) -> None:
     """From any thread. `loop` is an asyncio loop or a trio token."""
     schedule = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
-    with contextlib.suppress(RuntimeError):  # the loop has closed, and its waiters with it
-        schedule(function, *arguments)
-
-
-def _resume_all(loop: Any, waiters: Iterator[AsyncioWaiter | TrioWaiter]) -> None:
     try:
-        for waiter in waiters:
-            waiter.resume()
-    except BaseException:  # a task let Ctrl-C or SystemExit through; the loop may be run again
-        call_on_loop(loop, _resume_all, loop, waiters)
-        raise
+        schedule(function, *arguments)
+    except RuntimeError as error:  # the loop has closed, and its waiters with it
+        reraise_interruption(error)
+
+
+def _resume_all(waiters: Iterator[AsyncioWaiter | TrioWaiter]) -> None:
+    for waiter in waiters:
+        waiter.resume()
+
+
+def _resume_tasks(loop: Any, waiters: Iterator[AsyncioWaiter]) -> None:
+    """A task may raise through here, or run the loop again inside its step, as nest_asyncio allows.
+
+    So the loop's next turn has a call in it that goes on with the others.
+    """
+    if length_hint(waiters):
+        loop.call_soon(_resume_tasks, loop, waiters)
+        _resume_all(waiters)
 
 
 def checkpoint() -> Awaitable[None]:

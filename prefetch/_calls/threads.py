@@ -5,13 +5,15 @@ Handing them work takes no lock, so it is safe on any thread, and after a Ctrl-C
 
 import contextlib
 import logging
-import queue
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterable
+from _queue import Empty, SimpleQueue
+from _thread import allocate_lock
+from collections.abc import Callable, Iterable, Iterator
 
-from prefetch._system.process import this_thread
+from prefetch._system.process import PLUMBING
+from prefetch._system.signals import reraise_interruption
+from prefetch._system.threads import Thread
 
 _MOST_PARKED = 32
 _log = logging.getLogger("prefetch")
@@ -23,53 +25,49 @@ class ThreadPool:
     """Each task has a thread to itself. One that finishes its task parks, and takes the next."""
 
     def __init__(self, name: str) -> None:
-        self.threads: set[threading.Thread] = set()
+        self.threads: set[Thread] = set()
         self._name = name
-        self._parked: deque[queue.SimpleQueue[Task | None]] = deque()
-        self._released = False
+        self._tasks: SimpleQueue[Task | None] = SimpleQueue()
+        self._parked: set[object] = set()
 
     def run(self, task: Task) -> None:
-        try:
-            mailbox = self._parked.pop()
-        except IndexError:
-            mailbox = queue.SimpleQueue()
-            thread = threading.Thread(
-                target=self._live, args=(mailbox,), name=self._name, daemon=True
-            )
-            thread.start()
-            self.threads.add(thread)
-        mailbox.put(task)
+        self._tasks.put(task)
+        if not self._parked:
+            Thread(self._name, self._live, inside=None).start_soon()
 
     def release(self) -> None:
         """Let the parked threads end, and the busy ones when they are done."""
-        self._released = True
-        with contextlib.suppress(IndexError):
-            while True:
-                self._parked.pop().put(None)
+        self._tasks.put(None)
 
-    def _live(self, mailbox: queue.SimpleQueue[Task | None]) -> None:
-        while task := mailbox.get():
-            task()
-            del task
-            if len(self._parked) >= _MOST_PARKED:
-                break
-            self._parked.append(mailbox)
-            if self._released:
-                self.release()
-        self.threads.discard(threading.current_thread())
+    def _live(self) -> None:
+        with _listed(self.threads):
+            token = object()
+            while True:
+                self._parked.add(token)
+                task = self._tasks.get()
+                self._parked.discard(token)
+                if task is None:
+                    return self.release()
+                if not (self._parked or self._tasks.empty()):  # its `run` counted on this thread
+                    with contextlib.suppress(RuntimeError):
+                        Thread(self._name, self._live, inside=None).start_soon()
+                task()
+                del task
+                if len(self._parked) >= _MOST_PARKED and self._tasks.empty():
+                    return None
 
 
 class SerialThread:
     """Runs tasks one after another, in order. It starts on first need."""
 
-    def __init__(self, name: str, inside: str | None = None) -> None:
-        """With `inside`, tasks may not block on an engine."""
-        self.threads: set[threading.Thread] = set()
+    def __init__(self, name: str, inside: str = PLUMBING) -> None:
+        self.threads: set[Thread] = set()
         self._name, self._inside = name, inside
         self._tasks: dict[Task, None] = {}
         self._timers: dict[Task, float] = {}
-        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._running = threading.Lock()  # held by the thread, and never waited for
+        self._wakes: SimpleQueue[None] = SimpleQueue()
+        self._running = allocate_lock()  # held by the thread, and never waited for
+        self._turn, self._started_in = object(), object()  # the same while a thread is on its way
         self._released = False
 
     def call(self, task: Task) -> None:
@@ -89,27 +87,29 @@ class SerialThread:
     def _wake(self) -> None:
         if self._wakes.empty():
             self._wakes.put(None)
-        if not self._running.locked():
-            thread = threading.Thread(target=self._live, name=self._name, daemon=True)
+        if not self._running.locked() and (turn := self._turn) is not self._started_in:
             try:
-                thread.start()
-                self.threads = {other for other in self.threads if other.is_alive()} | {thread}
-            except RuntimeError:  # no new threads: the interpreter is exiting
+                Thread(self._name, self._live, self._inside).start_soon()
+                self._started_in = turn
+            except RuntimeError as error:  # no new threads: the interpreter is exiting
+                reraise_interruption(error)
                 self._run_tasks()
 
     def _live(self) -> None:
-        while (self._tasks or not self._released) and self._running.acquire(blocking=False):
-            while self._tasks or not self._released:
-                self._run_tasks()
-                self._sleep()
-            self._timers.clear()
-            self._running.release()
+        self._turn = object()
+        with _listed(self.threads):
+            while (self._tasks or not self._released) and self._running.acquire(blocking=False):
+                while self._tasks or not self._released:
+                    self._run_tasks()
+                    self._sleep()
+                self._timers.clear()
+                self._running.release()
 
     def _sleep(self) -> None:
         if self._released:
             return
         due = min(self._timers.copy().values(), default=None)
-        with contextlib.suppress(queue.Empty):
+        with contextlib.suppress(Empty):
             self._wakes.get(timeout=due and max(0, due - time.monotonic()))
         for task, due in self._timers.copy().items():
             if due <= time.monotonic():
@@ -117,14 +117,23 @@ class SerialThread:
                 self._tasks[task] = None
 
     def _run_tasks(self) -> None:
-        outer, this_thread.inside = this_thread.inside, self._inside
         for task in self._tasks.copy():
             try:
                 if self._tasks.pop(task, False) is None:
                     task()
             except BaseException:
-                _log.exception("%s raised", self._inside or f"a task of {self._name}")
-        this_thread.inside = outer
+                _log.exception("%s raised", self._inside)
+
+
+@contextlib.contextmanager
+def _listed(threads: set[Thread]) -> Iterator[None]:
+    thread = threading.current_thread()
+    if isinstance(thread, Thread):
+        threads.add(thread)
+    try:
+        yield
+    finally:
+        threads.discard(thread)
 
 
 def join(owners: Iterable[ThreadPool | SerialThread], patience: float) -> None:

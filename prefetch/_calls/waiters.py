@@ -7,10 +7,10 @@ finalizer, and it wakes each group of waiters in one step.
 import itertools
 import sys
 import time
+from _queue import Empty, SimpleQueue
 from collections import deque
 from collections.abc import Callable, Iterable
 from operator import attrgetter
-from queue import Empty, SimpleQueue
 from threading import get_ident
 from typing import Any, Protocol, TypeVar
 
@@ -20,6 +20,7 @@ from prefetch._calls.loops import task_waiter
 from prefetch._data.messages import Reply
 from prefetch._system import process
 from prefetch._system.process import refuse_to_block
+from prefetch._system.signals import SIGNAL_DELAY
 
 T = TypeVar("T")
 
@@ -58,7 +59,7 @@ class ThreadWaiter(SimpleQueue[None]):
 
     def wait(self, timeout: float | None) -> bool:
         """Whether it was woken in time."""
-        longest = process.SIGNAL_DELAY if get_ident() == process.main_thread else None
+        longest = SIGNAL_DELAY if get_ident() == process.main_thread else None
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
             last = timeout is not None and (longest is None or timeout <= longest)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from prefetch._data.layout import Layout
+from prefetch._data.layout import Layout, layout_from
 from prefetch._data.rows import Rows
 
 # What an entry costs besides its key's and its result's bytes: headers with the allocator's
@@ -18,13 +18,13 @@ _OVERHEAD, _PER_LEAF, _ROUNDING = (560, 80, 1.25) if _FREE_THREADED else (464, 6
 
 
 class Entry(msgspec.Struct, gc=False):
-    layout: Layout
+    code: bytes  # of its layout, which takes twenty times the memory
     leaves: tuple[bytes, ...]
     cost: int
     hinted: bool = False  # computed for a hint alone, and not hit yet
 
     def row(self) -> Rows:
-        return Rows(self.layout, 1, self.leaves)
+        return Rows(layout_from(self.code), 1, self.leaves)
 
 
 class Cache:
@@ -40,12 +40,15 @@ class Cache:
         """The rows, if all are here. It changes nothing, so `use` must follow."""
         if len(keys) == 1:
             entry = self.entries.get(keys[0])
-            return None if entry is None else Rows(entry.layout, 1, entry.leaves)
+            return None if entry is None else Rows(layout_from(entry.code), 1, entry.leaves)
         found = list(itertools.takewhile(bool, map(self.entries.get, keys)))
         if not keys or len(found) < len(keys):
             return None
         rows = [entry.row() for entry in found if entry]
-        return Rows.joined(rows) if len({row.layout.code for row in rows}) == 1 else None
+        try:
+            return Rows.joined(rows) if len({row.layout.code for row in rows}) == 1 else None
+        except MemoryError:
+            return None
 
     def use(self, keys: Iterable[bytes]) -> int:
         """Counts the keys as just used. Returns how many of them were hints' first hits."""
@@ -64,23 +67,26 @@ class Cache:
         entries, each = self.entries, cost(max(map(len, keys)), layout)
         if not (fitting := min(len(keys), self.capacity // each)):
             return
-        if fitting < len(keys):
-            keys, rows = keys[-fitting:], rows.slice(rows.count - fitting, rows.count)
+        try:
+            if fitting < len(keys):
+                keys, rows = keys[-fitting:], rows.slice(rows.count - fitting, rows.count)
+            if fitting == 1:
+                leaves = [tuple(map(bytes, rows.leaves))]
+            else:
+                leaves = list(zip(*map(rows.cells, range(len(rows.leaves))), strict=True))
+        except MemoryError:
+            return
         size, capacity, pop = self.size + fitting * each, self.capacity, entries.popitem
         while size > capacity:
             size -= pop(False)[1].cost
         self.size = size
-        if fitting == 1:
-            entries[keys[0]] = Entry(layout, tuple(map(bytes, rows.leaves)), each)
-        else:
-            leaves = zip(*map(rows.cells, range(len(rows.leaves))), strict=True)
-            for key, cells in zip(keys, leaves, strict=True):
-                entries[key] = Entry(layout, cells, each)
+        for key, cells in zip(keys, leaves):  # noqa: B905 (a keyword doubles the cost)
+            entries[key] = Entry(layout.code, cells, each)
         for key in hinted:
             if key in entries:
                 entries[key].hinted = True
 
 
 def cost(key_size: int, layout: Layout) -> int:
-    data = int((key_size + layout.row_bytes) * _ROUNDING)
+    data = int((key_size + layout.row_bytes + len(layout.code)) * _ROUNDING)
     return data + _OVERHEAD + _PER_LEAF * len(layout.leaves)

@@ -39,6 +39,7 @@ from prefetch._data.options import Options
 from prefetch._data.stats import Stats
 from prefetch._system import process
 from prefetch._system.pool import Pool
+from prefetch._system.threads import Thread
 from prefetch._torch.model import await_callers_writes
 from prefetch._torch.outputs import Output
 
@@ -63,6 +64,7 @@ class Core:
         self.before_batch: Callable[[], None] | None = None  # to read cancellations first
         self.asleep: Sized = ()  # answered callers of this process whose turn to wake has not come
         self._inbox: deque[Posted] = deque()
+        self._hinted_rows = 0  # in the inbox, roughly
         self._hits: deque[bytes] = deque()  # keys that the scheduler has yet to count
         self._wake_at = _NEVER  # the length of the inbox at which a poster wakes the workers
         self._fault: Fault | None = None  # once set, no new batch starts
@@ -76,7 +78,7 @@ class Core:
         self._running = len(options.devices)
         self._gil_warned = options.isolate
         self._errands: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._control = threading.Thread(target=self._attend, name="prefetch-control", daemon=True)
+        self._control = Thread("prefetch-control", self._attend)
 
         process.exit_aware.add(self)
         await_callers_writes(model)
@@ -84,20 +86,20 @@ class Core:
             for index in range(len(options.devices)):
                 self._workers.append(Worker(self, model, options, index))
                 self._workers[-1].start()
+            self._scheduler.window = sum(worker.depth for worker in self._workers)
+            self.info = Info(
+                options.max_batch,
+                options.max_pending,
+                options.cache > 0,
+                self._workers[0].floats,
+                options.pad,
+                options.unpad,
+            )
             self._control.start()
         except BaseException:
             self.stop()
             self.pool.close()
             raise
-        self._scheduler.window = sum(worker.depth for worker in self._workers)
-        self.info = Info(
-            options.max_batch,
-            options.max_pending,
-            options.cache > 0,
-            self._workers[0].floats,
-            options.pad,
-            options.unpad,
-        )
 
     # ---- From any thread
 
@@ -133,23 +135,28 @@ class Core:
             needs_control = type(message) is not Promote
         elif message.priority != HINT:
             needs_control = False
-        elif len(inbox) < self.info.max_pending:  # the control thread drops those without room
-            needs_control = len(inbox) * message.rows.count >= self.info.max_pending
+        elif self._hinted_rows < self.info.max_pending:
+            self._hinted_rows += message.rows.count or 1
+            needs_control = self._hinted_rows >= self.info.max_pending  # it drops what has no room
         else:
-            return
-        inbox.append((peer, message, perf_counter()))
-        if len(inbox) >= self._wake_at:
-            self._wake_workers()
-        if needs_control or self._fault:
-            self._call_control()
-            if self.last_stats:
-                self._refuse_late()
+            return self._call_control()
+        try:
+            inbox.append((peer, message, perf_counter()))
+            if len(inbox) >= self._wake_at:
+                self._wake_workers()
+            if needs_control or self._fault:
+                self._call_control()
+                if self.last_stats:
+                    self._refuse_late()
+        except BaseException:  # after Ctrl-C, the control thread wakes the workers
+            self._errands.put(None)
+            raise
 
     def stop(self) -> None:
         """Begin to close."""
         self._fault = self._fault or Fault.closed()
-        self._wake_workers()
         self._errands.put(None)
+        self._wake_workers()
 
     def close(self) -> None:
         """Fail what waits, and wait for the batch in flight."""
@@ -159,8 +166,9 @@ class Core:
 
     def at_exit(self) -> None:
         self.stop()
-        for worker in self._workers:
-            worker.interrupt()
+        for worker in [each for each in self._workers if each.thread.ident]:
+            worker.thread.join(0.2)
+            worker.thread.end_for_exit()
 
     def _wake_workers(self) -> None:
         self._wake_at = _NEVER
@@ -322,7 +330,7 @@ class Core:
     # ---- Under the lock
 
     def _receive(self) -> None:
-        hits, inbox = self._hits, self._inbox
+        hits, inbox, self._hinted_rows = self._hits, self._inbox, 0
         posted = itertools.starmap(inbox.popleft, [()] * len(inbox))
         if hits:  # counted second, so that it has every hit that came before a request for stats
             self._scheduler.count_hits(list(itertools.starmap(hits.popleft, [()] * len(hits))))

@@ -1,10 +1,12 @@
 """Notices an inference thread that loses most of its time waiting for the GIL."""
 
-import contextlib
 import sys
 import time
 
 from prefetch._data.errors import warn_from_thread
+
+if sys.platform == "linux":
+    import resource
 
 _WINDOW = 0.5  # seconds of passes between two looks
 
@@ -58,8 +60,6 @@ def _cost_of_a_wait() -> float:
 
 
 def _voluntary_switches() -> int | None:
-    with contextlib.suppress(ImportError, AttributeError):  # only Linux counts by thread
-        import resource
-
+    if sys.platform == "linux":  # no other counts by thread
         return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw or None
     return None

@@ -128,7 +128,10 @@ class Scheduler:
         """`output` has a result for each row of the batch, in order."""
         results = [output]
         if len(batch) > 1:
-            results = output.split([0, *itertools.accumulate(map(_COUNT, batch))])
+            try:
+                results = output.split([0, *itertools.accumulate(map(_COUNT, batch))])
+            except MemoryError:
+                return self.fail(batch, Fault.too_large("result"))
         version, replies = self.cache.version, self.replies
         for piece, rows in zip(batch, results):  # noqa: B905 (a keyword doubles the cost)
             if asker := piece.asker:

@@ -1,10 +1,6 @@
 """An inference thread: the only thread that ever touches its replica of the model."""
 
-import ctypes
 import queue
-import sys
-import threading
-import time
 from collections import deque
 from operator import attrgetter
 from time import perf_counter
@@ -15,7 +11,7 @@ from prefetch._core.pieces import Piece
 from prefetch._core.state import Perform, Run
 from prefetch._data.errors import BrokenError, Fault
 from prefetch._data.options import Options
-from prefetch._system.process import this_thread
+from prefetch._system.threads import Thread, aside
 from prefetch._torch.outputs import Flight
 from prefetch._torch.runner import Runner
 
@@ -38,50 +34,20 @@ class Worker:
         self._model = model
         self._flights: deque[tuple[list[Piece], Flight, float]] = deque()  # the oldest first
         self._in_hand: list[Piece] = []  # the batch being launched or landed
-        self.thread = threading.Thread(
-            target=self._live,
-            args=(options, index),
-            name=f"prefetch-inference-{index}",
-            daemon=True,
+        self.thread = Thread(
+            f"prefetch-inference-{index}", lambda: self._live(options, index), inside="the model"
         )
-
-    # ---- From any thread
 
     def start(self) -> None:
         """Returns once the model is loaded, or raises what kept it from loading."""
         self.thread.start()
-        if error := self._loaded.get():
+        if error := aside(self._loaded.get):
             self.thread.join()
             raise error
-
-    def interrupt(self) -> None:
-        """At exit: a daemon thread that is still inside torch would abort the process."""
-        self.thread.join(0.2)
-        if (ident := self.thread.ident) is None or not self.thread.is_alive():
-            return
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(
-            ctypes.c_ulong(ident), ctypes.py_object(SystemExit)
-        )
-        # An operator runs to its end, and so does a wait for the device, which would wake inside
-        # torch. A model that sleeps or waits for anything else can be left behind.
-        while self.thread.is_alive() and (self._uses_the_cpu(ident) or _awaits_device(ident)):
-            pass
-
-    def _uses_the_cpu(self, ident: int) -> bool:
-        """Watches the thread for a moment, or until it ends."""
-        try:
-            clock = time.pthread_getcpuclockid(ident)
-            before = time.clock_gettime(clock)
-            self.thread.join(0.3)
-            return time.clock_gettime(clock) - before > 0.01
-        except (AttributeError, OSError):  # this platform has no such clock, or the thread is gone
-            self.thread.join(2)
-            return False
 
     # ---- On the inference thread
 
     def _live(self, options: Options, index: int) -> None:
-        this_thread.inside = "the model"
         try:
             runner = Runner(self._model, options, index, self._core.pool)
         except BaseException as error:
@@ -144,10 +110,14 @@ class Worker:
         core = self._core
         batch, flight, started = self._flights.popleft()
         self._in_hand = batch
-        output = flight.result()
-        if core.before_batch and perf_counter() - started > _LONG_PASS:
-            core.before_batch()
-        core.finish(batch, output, started)
+        try:
+            output = flight.result()
+        except MemoryError:
+            core.fail(batch, Fault.too_large("result"))
+        else:
+            if core.before_batch and perf_counter() - started > _LONG_PASS:
+                core.before_batch()
+            core.finish(batch, output, started)
         self._in_hand = []
 
     def _perform(self, runner: Runner, step: Perform) -> None:
@@ -160,8 +130,3 @@ class Worker:
             except Exception as error:
                 step.fault = Fault.of(error)
         self._core.performed(self, step)
-
-
-def _awaits_device(ident: int) -> bool:
-    frame = sys._current_frames().get(ident)
-    return frame is not None and frame.f_globals.get("__name__", "").startswith("torch.cuda")

@@ -72,6 +72,7 @@ _TYPES: dict[str, type[Exception]] = {
         ValueError,
         TypeError,
         RuntimeError,
+        MemoryError,
     )
 }
 
@@ -112,6 +113,10 @@ class Fault(msgspec.Struct, frozen=True, array_like=True):
     def changed_output(cls, old: object, new: object) -> Self:
         message = f"the output changed within one call, from {old} to {new}"
         return cls("ModelError", message, "ValueError")
+
+    @classmethod
+    def too_large(cls, what: str) -> Self:
+        return cls("MemoryError", f"this call's {what} does not fit in memory; ask for fewer rows")
 
     @classmethod
     def of_start(cls, error: BaseException, where: str) -> Self:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 import sys
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from prefetch._data.layout import STORAGE, Array
 from prefetch._data.tree import MAX_BYTES, Unusable
+from prefetch._system.signals import reraise_interruption
 
 _NAMES = {dtype: name for name, dtype in STORAGE.items() if name != "bfloat16"}
 
@@ -22,7 +24,8 @@ def shared_array(value: Any) -> Array | None:
     """The memory of a plain CPU tensor; `None` for anything else."""
     try:
         return value.numpy() if is_tensor(value) else None
-    except (RuntimeError, TypeError):
+    except (RuntimeError, TypeError) as error:
+        reraise_interruption(error)
         return None
 
 
@@ -30,6 +33,21 @@ def shared_array(value: Any) -> Array | None:
 def tensors() -> Any:
     """The module that needs torch, on first need."""
     return importlib.import_module("prefetch._torch.tensors")
+
+
+def least_size(value: Any, floats: str | None) -> int:
+    """The bytes that a leaf will travel in, as far as that can be told without reading it."""
+    count = 1
+    while type(value) is list and value:
+        count, value = count * len(value), value[0]
+    if type(value) in (int, float):
+        dtype: Any = np.dtype(type(value))
+    elif isinstance(value, np.ndarray) or (is_tensor(value) and not value.is_nested):
+        count, dtype = count * math.prod(value.shape), value.dtype
+    else:
+        return 0
+    is_float = dtype.kind == "f" if isinstance(dtype, np.dtype) else dtype.is_floating_point
+    return count * int((STORAGE[floats] if floats and is_float else dtype).itemsize)
 
 
 def read(value: Any) -> tuple[str, Array]:
@@ -45,7 +63,7 @@ def inspect(value: Any, floats: str | None = None, limit: int = MAX_BYTES) -> tu
     """
     if type(value) is not np.ndarray:
         if is_tensor(value):
-            _check_size(value.numel() * value.element_size(), limit)
+            _check_size(max(value.numel() * value.element_size(), least_size(value, floats)), limit)
             name, value = tensors().read(value)
             if name == "bfloat16":
                 if floats is None:
@@ -81,6 +99,7 @@ def _as_array(value: Any) -> Array:
     try:
         return np.asarray(value)
     except Exception as error:
+        reraise_interruption(error)
         if isinstance(value, list):
             raise Unusable("is a ragged list: its rows differ in length") from None
         raise Unusable(f"can't be read as an array: {error}") from error

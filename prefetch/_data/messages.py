@@ -152,7 +152,10 @@ class Reply(Message, frozen=True):
             return Reply(request.id, version=min(versions, default=0), parts=tuple(parts))
         if other:
             return Reply(request.id, fault=Fault.changed_output(rows[0].layout, other.layout))
-        return Reply(request.id, Rows.joined(rows, pool), min(versions))
+        try:
+            return Reply(request.id, Rows.joined(rows, pool), min(versions))
+        except MemoryError:
+            return Reply(request.id, fault=Fault.too_large("result"))
 
     def outcome(self) -> Any:
         """An operation's value; or raises its error."""

@@ -1,9 +1,11 @@
 """`pad`: samples of different lengths are padded to a few common lengths, and so share batches."""
 
+import math
+
 import numpy as np
 
 from prefetch._data import tree as trees
-from prefetch._data.layout import Array
+from prefetch._data.layout import STORAGE, Array
 from prefetch._data.messages import Info
 from prefetch._data.tree import Tree, Unusable
 
@@ -31,7 +33,7 @@ def pad(
     else:
         raise Unusable(f"has {len(arrays)} leaves, so `pad` must name them: pad={{name: fill}}")
 
-    lengths = set()
+    lengths, shapes = set(), [array.shape for array in arrays]
     for index, fill in fills.items():
         array = arrays[index]
         if array.ndim <= axis:
@@ -41,9 +43,12 @@ def pad(
         own = array.shape[axis]
         padded = max(round_up(own), _SHORTEST)
         lengths.add((own, padded))
-        shape = (*array.shape[:axis], padded, *array.shape[axis + 1 :])
-        arrays[index] = np.full(shape, fill, dtypes[index])
-        arrays[index][(slice(None),) * axis + (slice(own),)] = array
+        shapes[index] = (*array.shape[:axis], padded, *array.shape[axis + 1 :])
+    sizes = zip(shapes, dtypes, strict=True)
+    trees.check_size(sum([math.prod(shape) * STORAGE[name].itemsize for shape, name in sizes]))
+    for index, fill in fills.items():
+        array, arrays[index] = arrays[index], np.full(shapes[index], fill, dtypes[index])
+        arrays[index][(slice(None),) * axis + (slice(array.shape[axis]),)] = array
     if not info.unpad:
         return None
     if len(lengths) > 1:

@@ -12,6 +12,7 @@ from prefetch._data.layout import Array, Layout
 from prefetch._data.messages import Info, Part, Reply
 from prefetch._data.samples import BATCHED, SINGLE, Form
 from prefetch._data.tree import Unusable
+from prefetch._system.signals import reraise_interruption
 
 _ndarray = np.ndarray
 
@@ -33,6 +34,15 @@ def result_of(reply: Reply | Part, form: Form, info: Info) -> Any:
                 list(map(leaves.tensors().wrap, values)) if form.tensors else values
             )
     return present(*arrays_of(reply, form, info), form)
+
+
+def outcome_of(reply: Reply, form: Form, info: Info) -> tuple[Any, Exception | None]:
+    """The result, or else the call's error. What a signal handler raises is neither."""
+    try:
+        return result_of(reply, form, info), None
+    except Exception as error:
+        reraise_interruption(error)
+        return None, error
 
 
 def arrays_of(reply: Reply | Part, form: Form, info: Info) -> tuple[Layout, list[Array]]:

@@ -11,7 +11,7 @@ from prefetch._data.errors import InputError
 from prefetch._data.layout import Array, Layout, Leaf, layout_of
 from prefetch._data.messages import Info
 from prefetch._data.rows import Rows, copy_of
-from prefetch._data.tree import MAX_BYTES, MAX_ROWS, Unusable
+from prefetch._data.tree import MAX_ROWS, Unusable, check_size
 from prefetch._system.pool import LARGE, Pool
 
 _MAX_SHORTCUTS = 1024
@@ -84,6 +84,8 @@ class Encoder:
     def _read(self, x: Any, batched: bool, signature: Any) -> tuple[Rows, Form]:
         info = self._info
         tree, values = trees.flatten(x, sort_keys=True)
+        if len(values) > 1:  # one leaf is checked by name, below
+            check_size(sum([leaves.least_size(value, info.floats) for value in values]))
         names: list[str] = []
         arrays: list[Array] = []
         try:
@@ -103,8 +105,7 @@ class Encoder:
         lengths = None if info.pad is None else padding.pad(info, tree, names, arrays, axis)
         layout = layout_of(tree, tuple(map(Leaf, names, [a.shape[axis:] for a in arrays])))
         count = len(arrays[0]) if batched else 1
-        if (size := max(count, 1) * layout.row_bytes) > MAX_BYTES:
-            raise Unusable(f"has {size:,} bytes; the limit for a call is {MAX_BYTES:,}")
+        check_size(size := max(count, 1) * layout.row_bytes)
         form = BATCHED if batched else SINGLE
         if (tensors := any(map(leaves.is_tensor, values))) or lengths:
             form = Form(batched, tensors, lengths)

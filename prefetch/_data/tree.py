@@ -41,6 +41,11 @@ class Unusable(Exception):
         return f"{spell(root, self.path)} {self.reason}"
 
 
+def check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise Unusable(f"has {size:,} bytes; the limit for a call is {MAX_BYTES:,}")
+
+
 def spell(root: str, path: Path) -> str:
     return root + "".join(f"[{key!r}]" for key in path)
 

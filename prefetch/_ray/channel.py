@@ -9,7 +9,6 @@ import concurrent.futures
 import contextlib
 import functools
 import queue
-import threading
 import time
 import uuid
 from collections.abc import Callable
@@ -37,6 +36,7 @@ from prefetch._data.stats import Stats
 from prefetch._ray import replies
 from prefetch._ray.router import Route, Router
 from prefetch._system import process
+from prefetch._system.threads import Thread
 from prefetch._transport import frames
 
 _OUTAGE_LIMIT = 60.0  # seconds with no replica up, before the engine counts as broken
@@ -98,7 +98,7 @@ class RayChannel(Channel):
         self._verdict: Fault | None = None  # ends the loop
         self._fault: Fault | None = None  # the loop has ended
         self._deadline: float | None = None
-        self._thread = threading.Thread(target=self._live, name="prefetch-ray", daemon=True)
+        self._thread = Thread("prefetch-ray", self._live)
 
     # ---- The channel
 
@@ -115,8 +115,8 @@ class RayChannel(Channel):
         process.exit_aware.add(self)
 
     def post(self, message: ToEngine, urgent: bool = False) -> None:
-        is_hint = type(message) is Request and message.priority == HINT
-        if not (self._fault or (is_hint and self._events.qsize() >= self.info.max_pending)):
+        hinted = message.rows.count if type(message) is Request and message.priority == HINT else 0
+        if not (self._fault or self._events.qsize() * hinted >= self.info.max_pending):
             self._events.put(message)
 
     def last_stats(self) -> Stats | None:

@@ -4,16 +4,20 @@ Shared memory is a `memfd`: that needs no /dev/shm, and leaves nothing behind. I
 shrinking, which would crash its readers.
 """
 
-import contextlib
 import ctypes
-import functools
 import mmap
 import os
 import sys
-import weakref
+from functools import cache, partial
 from typing import Any, Self
 
 import numpy as np
+
+from prefetch._system.finalizers import when_collected
+from prefetch._system.signals import reraise_interruption
+
+if sys.platform == "linux":
+    import fcntl
 
 _MADV_POPULATE_READ = 22  # Linux 5.14; older ones refuse it, and fault the pages in one by one
 # Conda's Python lacks these and `os.memfd_create`, having been built for an old C library.
@@ -54,8 +58,6 @@ class Segment:
 
     @classmethod
     def shared(cls, block_size: int, blocks: int) -> Self:
-        import fcntl
-
         descriptor = memfd("prefetch")
         try:
             os.ftruncate(descriptor, block_size * blocks)
@@ -65,21 +67,21 @@ class Segment:
             os.close(descriptor)
             raise
         segment.block_size, segment.descriptor = block_size, descriptor
-        weakref.finalize(segment, os.close, descriptor).atexit = False
+        when_collected(segment, partial(os.close, descriptor))
         return segment
 
     @classmethod
     def behind(cls, descriptor: int) -> Self:
         """The descriptor may be closed afterwards. Raises `ValueError` unless it is sealed."""
-        import fcntl
-
         if not fcntl.fcntl(descriptor, _F_GET_SEALS) & _F_SEAL_SHRINK:
             raise ValueError("the shared memory is not sealed")
         status = os.fstat(descriptor)
         segment = cls(_map(descriptor, status.st_size, mmap.MAP_SHARED), 0)
         segment.inode = status.st_ino
-        with contextlib.suppress(OSError):  # its blocks will be copied instead
+        try:
             segment._overlay = _map(descriptor, status.st_size, mmap.MAP_PRIVATE)
+        except OSError as error:  # its blocks will be copied instead
+            reraise_interruption(error)
         return segment
 
     def is_cut_into(self, block_size: int) -> bool:
@@ -118,21 +120,13 @@ def copy_on_write(block: Block) -> Block | None:
     if segment._overlaid.setdefault(start, claim) is not claim:  # an earlier view is still kept
         return None
     view.original, address = block, view.ctypes.data
-    if not _forget_writes(address, len(block)):
+    forget_writes = partial(_libc().madvise, address, len(block), mmap.MADV_DONTNEED)
+    if forget_writes():  # it fails under `mlockall`, whose copies of these pages follow nothing
         return None
-    weakref.finalize(view, _end_view, segment, start, address, len(block)).atexit = False
+    release = partial(segment._overlaid.pop, start, segment)  # holds the mapping until then
+    when_collected(view, forget_writes, release)
     _libc().madvise(address, len(block), _MADV_POPULATE_READ)
     return view
-
-
-def _end_view(segment: Segment, start: int, address: int, size: int) -> None:
-    _forget_writes(address, size)
-    del segment._overlaid[start]
-
-
-def _forget_writes(address: int, size: int) -> bool:
-    """It fails under `mlockall`, which copies an overlay's pages so that they follow nothing."""
-    return not _libc().madvise(address, size, mmap.MADV_DONTNEED)
 
 
 def _map(descriptor: int, size: int, flags: int) -> Any:
@@ -141,7 +135,7 @@ def _map(descriptor: int, size: int, flags: int) -> Any:
     if address == ctypes.c_void_p(-1).value:
         raise _last_error()
     memory = (ctypes.c_char * size).from_address(address)
-    weakref.finalize(memory, _libc().munmap, address, size).atexit = False
+    when_collected(memory, partial(_libc().munmap, address, size))
     return memory
 
 
@@ -149,7 +143,7 @@ def _last_error() -> OSError:
     return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-@functools.cache
+@cache
 def _libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None, use_errno=True)
     span, number = (ctypes.c_void_p, ctypes.c_size_t), ctypes.c_int

@@ -6,12 +6,13 @@ nothing refers to it, and a thread of the pool's gives back the pages of those t
 
 import contextlib
 import queue
-import threading
 import weakref
 from collections import deque
 
 from prefetch._system import process
 from prefetch._system.memory import Block, Segment, has_memfd
+from prefetch._system.signals import reraise_interruption
+from prefetch._system.threads import Thread
 
 LARGE = 128 << 10  # bytes; less is quicker as plain bytes
 _FIRST_SEGMENT = 64 << 20
@@ -53,7 +54,8 @@ class Pool:
         shelf = self._shelves.get(block_size) or self._shelves.setdefault(block_size, _Shelf())
         try:
             segment, start = self._free_place(shelf, block_size)
-        except (OSError, RuntimeError):  # no descriptor, address space or thread is left
+        except (OSError, RuntimeError) as error:  # no descriptor, address space or thread is left
+            reraise_interruption(error)
             return None
         block = segment.block(start, size)
         # The callback is a builtin: a Python one would swallow a Ctrl-C that landed in it.
@@ -80,7 +82,7 @@ class Pool:
         with contextlib.suppress(IndexError):
             return shelf.without_pages.pop()
         if not self._has_thread:
-            threading.Thread(target=self._live, name="prefetch-pool", daemon=True).start()
+            Thread("prefetch-pool", self._live).start_soon()
             self._has_thread = True
         if not self.shared:
             return Segment.private(block_size), 0

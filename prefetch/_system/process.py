@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -12,15 +13,13 @@ T = TypeVar("T")
 
 
 class _Thread(threading.local):
-    inside: str | None = None  # "the model" or "a future's callback"
+    inside: str | None = None  # "the model", "a future's callback" or `PLUMBING`
 
 
+# The only code of a user's that can run there.
+PLUMBING = "a finalizer or a log handler on a thread of the library's"
 this_thread = _Thread()
 main_thread = threading.main_thread().ident  # the only one that runs signal handlers
-
-# Python does not notice a signal that lands just as a wait begins. So the main thread waits in
-# slices, of this many seconds.
-SIGNAL_DELAY = 0.1
 
 
 def refuse_to_block() -> None:
@@ -29,6 +28,11 @@ def refuse_to_block() -> None:
             f"a blocking engine call from inside {this_thread.inside} could wait for itself; "
             "use submit() and don't wait for the future there"
         )
+
+
+def may_wait_for_threads() -> bool:
+    """Not where they may need this one, nor once the interpreter has frozen them."""
+    return this_thread.inside != PLUMBING and not sys.is_finalizing()
 
 
 def keep_forever(value: object) -> None:
@@ -68,6 +72,11 @@ def after_fork(function: Callable[[], object]) -> None:
         os.register_at_fork(after_in_child=function)
 
 
+# Held from the making of a socket until its owner knows it. A child that inherited it unnoticed
+# would keep the peer from seeing this process die.
+no_fork = threading.RLock()
+
+
 def _after_fork() -> None:
     global main_thread
     main_thread = threading.get_ident()
@@ -84,3 +93,9 @@ def _at_exit() -> None:
 
 
 after_fork(_after_fork)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=no_fork.acquire,
+        after_in_parent=no_fork.release,
+        after_in_child=no_fork._at_fork_reinit,  # type: ignore[attr-defined]
+    )

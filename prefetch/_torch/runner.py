@@ -164,6 +164,7 @@ class Runner:
             case GetShapes():
                 return self._model.shapes
             case StartProfile():
+                self._stop_profile(None)  # one whose end a Ctrl-C has cut short
                 if self._index == 0:
                     many = len(self._options.devices) > 1
                     self._profiler = Profiler(self._device.type == "cuda", all_threads=many)

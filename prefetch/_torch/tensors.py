@@ -6,6 +6,7 @@ import torch
 
 from prefetch._data.layout import STORAGE, Array
 from prefetch._data.tree import Unusable
+from prefetch._system.signals import reraise_interruption
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in STORAGE}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -29,7 +30,8 @@ def in_known_dtype(tensor: torch.Tensor) -> torch.Tensor:
 def read(tensor: torch.Tensor) -> tuple[str, Array]:
     try:
         return NAMES[tensor.dtype], tensor.numpy()
-    except (KeyError, RuntimeError, TypeError):  # not a plain CPU tensor of a dtype that NumPy has
+    except (KeyError, RuntimeError, TypeError) as error:  # not a CPU tensor that NumPy can share
+        reraise_interruption(error)
         check(tensor)
     tensor = in_known_dtype(tensor)
     name = NAMES[tensor.dtype]

@@ -5,7 +5,10 @@ import threading
 
 import torch
 
+from prefetch._system.process import after_fork
+
 _lock = threading.Lock()
+after_fork(lambda: _lock._at_fork_reinit())  # type: ignore[attr-defined]
 
 
 def limit_this_thread(threads: int | None, replicas: int) -> None:

@@ -1,10 +1,12 @@
-"""The process of an isolated engine. `spawn` describes its lifeline."""
+"""The process of an isolated engine. `spawn` describes its lifeline and tripwire."""
 
 import contextlib
+import fcntl
 import logging
 import os
 import pickle
 import queue
+import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -13,6 +15,8 @@ from typing import IO, NoReturn
 import msgspec
 
 from prefetch._data.errors import Fault
+
+_F_SETSIG = 10  # which some builds of Python lack
 
 
 class _Forwarder(logging.Handler):
@@ -27,6 +31,8 @@ class _Forwarder(logging.Handler):
 def main() -> NoReturn:
     lifeline, reports = open(os.dup(0), "rb"), open(int(sys.argv[1]), "wb")  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    if sys.platform == "linux":
+        _arm(int(sys.argv[2]))
     del sys.argv[1:]
     pickled = lifeline.read(int.from_bytes(lifeline.read(8), "little"))
     requests: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -57,6 +63,13 @@ def main() -> NoReturn:
     _report(reports, (server.invitation, None))
     server.join()
     _exit(0)
+
+
+def _arm(tripwire: int) -> None:
+    os.set_inheritable(tripwire, False)
+    fcntl.fcntl(tripwire, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(tripwire, _F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(tripwire, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _report(reports: IO[bytes], report: object) -> None:

@@ -6,6 +6,7 @@ take the GIL from the streams' readers. `_reading` is held for each read, by the
 """
 
 import contextlib
+import errno
 import logging
 import queue
 import select
@@ -21,12 +22,14 @@ from prefetch._data.messages import HINT, STREAM, Info, Reply, Request, ToEngine
 from prefetch._data.stats import Stats
 from prefetch._system import process
 from prefetch._system.pool import Pool
+from prefetch._system.threads import Thread, aside
 from prefetch._transport import frames, handshake
 from prefetch._transport.endpoint import Endpoint
 from prefetch._transport.shortcut import Shortcut
 from prefetch._transport.sockets import Disconnected
 
 _NAP = 0.25  # seconds
+_RAISE_LIMIT = "raise the limit on open files (ulimit -n) or use fewer clients, then make a new one"
 _log = logging.getLogger("prefetch")
 
 
@@ -38,10 +41,17 @@ class Address(msgspec.Struct, frozen=True):
     info: Info
 
     def connect(self) -> "SocketChannel":
-        return SocketChannel(self)
+        try:
+            return SocketChannel(self)
+        except OSError as error:
+            raise _no_descriptor(error).exception() from error
 
     def __repr__(self) -> str:
         return f"Address({self.path!r})"
+
+
+def _no_descriptor(error: OSError) -> Fault:
+    return Fault.broken(f"could not connect: {error.strerror}; {_RAISE_LIMIT}")
 
 
 class SocketChannel(Channel):
@@ -52,15 +62,11 @@ class SocketChannel(Channel):
         self.pool = Pool(shared=True)
         self._address = address
         self._to_send: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._endpoint = Endpoint(
-            socket.socket(socket.AF_UNIX),
-            frames.FROM_ENGINE,
-            self.pool,
-            self._wake_sender,
-            self._to_send.put,
-        )
-        self._shortcut = Shortcut(self.pool, self._to_send.put)
-        self.exchange = self._shortcut.exchange
+        with process.no_fork:
+            sock, wake = socket.socket(socket.AF_UNIX), self._to_send.put
+            self._endpoint = Endpoint(sock, frames.FROM_ENGINE, self.pool, self._wake_sender, wake)
+            self._new_shortcut()
+            process.fork_aware.add(self)
         self._page: handshake.VersionPage | None = None
         self._connected = threading.Event()  # or failed to
         self._reading = threading.Lock()
@@ -68,16 +74,20 @@ class SocketChannel(Channel):
         self._napping = self._assisted = self._stopped = False
         self._fault: Fault | None = None
         self._final_stats: Stats | None = None
-        self._sender = threading.Thread(target=self._send, name="prefetch-send", daemon=True)
-        self._thread = threading.Thread(target=self._live, name="prefetch-receive", daemon=True)
-        process.fork_aware.add(self)
+        self._sender = Thread("prefetch-send", self._send)
+        self._thread = Thread("prefetch-receive", self._live)
+
+    def _new_shortcut(self) -> None:
+        with process.no_fork:
+            self._shortcut = Shortcut(self.pool, self._to_send.put)
+        self.exchange = self._shortcut.exchange
 
     # ---- The channel
 
     @property
     def version(self) -> int:
         if self._page is None:
-            self._connected.wait()
+            aside(self._connected.wait)
         if self._page is None:
             raise (self._fault or Fault.closed("client")).exception()
         return self._page.read()
@@ -89,7 +99,8 @@ class SocketChannel(Channel):
     def post(self, message: ToEngine, urgent: bool = False) -> None:
         priority = message.priority if type(message) is Request else None
         if priority == HINT and isinstance(message, Request):
-            if len(self._endpoint.outbox) >= self.info.max_pending:
+            unread = max(len(self._endpoint.outbox), self._endpoint.loans)
+            if unread * message.rows.count >= self.info.max_pending:
                 return
             self._shortcut.last_hint = message.id
         self._endpoint.send([message], urgent)
@@ -100,9 +111,11 @@ class SocketChannel(Channel):
         self._assisted = True
         if receive and self._sender.ident and self._reading.acquire(blocking=False):
             try:
+                process.this_thread.inside = process.PLUMBING
                 if not self._fault:
                     self._read()
             finally:
+                process.this_thread.inside = None
                 self._reading.release()
 
     def receive_soon(self) -> None:
@@ -146,10 +159,24 @@ class SocketChannel(Channel):
                 self._shortcut.return_loans()
                 while not endpoint.flush():
                     writable.poll()
+                if self._shortcut.replaceable and not self._fault:
+                    self._replace_shortcut()
         except Disconnected:  # the receiving thread finds out why
             pass
         except BaseException as error:
             self._fail(Fault.broken("a message to the engine could not be sent", error))
+
+    def _replace_shortcut(self) -> None:
+        old = self._shortcut
+        old.replaceable = False
+        old.endpoint.close()
+        with contextlib.suppress(OSError):
+            self._new_shortcut()
+            self._shortcut.last_hint, self._shortcut.last_answered = (
+                old.last_hint,
+                old.last_answered,
+            )
+            self._shortcut.connect(self._address.path, self._address.secret)
 
     # ---- The receiving thread
 
@@ -173,7 +200,9 @@ class SocketChannel(Channel):
         path, secret, sock = self._address.path, self._address.secret, self._endpoint.socket
         try:
             self._page = handshake.connect(sock, path, secret, lambda: self._stopped)
-        except OSError:
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.EBUSY):
+                self._fault = _no_descriptor(error)
             return False
         sock.setblocking(False)
         self._wake_sender(None)

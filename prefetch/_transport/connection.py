@@ -1,5 +1,6 @@
 """One client as the server sees it. Only the holder of the server's lock reads or flushes."""
 
+import resource
 import socket
 from collections.abc import Callable
 
@@ -10,6 +11,7 @@ from prefetch._data.messages import Reply, Request
 from prefetch._system.pool import Pool
 from prefetch._transport import frames
 from prefetch._transport.endpoint import Endpoint
+from prefetch._transport.sockets import Disconnected
 
 _MOST_UNREAD = 64 << 20  # bytes of replies, beyond which a client's next requests are left unread
 _MOST_READS = 16  # from one client before the others get a turn
@@ -46,6 +48,8 @@ class Connection:
             for message in messages:
                 if type(message) is frames.Subscribe:
                     self.wants_updates, self.wants_logs = message.updates, message.logs
+                    if not message.updates and _descriptors_are_scarce(self.endpoint.socket):
+                        raise Disconnected  # a shortcut, which its client can do without
                 elif type(message) is Request and message.keys and (hit := core.answer(message)):
                     hits.append(hit)
                 else:
@@ -58,7 +62,7 @@ class Connection:
     def deliver(self, replies: list[Reply]) -> None:
         try:
             self.endpoint.send(replies, True)
-        except (msgspec.EncodeError, MemoryError):
+        except msgspec.EncodeError:
             for reply in replies:
                 self.endpoint.send([frames.sendable(reply)], True)
 
@@ -69,3 +73,8 @@ class Connection:
         self._pool.close()
         self.endpoint.close()
         self._core.post(self, None)
+
+
+def _descriptors_are_scarce(newest: socket.socket) -> bool:
+    """The system gives out the lowest free number."""
+    return 0 <= resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 4 * newest.fileno()

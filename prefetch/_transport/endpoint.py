@@ -1,12 +1,12 @@
 """One end of a connection, the client's or the engine's.
 
-Any thread may `send`, which never waits for the peer. What the socket does not take at once goes to
-the outbox, for the one thread that calls `flush`. While anything is there or being flushed, no
-sender writes, so that thread needs no lock. `_sending` only keeps senders from each other.
+Any thread may `send`, which never waits. What the socket does not take at once goes to the outbox,
+for the one thread that calls `flush`. Whoever may leave a frame half written holds `_writing`. The
+main thread never does, since a signal handler could stop it there: it writes a frame whole or not.
 """
 
-import contextlib
 import socket
+import threading
 from collections import deque
 from collections.abc import Callable
 from threading import get_ident
@@ -15,24 +15,25 @@ from typing import Any, cast
 import msgspec
 
 from prefetch._data.errors import Fault
-from prefetch._data.messages import Command, Reply, Request
+from prefetch._data.messages import Reply
 from prefetch._system import process
-from prefetch._system.locks import new_reentrant_lock
 from prefetch._system.memory import Segment
 from prefetch._system.pool import Pool
+from prefetch._system.signals import reraise_interruption
 from prefetch._transport import frames
-from prefetch._transport.frames import Messages, ProtocolError, Returned, Unmapped
+from prefetch._transport.frames import Coming, Dropped, Messages, ProtocolError, Returned, Unmapped
 from prefetch._transport.sharing import Borrower, Lender
 from prefetch._transport.sockets import Disconnected, SocketIO
 
-_WHOLE_OR_NOT = 16 << 10  # a socket takes all of a frame this small, or none of it
 _MOST_IN_A_FRAME = 256  # messages
-_PATIENCE = 0.1  # seconds for a sender that a signal handler may be holding up
+_PATIENCE = 0.1  # seconds for a sender that a finalizer may be holding up
 _UNMAPPED = Fault(
     "RuntimeError",
     "this call's shared memory could not be mapped, for lack of file descriptors or address "
     "space; later calls go over the socket",
 )
+
+_FOR_THE_ENDPOINT = Returned, Unmapped, Coming, Dropped
 
 Wake = Callable[[Any], object]
 
@@ -58,15 +59,18 @@ class Endpoint:
         """
         self.socket = sock
         self.outbox: deque[Any] = deque()  # frames, and messages that are still to be encoded
+        self._serves = expects is frames.TO_ENGINE
         self._on_backlog = on_backlog
         self._lender, self._borrower = Lender(pool), Borrower(on_return)
         self.io = SocketIO(sock, blocking, self._borrower.accept)
         self._splitter = frames.Splitter(frames.decoder(expects, self._borrower.borrow))
-        self._sending: Any = new_reentrant_lock()
-        self._flushing = True
+        self._writing = threading.Lock()
+        self._flushing = True  # or about to, with the rest of a frame
         self._in_hand: _Frame | None = None
-        self._queued = self._flushed = 0  # bytes; the senders count one, and `flush` the other
-        self._closed = False
+        self._queued: dict[int, int] = {}  # bytes, by the thread that queued them
+        self._flushed = 0
+        self._coming: int | None = None  # the id in the peer's last huge frame
+        self._hung_up = self._closed = False
 
     @property
     def backlogged(self) -> bool:
@@ -82,9 +86,14 @@ class Endpoint:
         return bool(self._borrower.returned)
 
     @property
+    def loans(self) -> int:
+        """How many blocks the peer may still read."""
+        return len(self._lender.lent)
+
+    @property
     def unsent(self) -> int:
         """The bytes of urgent messages that the socket has not taken yet."""
-        return self._queued - self._flushed
+        return sum(self._queued.copy().values()) - self._flushed
 
     # ---- Writing
 
@@ -92,52 +101,84 @@ class Endpoint:
         """Urgent messages are encoded and written by this thread; others share a later frame."""
         if self._closed:
             return
-        if not urgent:
-            with self._sending:
-                self.outbox += messages
+        if urgent and get_ident() != process.main_thread:
+            done = self._write_or_queue(_Frame(*self._encode(messages)))
+        elif not (done := urgent and not self.outbox and self._write_whole(messages)):
+            self.outbox.extend(messages)
+        if not done:
             self._on_backlog(self)
-            return
-        data, segments = self._encode(messages)
-        # Ctrl-C could lose the rest of a frame that the main thread had written in part.
-        may_write = len(data) <= _WHOLE_OR_NOT or get_ident() != process.main_thread
-        with self._sending:
-            sent = 0
-            if may_write and not (segments or self.outbox or self._flushing):
-                try:
-                    if (sent := self.io.write(data)) == len(data):
-                        return
-                except Disconnected:  # which the reader finds out too
-                    return
-            self._queued += len(data) - sent
-            self.outbox.append(_Frame(memoryview(data)[sent:] if sent else data, segments))
-        self._on_backlog(self)
+
+    def _write_whole(self, messages: Messages) -> bool:
+        loans: list[int] = []
+        outcome: list[int] = []
+        try:
+            body, segments = self._lender.encode(messages, loans)
+            if not segments:
+                self.io.write_whole(frames.framed(body), outcome)
+        finally:
+            written = outcome != [] and outcome[0] > 0
+            if loans and not written:
+                self._lender.take_back(loans)
+        return written
+
+    def _write_or_queue(self, frame: _Frame) -> bool:
+        """Whether all is written."""
+        if not (frame.segments or self.outbox) and self._writing.acquire(False):
+            try:
+                if not self._flushing:
+                    self.io.allow_whole_writes(False)
+                    if (sent := self.io.write(frame.data)) == len(frame.data):
+                        self.io.allow_whole_writes(True)
+                        return True
+                    frame.data = memoryview(frame.data)[sent:]
+                    self._count(frame)
+                    self._in_hand, self._flushing = frame, True
+                    return False
+            except Disconnected:  # which the reader finds out too
+                return True
+            finally:
+                self._writing.release()
+        self._count(frame)
+        self.outbox.append(frame)
+        return False
+
+    def _count(self, frame: _Frame) -> None:
+        self._queued[get_ident()] = self._queued.get(get_ident(), 0) + len(frame.data)
 
     def return_loans(self) -> None:
         """Those that no frame has carried back meanwhile."""
-        if self._borrower.returned and self._sending.acquire(timeout=_PATIENCE):
-            try:
-                self.send([], urgent=True)
-            finally:
-                self._sending.release()
+        if self._borrower.returned:
+            self.send([], urgent=True)
 
     def flush(self) -> bool:
         """Whether all is written. Raises `Disconnected`."""
-        self._flushing = True
-        while frame := self._in_hand or self._next_frame():
-            self._in_hand = frame
-            if frame.segments:
-                if sent := self.io.write_descriptor(frame.data[:1], frame.segments[-1].descriptor):
-                    self._lender.offered.add(frame.segments.pop().inode)
-            else:
-                sent = self.io.write(frame.data)
-            if not sent:
-                return False
-            self._flushed += sent
-            frame.data = memoryview(frame.data)[sent:]
-            if not frame.data:
-                self._in_hand = None
-        self._flushing = False
-        return True
+        if not self._writing.acquire(timeout=_PATIENCE):
+            if self._hung_up:
+                raise Disconnected
+            return False
+        try:
+            self._flushing = True
+            self.io.allow_whole_writes(False)
+            while frame := self._in_hand or self._next_frame():
+                self._in_hand = frame
+                if not self._write_some(frame):
+                    return False
+                if not frame.data:
+                    self._in_hand = None
+            self._flushing = False
+            self.io.allow_whole_writes(True)
+            return True
+        finally:
+            self._writing.release()
+
+    def _write_some(self, frame: _Frame) -> int:
+        if not frame.segments:
+            sent = self.io.write(frame.data)
+        elif sent := self.io.write_descriptor(frame.data[:1], frame.segments[-1].descriptor):
+            self._lender.offered.add(frame.segments.pop().inode)
+        self._flushed += sent
+        frame.data = memoryview(frame.data)[sent:]
+        return sent
 
     def _next_frame(self) -> _Frame | None:
         if not (outbox := self.outbox):
@@ -152,13 +193,19 @@ class Endpoint:
         return frame
 
     def _encode(self, messages: Messages) -> tuple[bytes, list[Segment]]:
+        """One frame, or more if it would be huge."""
         if self._borrower.returned:
             messages = [Returned(self._borrower.settle()), *messages]
+        loans: list[int] = []
         try:
-            return frames.framed(frames.encode_without_blocks(messages)), []
-        except AttributeError:
-            body, segments = self._lender.encode(messages)
-        return frames.framed(body), segments
+            body, segments = self._lender.encode(messages, loans)
+            if len(body) < frames.HUGE:
+                return frames.framed(body), segments
+            del body
+        except MemoryError:
+            pass
+        self._lender.take_back(loans)
+        return frames.framed_apart(messages), []
 
     # ---- Reading, by one thread at a time
 
@@ -173,7 +220,7 @@ class Endpoint:
     def messages_in(self, data: memoryview) -> Messages:
         messages = self._splitter.feed(data)
         for message in messages:
-            if type(message) in (Returned, Unmapped) or not frames.is_sound(message):
+            if type(message) in _FOR_THE_ENDPOINT or not frames.is_sound(message):
                 return [kept for each in messages if (kept := self._examined(each))]
         return messages
 
@@ -183,30 +230,47 @@ class Endpoint:
             self._lender.take_back(message.loans)
         elif type(message) is Unmapped:
             self._lender.willing = False
+        elif type(message) is Coming:
+            self._coming = message.id
+        elif type(message) is Dropped:
+            if self._coming is None:
+                raise ProtocolError("a huge frame that was not announced")
+            number, self._coming = self._coming, None
+            what = "sample" if self._serves else "result"
+            return self._refuse(Reply(number, fault=Fault.too_large(what)))
         elif frames.is_sound(message):
             return message
         elif not self._borrower.missed:
             raise ProtocolError("a message's sizes don't agree")
         else:
-            refusal = Reply(message.id, fault=_UNMAPPED)
-            asked = isinstance(message, (Request, Command))
-            self.send([Unmapped(), refusal] if asked else [Unmapped()], urgent=True)
-            return None if asked else refusal
+            self.send([Unmapped()], urgent=True)
+            return self._refuse(Reply(message.id, fault=_UNMAPPED))
+        return None
+
+    def _refuse(self, refusal: Reply) -> Reply | None:
+        if not self._serves:
+            return refusal
+        self.send([refusal], urgent=True)
         return None
 
     # ---- The end
 
     def hang_up(self) -> None:
-        with contextlib.suppress(OSError):
+        self._hung_up = True
+        try:
             self.socket.shutdown(socket.SHUT_RDWR)
+        except OSError as error:
+            reraise_interruption(error)
 
     def close(self) -> None:
         """Once its reading and flushing are over, and its pool is closed."""
         self._closed = True
         self.hang_up()
-        if self._sending.acquire(timeout=_PATIENCE):  # or a sender could hit a reused descriptor
+        if self._writing.acquire(timeout=_PATIENCE):  # or a sender could hit a reused descriptor
+            self._flushing = True
+            self.io.allow_whole_writes(False)
             self.socket.close()
-            self._sending.release()
+            self._writing.release()
         self.outbox.clear()
         self._in_hand = None
         self._lender.close()

@@ -15,6 +15,7 @@ from prefetch._data.stats import Stats
 from prefetch._system.memory import Block
 
 MAX_FRAME = 2**40
+HUGE = 64 << 20  # bytes; a frame this long holds one message, which may fail for lack of memory
 _LENGTH = struct.Struct("<Q")
 
 Messages = list[Any]
@@ -58,8 +59,19 @@ class Unmapped(Message, frozen=True):
     """The peer could not map some shared memory, and wants no more of it."""
 
 
-TO_ENGINE: Any = list[ToEngine | Subscribe | Returned | Unmapped]
-FROM_ENGINE: Any = list[Reply | Updated | Log | Goodbye | Returned | Unmapped]
+class Coming(Message, frozen=True):
+    """The next frame holds the message with this id, and nothing else."""
+
+    id: int
+
+
+class Dropped(Message, frozen=True):
+    """In place of an announced message, for which one of the two sides had no memory."""
+
+
+_EITHER_WAY: Any = Returned | Unmapped | Coming | Dropped
+TO_ENGINE: Any = list[ToEngine | Subscribe | _EITHER_WAY]
+FROM_ENGINE: Any = list[Reply | Updated | Log | Goodbye | _EITHER_WAY]
 
 
 # ---- Encoding
@@ -81,11 +93,33 @@ def framed(body: bytes) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
+def framed_apart(messages: Messages) -> bytes:
+    """A frame for each message. The largest ones are dropped while memory is short."""
+    pieces: list[bytes] = []
+    large: dict[int, int] = {}  # sizes, by the place in `pieces`
+    dropped = framed(encode([Dropped()]))
+    for message in messages:
+        try:
+            piece = framed(encode([message]))
+        except MemoryError:
+            piece = dropped
+        if isinstance(message, (Request, Command, Reply)):
+            pieces.append(framed(encode([Coming(message.id)])))
+            large[len(pieces)] = len(piece)
+        pieces.append(piece)
+    for place in sorted(large, key=large.__getitem__, reverse=True):
+        try:
+            return b"".join(pieces)
+        except MemoryError:
+            pieces[place] = dropped
+    return b"".join(pieces)
+
+
 def sendable(reply: Reply) -> Reply:
     """The reply, or else the reason why it can't be encoded."""
     try:
         encode([reply])
-    except (msgspec.EncodeError, MemoryError) as error:
+    except msgspec.EncodeError as error:
         text = f"the output of one call is too large to send: {error!r}"
         return Reply(reply.id, fault=Fault("ModelError", text, "ValueError"))
     return reply
@@ -129,11 +163,20 @@ class Splitter:
         self._decode = decode
         self.rest = bytearray()
         self._needed = 0  # bytes in `rest` before there is more to do
+        self._to_skip = 0  # of a dropped frame
 
     def feed(self, data: memoryview) -> Messages:
         """The messages of the frames that are now whole, or `ProtocolError`."""
+        if self._to_skip:
+            data, self._to_skip = data[self._to_skip :], max(0, self._to_skip - len(data))
         if self.rest:
-            self.rest += data
+            try:
+                self.rest += data
+            except MemoryError:
+                if self._needed < _LENGTH.size + HUGE:
+                    raise
+                self._to_skip, self.rest = self._needed - len(self.rest), bytearray()
+                return [Dropped(), *self.feed(data)]
             if len(self.rest) < self._needed:
                 return []
             data, self.rest = memoryview(self.rest), bytearray()
@@ -151,6 +194,10 @@ class Splitter:
                 break
             try:
                 messages += self._decode(data[body:end])
+            except MemoryError:
+                if end - body < HUGE:
+                    raise
+                messages.append(Dropped())
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 raise ProtocolError(f"a malformed message: {error}") from None
             start = end

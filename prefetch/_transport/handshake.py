@@ -4,6 +4,9 @@ The engine sends a challenge; the client sends its own challenge and its proof; 
 proof, and with it a page of shared memory that always holds the current version.
 """
 
+import contextlib
+import errno
+import hashlib
 import hmac
 import mmap
 import os
@@ -16,6 +19,7 @@ from collections.abc import Callable
 from prefetch._system.memory import has_memfd, memfd
 
 SIZE = 32  # of a secret, a challenge and a proof
+BUSY = bytes(SIZE)  # in place of a challenge or a proof
 _VERSION = struct.Struct("Q")
 _SOCKET_BUFFER = 4 << 20  # the system may grant less
 
@@ -25,7 +29,8 @@ def challenge() -> bytes:
 
 
 def _proof(secret: bytes, role: bytes, engines: bytes, clients: bytes) -> bytes:
-    return hmac.digest(secret, role + engines + clients, "sha256")
+    """Not HMAC, which runs in OpenSSL: a fork in the middle would leave that one's locks held."""
+    return hashlib.blake2b(role + engines + clients, key=secret, digest_size=SIZE).digest()
 
 
 class VersionPage:
@@ -83,9 +88,16 @@ def connect(
     if given_up():  # before there was a connection to shut down
         raise ConnectionAbortedError
     theirs, ours = sock.recv(SIZE, socket.MSG_WAITALL), challenge()
-    sock.sendall(ours + _proof(secret, b"client", theirs, ours))
-    proof, descriptors, _, _ = socket.recv_fds(sock, SIZE, 1)
-    if descriptors and hmac.compare_digest(proof, _proof(secret, b"engine", theirs, ours)):
+    with contextlib.suppress(ConnectionError):  # it may have said why
+        sock.sendall(ours + _proof(secret, b"client", theirs, ours))
+    proof, descriptors, _, _ = (
+        (BUSY, [], 0, 0) if theirs == BUSY else socket.recv_fds(sock, SIZE, 1)
+    )
+    if proof == BUSY:
+        raise OSError(errno.EBUSY, "the engine's process has no file descriptor to spare")
+    if hmac.compare_digest(proof, _proof(secret, b"engine", theirs, ours)):
+        if not descriptors:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         os.set_inheritable(descriptors[0], False)
         return VersionPage(descriptors[0])
     for descriptor in descriptors:

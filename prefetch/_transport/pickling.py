@@ -18,6 +18,7 @@ import msgspec
 
 from prefetch._data import weights
 from prefetch._data.options import Options
+from prefetch._system.signals import reraise_interruption
 
 
 class PickledModel(NamedTuple):
@@ -71,6 +72,7 @@ def pack(model: Any, options: Options) -> PickledModel:
     try:
         pickler.dump((model, options))
     except Exception as error:
+        reraise_interruption(error)
         raise TypeError(f"the model can't be sent to another process: {error}") from error
     return PickledModel(file.getvalue(), options.devices, pickler.tied_to_a_gpu)
 

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import errno
 import logging
 import os
 import secrets
@@ -18,6 +19,7 @@ from collections import deque
 from prefetch._core.core import Core
 from prefetch._data.errors import Fault
 from prefetch._system import process
+from prefetch._system.threads import Thread
 from prefetch._transport import frames, handshake
 from prefetch._transport.client import Address
 from prefetch._transport.connection import Connection
@@ -46,21 +48,23 @@ class Server:
         name = f"prefetch-{secrets.token_hex(12)}"
         path = f"\0{name}" if sys.platform == "linux" else os.path.join(tempfile.gettempdir(), name)
         self.invitation = Address(path, handshake.challenge(), core.info)
-        self._listener = socket.socket(socket.AF_UNIX)
+        with process.no_fork:
+            self._listener = socket.socket(socket.AF_UNIX)
+            self._spare = socket.socket(socket.AF_UNIX)  # makes room to turn a client away
+            self._woken, self._waker = socket.socketpair()
+            self._selector = selectors.DefaultSelector()
+            process.fork_aware.add(self)
         self._listener.bind(path)
         self._listener.listen(socket.SOMAXCONN)
-        self._woken, self._waker = socket.socketpair()
-        self._selector = selectors.DefaultSelector()
         for sock in self._listener, self._woken, self._waker:
             sock.setblocking(False)
         for sock in self._listener, self._woken:
             self._selector.register(sock, selectors.EVENT_READ)
 
-        process.fork_aware.add(self)
         core.listen(self)
         core.before_batch = self._catch_up
         self.updated()
-        self._thread = threading.Thread(target=self._live, name="prefetch-server", daemon=True)
+        self._thread = Thread("prefetch-server", self._live)
         self._thread.start()
 
     def join(self) -> None:
@@ -148,7 +152,8 @@ class Server:
                 if key.fileobj in self._connections:
                     self._serve(key.data, mask)
             elif key.fileobj is self._listener:
-                self._accept()
+                with process.no_fork:
+                    self._accept()
             elif isinstance(key.fileobj, socket.socket) and key.fileobj in self._unauthenticated:
                 self._examine(key.fileobj)
 
@@ -178,20 +183,31 @@ class Server:
             sock, _ = self._listener.accept()
         except (BlockingIOError, ConnectionError):
             return
-        except OSError:  # out of descriptors: make room, or at least don't spin
-            if self._unauthenticated:
-                self._dismiss(next(iter(self._unauthenticated)))
-            else:
-                time.sleep(0.01)
+        except OSError:
+            self._turn_one_away()
             return
         if len(self._unauthenticated) >= _MOST_UNAUTHENTICATED:
-            self._dismiss(next(iter(self._unauthenticated)))
+            self._dismiss(next(iter(self._unauthenticated)), busy=True)
         sock.setblocking(False)
         self._unauthenticated[sock] = handshake.challenge(), bytearray()
         self._selector.register(sock, selectors.EVENT_READ)
         with contextlib.suppress(OSError):  # gone already, which the next read finds out
             handshake.widen_buffer(sock)
             sock.send(self._unauthenticated[sock][0])
+
+    def _turn_one_away(self) -> None:
+        """Out of descriptors. The oldest stranger makes way, or else the newcomer is told."""
+        if self._unauthenticated:
+            self._dismiss(next(iter(self._unauthenticated)), busy=True)
+            return
+        self._spare.close()
+        try:
+            with self._listener.accept()[0] as sock:
+                sock.send(handshake.BUSY)
+        except OSError:  # another thread has taken the room
+            time.sleep(0.01)
+        with contextlib.suppress(OSError):
+            self._spare = socket.socket(socket.AF_UNIX)
 
     def _examine(self, sock: socket.socket) -> None:
         challenge, answer = self._unauthenticated[sock]
@@ -202,21 +218,24 @@ class Server:
                 return
             secret = self.invitation.secret
             if handshake.admit(sock, secret, challenge, bytes(answer), self._page):
-                del self._unauthenticated[sock]
                 connection = Connection(sock, self._core, self._note_backlog, self._note_return)
                 self._connections[sock] = connection
+                del self._unauthenticated[sock]
                 self._watch(connection)
                 return
         except BlockingIOError:
             return
-        except OSError:
-            pass
+        except OSError as error:
+            return self._dismiss(sock, busy=error.errno == errno.ETOOMANYREFS)
         self._dismiss(sock)
 
-    def _dismiss(self, sock: socket.socket) -> None:
+    def _dismiss(self, sock: socket.socket, busy: bool = False) -> None:
         self._selector.unregister(sock)
-        del self._unauthenticated[sock]
+        if busy:
+            with contextlib.suppress(OSError):
+                sock.send(handshake.BUSY)
         sock.close()
+        del self._unauthenticated[sock]
 
     def _say_goodbye(self, fault: Fault) -> None:
         goodbye = frames.Goodbye(fault, self._core.last_stats)
@@ -237,6 +256,7 @@ class Server:
     def _release(self) -> None:
         for sock in (
             self._listener,
+            self._spare,
             self._woken,
             self._waker,
             *self._unauthenticated,

@@ -31,10 +31,14 @@ class Lender:
         self.offered: set[int] = set()  # the inodes whose descriptors have been sent
         self._pool = pool
         self._numbers = itertools.count()
-        self._lent: dict[int, Block] = {}
+        self.lent: dict[int, Block] = {}
 
-    def encode(self, messages: Messages) -> tuple[bytes, list[Segment]]:
-        """With the segments whose descriptors the peer needs first."""
+    def encode(self, messages: Messages, loans: list[int]) -> tuple[bytes, list[Segment]]:
+        """With the segments whose descriptors the peer needs first. It lists the `loans` made."""
+        try:
+            return frames.encode_without_blocks(messages), []
+        except AttributeError:
+            pass
         new: dict[int, Segment] = {}
 
         def lend(block: Block) -> msgspec.msgpack.Ext | None:
@@ -43,7 +47,8 @@ class Lender:
             (segment, start), number = shared.place(), next(self._numbers)
             if segment.inode not in self.offered:
                 new[segment.inode] = segment
-            self._lent[number] = shared
+            loans.append(number)
+            self.lent[number] = shared
             place = LOAN.pack(number, segment.inode, segment.block_size, start, len(shared))
             return msgspec.msgpack.Ext(0, place)
 
@@ -51,11 +56,11 @@ class Lender:
 
     def take_back(self, numbers: list[int]) -> None:
         for number in numbers:
-            self._lent.pop(number, None)
+            self.lent.pop(number, None)
 
     def close(self) -> None:
         """After the pool's own `close`, so that no block which the peer still reads is reused."""
-        self._lent.clear()
+        self.lent.clear()
 
     def _shared(self, block: Block) -> Block | None:
         if not self.willing or len(block) < LARGE:

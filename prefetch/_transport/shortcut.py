@@ -1,20 +1,20 @@
 """A client's second connection, on which one blocked caller at a time sends and receives by itself.
 
 That saves waking the receiving thread, which is much of what a lone caller's call costs. After any
-trouble the shortcut stays shut, and the main connection takes the request.
+trouble the shortcut is shut, and the main connection takes the request.
 """
 
 import contextlib
 import select
 import socket
-import threading
+import time
 from typing import NamedTuple
 
 from prefetch._data.layout import Layout
 from prefetch._data.messages import Reply, Request
 from prefetch._data.rows import Rows
-from prefetch._system import process
 from prefetch._system.pool import LARGE, Pool
+from prefetch._system.signals import SIGNAL_DELAY
 from prefetch._transport import frames, handshake
 from prefetch._transport.endpoint import Endpoint, Wake
 from prefetch._transport.sockets import Disconnected
@@ -23,7 +23,7 @@ from prefetch._transport.stencil import Stencil
 _LAST_REPLY = 1.0  # seconds for a caller to finish reading from an engine that has ended
 _LARGEST_SAMPLE = 16 << 20  # bytes; the last one may stay lent until the next call
 _HANDSHAKE = 2.0  # seconds; an engine that is out of descriptors never answers
-_SLICE = int(process.SIGNAL_DELAY * 1000)
+_SLICE = int(SIGNAL_DELAY * 1000)
 
 
 class _Routine(NamedTuple):
@@ -36,20 +36,20 @@ class _Routine(NamedTuple):
 
 
 class Shortcut:
-    def __init__(self, pool: Pool, on_return: Wake) -> None:
-        """`on_return` asks for a `return_loans`."""
+    def __init__(self, pool: Pool, wake: Wake) -> None:
+        """`wake` asks for a `return_loans`, and a look at `replaceable`."""
         self.open = False
-        self.last_hint = (
-            self.last_answered
-        ) = -1  # ids on the main connection; none may be overtaken
+        self.replaceable = False  # Ctrl-C has shut it
+        # Ids on the main connection, whose hints may not be overtaken.
+        self.last_hint = self.last_answered = -1
+        self._wake = wake
         self._kind: object = None  # of the last request
         self._outcome: object = None
         self._routine: _Routine | None = None
         sock, no_backlog = socket.socket(socket.AF_UNIX), id  # whoever sends also flushes
-        self.endpoint = Endpoint(
-            sock, frames.FROM_ENGINE, pool, no_backlog, on_return, blocking=True
-        )
-        self._in_use = threading.Lock()
+        self.endpoint = Endpoint(sock, frames.FROM_ENGINE, pool, no_backlog, wake, blocking=True)
+        self._users: dict[int, object] = {}  # a lock that knows its holder, under the key 0
+        self._finished = False
         # A thread that slept in the read itself would also wake when the engine took its request.
         self._readable = select.poll()
 
@@ -60,7 +60,7 @@ class Shortcut:
             handshake.connect(sock, path, secret).close()
             sock.settimeout(None)
             self._readable.register(sock, select.POLLIN)
-            self.endpoint.send([frames.Subscribe(updates=False, logs=False)], urgent=True)
+            self.endpoint.send([frames.Subscribe(updates=False, logs=False)], urgent=False)
             self.open = self.endpoint.flush()
 
     def exchange(self, request: Request) -> Reply | None:
@@ -69,20 +69,20 @@ class Shortcut:
         kind = rows.layout, rows.count, list(map(len, keys)) if keys else None
         if rows.count * rows.layout.row_bytes > _LARGEST_SAMPLE:
             return None
-        if not self.open or self.last_hint > self.last_answered or not self._in_use.acquire(False):
+        if not self.open or self.last_hint > self.last_answered:
             return None
-        endpoint = self.endpoint
+        endpoint, users = self.endpoint, self._users
         try:
-            if not self.open:  # the last caller has only just shut it
+            if users.setdefault(0, request) is not request or not self.open:
                 return None
             self.open = False  # until the reply is read, so that no later call can get it
             routine = self._routine if kind == self._kind else None
             if routine:
                 endpoint.io.write_all(routine.request.fill([*rows.leaves, *(keys or ())]))
             else:
-                endpoint.send([Request(0, rows, keys)], True)
+                endpoint.send([Request(0, rows, keys)], False)
                 endpoint.flush()
-            while not self._readable.poll(_SLICE):
+            while not (self._readable.poll(_SLICE) or self._finished):
                 pass
             data, _ = endpoint.io.read()
             if routine and (leaves := routine.reply.blanks_of(data)):
@@ -93,24 +93,30 @@ class Shortcut:
             self.open = True
             return reply
         except Disconnected:
+            endpoint.hang_up()
             return None
+        except BaseException:
+            if users.get(0) is request and not self.open:
+                endpoint.hang_up()  # which cancels the request
+                self.replaceable = not endpoint.loans  # the engine may still be reading those
+                self._wake(True)
+            raise
         finally:
-            if not self.open:
-                endpoint.hang_up()  # which cancels the request, after Ctrl-C
-            self._in_use.release()
+            if 0 in users and users[0] is request:  # no call, so Ctrl-C can't stop it
+                del users[0]
 
     def return_loans(self) -> None:
-        if self.open and self.endpoint.owes_loans and self._in_use.acquire(False):
+        if self.open and self.endpoint.owes_loans and self._users.setdefault(0, self) is self:
             with contextlib.suppress(Disconnected):
                 self.endpoint.return_loans()
                 self.endpoint.flush()
-            self._in_use.release()
+            del self._users[0]
 
     def _decoded(self, data: memoryview) -> Reply:
         messages = self.endpoint.messages_in(data)
         replies = [message for message in messages if type(message) is Reply]
         while not replies:
-            if self._readable.poll(_SLICE):
+            if self._readable.poll(_SLICE) or self._finished:
                 replies = [each for each in self.endpoint.receive()[0] if type(each) is Reply]
         return replies[0]
 
@@ -139,5 +145,8 @@ class Shortcut:
 
     def finish(self) -> None:
         """Let a caller read the reply that may be on its way, and take no other."""
-        self._in_use.acquire(timeout=_LAST_REPLY)
+        deadline = time.monotonic() + _LAST_REPLY
+        while self._users.setdefault(0, self) is not self and time.monotonic() < deadline:
+            time.sleep(0.001)
+        self._finished = True
         self.endpoint.hang_up()

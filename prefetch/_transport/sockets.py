@@ -6,6 +6,7 @@ can't block go through ctypes, which keeps it.
 
 import ctypes
 import errno
+import itertools
 import mmap
 import socket
 import sys
@@ -17,6 +18,8 @@ _CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _CONTROL_HEADER = socket.CMSG_LEN(0)
 _ONE_DESCRIPTOR = socket.CMSG_LEN(ctypes.sizeof(ctypes.c_int))
 _MOST_UNDER_THE_GIL = _BUFFER = 256 << 10
+_WHOLE_OR_NOT = 16 << 10  # Linux takes all of a frame this small, or none of it
+_HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 
 _libc = ctypes.PyDLL(None, use_errno=True)
 _send, _receive = _libc.send, _libc.recvmsg
@@ -50,6 +53,8 @@ class SocketIO:
         self._socket = sock
         self._blocking = blocking
         self._on_descriptor = on_descriptor
+        self._descriptor = sock.fileno() if _HAS_GIL and sys.platform == "linux" else -1
+        self._gate = ctypes.c_int(-1)  # the descriptor, while whole writes are allowed
         memory = mmap.mmap(-1, _BUFFER, access=mmap.ACCESS_COPY)
         self._buffer = memoryview(memory)
         self._header = header = _Header(vector_count=1, buffer_size=_BUFFER)
@@ -71,6 +76,14 @@ class SocketIO:
             return 0
         except OSError as error:
             _disconnect(error)
+
+    def allow_whole_writes(self, allowed: bool) -> None:
+        self._gate.value = self._descriptor if allowed else -1
+
+    def write_whole(self, data: bytes, outcome: list[int]) -> None:
+        """Needs no lock: the gate is read, and the outcome noted, in one step under the GIL."""
+        if len(data) <= _WHOLE_OR_NOT:
+            outcome.extend(itertools.starmap(_send, [(self._gate, data, len(data), _NO_SIGNAL)]))
 
     def write_all(self, data: bytes) -> None:
         """On a blocking socket."""

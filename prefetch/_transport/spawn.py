@@ -1,15 +1,17 @@
 """Starts an isolated engine's process, and ends it.
 
 The child gets its model on stdin, which then serves as its lifeline: a byte asks it to close, and
-the end of the file, however that comes about, makes it exit at once.
+the end of the file, however that comes about, makes it exit at once. That takes the GIL, so there
+is also a tripwire: a pipe that is never written, and at whose end Linux kills the child.
 """
 
 import contextlib
+import io
 import os
 import pickle
 import subprocess
 import sys
-from typing import IO, Any
+from typing import Any
 
 import msgspec
 
@@ -18,6 +20,8 @@ from prefetch._data.errors import BrokenError, Fault
 from prefetch._data.options import Options
 from prefetch._data.stats import Stats
 from prefetch._system import process
+from prefetch._system.signals import reraise_interruption
+from prefetch._system.threads import aside
 from prefetch._transport import frames
 from prefetch._transport.client import Address, SocketChannel
 from prefetch._transport.pickling import pack
@@ -26,59 +30,63 @@ Report = tuple[Address | None, Fault | None]
 
 # Not `multiprocessing`, which would run the user's main module again.
 _BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv[2:]; from prefetch._transport.child import main; main()"
+    "import sys; sys.path[:] = sys.argv[3:]; from prefetch._transport.child import main; main()"
 )
 
 
 def spawn(model: Any, options: Options) -> tuple[SocketChannel, Address]:
-    if os.name != "posix":
-        raise ValueError("isolate=True needs Unix sockets, which this platform lacks")
     pickled = pickle.dumps(pack(model, options))
+    child = aside(_Child)
+    try:
+        address = aside(child.load, pickled)
+        return aside(_OwnersChannel, address, child), address
+    except BaseException:
+        aside(child.end, 0)
+        raise
+
+
+def _pipe() -> tuple[io.FileIO, io.FileIO]:
     reading, writing = os.pipe()
-    with open(reading, "rb") as reports:
-        try:
-            child = _Child(writing)
-        finally:
-            os.close(writing)
-        try:
-            child.send(len(pickled).to_bytes(8, "little"), pickled)
-            address = _read_report(reports, child)
-        except BaseException:
-            child.end(0)
-            raise
-    return _OwnersChannel(address, child), address
-
-
-def _read_report(reports: IO[bytes], child: "_Child") -> Address:
-    size = int.from_bytes(reports.read(8), "little")
-    if not size:
-        raise BrokenError(f"the engine's process {child.fate()} while starting; see its stderr")
-    address, fault = msgspec.msgpack.decode(reports.read(size), type=Report)
-    if address is None:
-        raise (fault or Fault.broken("the engine's process did not start")).exception()
-    return address
+    return io.FileIO(reading, "r"), io.FileIO(writing, "w")
 
 
 class _Child:
-    def __init__(self, reports: int) -> None:
+    def __init__(self) -> None:
         paths = [str(path) for path in sys.path]
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOTSTRAP, str(reports), *paths],
-            stdin=subprocess.PIPE,
-            bufsize=0,
-            pass_fds=[reports],
-            start_new_session=True,  # out of reach of the terminal's Ctrl-C
-        )
-        self._lifeline: Any = self._process.stdin
-        process.fork_aware.add(self)
+        with process.no_fork, contextlib.ExitStack() as theirs:
+            self._reports, report = _pipe()
+            tripwire, self._tripwire = _pipe()
+            passed = [theirs.enter_context(end).fileno() for end in (report, tripwire)]
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOTSTRAP, *map(str, passed), *paths],
+                stdin=subprocess.PIPE,
+                bufsize=0,
+                pass_fds=passed,
+                start_new_session=True,  # out of reach of the terminal's Ctrl-C
+            )
+            self._lifeline: Any = self._process.stdin
+            process.fork_aware.add(self)
         process.exit_aware.add(self)
 
+    def load(self, pickled: bytes) -> Address:
+        self.send(len(pickled).to_bytes(8, "little"), pickled)
+        with io.BufferedReader(self._reports) as reports:
+            if not (size := int.from_bytes(reports.read(8), "little")):
+                fate = self.fate()
+                raise BrokenError(f"the engine's process {fate} while starting; see its stderr")
+            address, fault = msgspec.msgpack.decode(reports.read(size), type=Report)
+        if address is None:
+            raise (fault or Fault.broken("the engine's process did not start")).exception()
+        return address
+
     def send(self, *buffers: bytes) -> None:
-        with contextlib.suppress(OSError, ValueError):  # it has ended, which shows elsewhere
+        try:
             for buffer in buffers:
                 rest = memoryview(buffer)
                 while rest:
                     rest = rest[self._lifeline.write(rest) :]
+        except (OSError, ValueError) as error:  # it has ended, which shows elsewhere
+            reraise_interruption(error)
 
     def ask_to_close(self) -> None:
         self.send(b"!")
@@ -96,14 +104,18 @@ class _Child:
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
+        self._let_go()
+
+    def _let_go(self) -> None:
         self._lifeline.close()
+        self._tripwire.close()
 
     def at_exit(self) -> None:
         self.ask_to_close()
         self.end(0.3)
 
     def _after_fork(self) -> None:
-        self._lifeline.close()
+        self._let_go()
         self._process.returncode = 0  # not this process's child: don't warn that it still runs
 
 
@@ -124,9 +136,9 @@ class _OwnersChannel(SocketChannel):
 
     def stop(self) -> None:
         if not self._stopped:
-            self._stopped = True
             self._child.ask_to_close()
-            self.receive_soon()
+        self._stopped = True
+        self.receive_soon()
 
     def _why_gone(self, connected: bool) -> Fault:
         return Fault.broken(f"the engine's process {self._child.fate()}")

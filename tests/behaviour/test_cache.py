@@ -1,5 +1,6 @@
 import concurrent.futures
 
+import anyio
 import numpy as np
 import pytest
 
@@ -121,6 +122,22 @@ async def test_aupdate(start):
     engine = start(Probe())
     assert await engine.aupdate(support.weights(2)) == 1
     assert (await engine.ainfer(sample(3)))[0] == 6
+
+
+@pytest.mark.anyio
+async def test_aupdate_has_its_snapshot_before_another_task_runs(start, gate):
+    engine, learner = start(Probe(gate)), support.weights(2, 1)
+
+    async def optimiser_step():
+        learner["scale"] += 100
+        learner["shift"] += 100
+        gate.open()
+
+    gate.occupy(engine)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(optimiser_step)
+        await engine.aupdate(learner)
+    assert (await engine.ainfer(sample(3)))[0] == 7
 
 
 def test_update_needs_a_module(start):

@@ -263,3 +263,22 @@ def test_a_bad_element_fails_alone_in_a_run_that_meets_an_update(start, gate):
     assert [bool(item.error) for item in items] == [value < 0 for value in values]
     assert all(x.error or x.output[0] == x.input[0] + 100 * x.version for x in items)
     assert direct.result()[0] % 100 == 50 and engine.stats().requests == 10
+
+
+def test_an_unread_stream_leaves_room_for_a_direct_call_under_the_load_of_others(start, gate):
+    engine = start(Probe(gate), max_batch=1, max_pending=3)
+    other = start.engines[0].client()
+    load = [gate.occupy(other), other.submit(sample(0))]
+
+    def one_pass_with_the_load_kept_up():
+        gate.let_one_through()
+        gate.wait_for_pass()
+        load[:] = [future for future in load if not future.done()]
+        load.extend(other.submit(sample(0)) for _ in range(3 - len(load)))
+        return other.stats()  # once this is answered, the engine has those calls
+
+    with engine.stream(rows(1, 2, 3)), concurrent.futures.ThreadPoolExecutor() as threads:
+        until(lambda: other.stats().pending == 5)
+        direct = threads.submit(engine.infer, sample(4), timeout=PATIENCE)
+        until(lambda: one_pass_with_the_load_kept_up() and direct.done())
+        assert direct.result()[0] == 4

@@ -69,10 +69,10 @@ class BufferMachine(RuleBasedStateMachine):
     def let_the_clerk_work(self):
         self.clerk.work()
 
-    @rule(hurry=st.booleans())
-    def take(self, hurry):
+    @rule(hurry=st.booleans(), interrupted=RARELY)
+    def take(self, hurry, interrupted=False):
         buffer, ready = self.buffer, self.buffer.ready()
-        take = buffer.take_or_hurry if hurry else buffer.take
+        take = buffer.find_or_hurry if hurry else buffer.find
         if self.closed or (self.finished and self.read == buffer.taken):
             with pytest.raises(prefetch.ClosedError if self.closed else prefetch.EndOfStream):
                 take(buffer.oldest_allowed())
@@ -84,11 +84,16 @@ class BufferMachine(RuleBasedStateMachine):
         run, _, place = taken
         assert run.first + place == run.elements[place] == self.read
         assert bool(run.error) == (self.read in self.unusable)
+        if interrupted:
+            with pytest.raises(ZeroDivisionError):
+                buffer.hand_out(taken, lambda *_: 1 / 0)
+            return
+        _, output, error = buffer.hand_out(taken, lambda *outcome: outcome)
+        assert buffer.hand_out(taken, pytest.fail) is None
         if self.read in self.poisoned:
-            with pytest.raises(prefetch.ModelError):
-                buffer.result(taken)
+            assert isinstance(error, prefetch.ModelError)
         elif not run.error:
-            value, version = buffer.result(taken)
+            value, version = output
             assert value == self.read
             staleness = self.channel.version - version
             assert buffer.max_staleness is None or staleness <= buffer.max_staleness

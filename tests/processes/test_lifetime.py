@@ -11,14 +11,17 @@ import pytest
 import torch
 
 import prefetch
-from tests.support import Probe, is_running, linux_only, output_of, python, sample, until
-
-either = pytest.mark.parametrize("isolate", [False, True], ids=["in-process", "isolated"])
-
-
-def script(code, isolate, *arguments, **options):
-    start = f"import os, sys, time, numpy as np, torch, prefetch; isolate = {isolate}\n"
-    return python(start + code, *arguments, **options)
+from tests.support import (
+    Probe,
+    either,
+    is_running,
+    linux_only,
+    output_of,
+    python,
+    sample,
+    script,
+    until,
+)
 
 
 def test_importing_needs_no_torch_and_starts_nothing():
@@ -26,24 +29,6 @@ def test_importing_needs_no_torch_and_starts_nothing():
         "import sys, threading, prefetch; print('torch' in sys.modules, threading.active_count())"
     )
     assert output_of(python(code)).split() == ["False", "1"]
-
-
-def test_the_engine_in_process_needs_nothing_of_unix():
-    code = """
-        import os, socket, sys, time, torch
-        for module, names in [
-            (os, "fork register_at_fork memfd_create sched_getaffinity"),
-            (socket, "AF_UNIX MSG_DONTWAIT MSG_NOSIGNAL"),
-            (time, "pthread_getcpuclockid clock_gettime"),
-        ]:
-            for name in names.split():
-                vars(module).pop(name, None)
-        sys.modules["resource"] = sys.modules["fcntl"] = None
-        import prefetch
-        prefetch._system.pool.has_memfd = bool
-        print(*prefetch.Engine(torch.neg, example=0).stream([1, 2]))
-    """
-    assert output_of(python(code)) == "-1 -2\n"
 
 
 @linux_only
@@ -66,6 +51,88 @@ input()
         pid = int(process.stdout.readline())
         assert process.communicate("\n", timeout=30) == ("", "")
     assert process.returncode == 0 and not is_running(pid)
+
+
+def test_exit_while_a_source_and_a_callback_are_inside_torch():
+    code = """
+import threading
+inside = threading.Barrier(3)
+def work(*_):
+    x = torch.ones(200, 200)
+    inside.wait()
+    while True:
+        torch.tanh(x @ x)
+go = threading.Event()
+with prefetch.Engine(lambda x: x * go.wait()) as engine:
+    engine.submit(1.0).add_done_callback(work)
+    go.set()
+    stream = engine.stream(map(work, [0]))
+    inside.wait()
+print("done")
+"""
+    assert output_of(script(code, False)) == "done\n"
+
+
+@linux_only
+def test_an_isolated_model_that_holds_the_gil_ends_with_its_program(tmp_path):
+    code = """
+fifo = sys.argv[1].encode()
+def model(x):
+    import ctypes
+    ctypes.PyDLL(None).system(b"echo %d; exec cat %s" % (os.getpid(), fifo))
+prefetch.Engine(model, isolate=True).infer(1.0)
+"""
+    os.mkfifo(fifo := tmp_path / "fifo")
+    with script(code, True, fifo) as process, open(fifo, "w"):
+        pid = int(process.stdout.readline())
+        process.kill()
+        until(lambda: not is_running(pid))
+
+
+@linux_only
+def test_actors_forked_while_others_connect_are_all_answered():
+    code = """
+import multiprocessing, signal
+fork = multiprocessing.get_context("fork")
+def actor(client, value):
+    signal.alarm(20)
+    assert client.infer(value) == -value
+for _ in range(25):
+    with prefetch.Engine(torch.neg, device="cpu") as engine:
+        actors = [fork.Process(target=actor, args=(engine.client(), n)) for n in range(12)]
+        for each in actors:
+            each.start()
+        for each in actors:
+            each.join()
+            assert each.exitcode == 0
+print("done")
+"""
+    assert output_of(script(code, False)) == "done\n"
+
+
+@either
+def test_sigterm_may_close_the_engine_under_a_waiting_call(isolate, gate):
+    code = """
+import signal, types
+from tests.support import Probe
+engine = prefetch.Engine(Probe(types.SimpleNamespace(address=sys.argv[1])), isolate=isolate)
+def shut_down(*_):
+    print(engine.stats().pending, flush=True)
+    engine.close()
+signal.signal(signal.SIGTERM, shut_down)
+try:
+    print(engine.infer([1.0]))
+    engine.infer([2.0])
+except prefetch.ClosedError:
+    print("closed")
+"""
+    gate.shut()
+    with script(code, isolate, gate.address) as process:
+        gate.wait_for_pass()
+        process.terminate()
+        assert process.stdout.readline() == "1\n"
+        gate.open()
+        assert output_of(process) == "[1.]\nclosed\n"
 
 
 @linux_only

@@ -1,0 +1,22 @@
+"""Signal handlers run on the main thread, and may raise after any call and at any loop's turn.
+
+So on that thread a change that must be whole is a run of statements with no call in it.
+"""
+
+# Python does not notice a signal that lands just as a wait begins. So the main thread waits in
+# slices, of this many seconds.
+SIGNAL_DELAY = 0.1
+
+
+def reraise_interruption(error: BaseException) -> None:
+    """For an `except` clause that could catch a signal handler's `TimeoutError` or the like.
+
+    A handler is known by its argument: the frame that it interrupted.
+    """
+    outer = error.__traceback__
+    while outer and (inner := outer.tb_next):
+        for value in inner.tb_frame.f_locals.values():
+            arguments = value if type(value) is tuple else (value,)
+            if any(argument is outer.tb_frame for argument in arguments):
+                raise error
+        outer = inner

@@ -1,0 +1,266 @@
+"""Signal handlers and finalizers, at every moment of every call."""
+
+import asyncio
+import contextlib
+import gc
+import itertools
+
+import numpy as np
+import pytest
+
+import prefetch
+from tests.moments import moments
+from tests.support import PATIENCE, Probe, rows, sample, until, weights
+
+VALUES = itertools.count(1)  # no sample comes twice, unless a call means it to
+OPTIONS = {"cache": "1MiB", "max_pending": 4, "max_batch": 2}
+
+
+def infer(handle, x):
+    assert handle.infer(sample(x))[0, 0] == x
+
+
+def infer_in_time(handle, x):
+    assert handle.infer(sample(x), timeout=PATIENCE)[0, 0] == x
+
+
+def infer_twice(handle, x):
+    assert [handle.infer(sample(x), key=x)[0, 0] for _ in range(2)] == [x, x]
+
+
+def infer_rows(handle, x):
+    assert handle.infer(rows(x, x + 0.5), batched=True)[:, 0, 0].tolist() == [x, x + 0.5]
+
+
+def infer_large(handle, x):
+    assert handle.infer(sample(x, 40_000))[0, -1] == x
+
+
+def submit(handle, x):
+    future = handle.submit(sample(x))
+    future.add_done_callback(id)
+    assert future.result(PATIENCE)[0, 0] == x
+
+
+def cancel(handle, x):
+    future = handle.submit(sample(x))
+    assert future.cancel() or future.result()[0, 0] == x
+
+
+def hint(handle, x):
+    handle.prefetch(sample(x))
+
+
+def stream(handle, x):
+    with handle.stream(rows(x, x + 0.5), capacity=1) as results:
+        assert [y[0, 0] for y in results] == [x, x + 0.5]
+
+
+def chunks(handle, x):
+    actions = handle.chunks(refill_at=0)
+    assert actions.step(sample(x))[0] == x
+    actions.reset()
+
+
+def update(handle, _):
+    assert handle.version < handle.update(weights(1)) <= handle.version
+
+
+def stats(handle, _):
+    assert handle.stats().version >= 0
+
+
+def on_a_loop(handle, x):
+    async def calls():
+        assert (await handle.ainfer(sample(x)))[0, 0] == x
+        assert await handle.aupdate(weights(1))
+        async with handle.stream([sample(x + 0.5)]) as results:
+            assert (await results.aget())[0, 0] == x + 0.5
+
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        try:
+            loop.run_until_complete(task := loop.create_task(calls()))
+        finally:
+            task.cancel()
+            loop.run_until_complete(asyncio.gather(task, return_exceptions=True))
+
+
+CALLS = [infer, infer_in_time, infer_twice, infer_rows, infer_large, submit, cancel, hint]
+CALLS += [stream, chunks, update, stats, on_a_loop]
+ROWS = {infer_rows: 2, stream: 2, on_a_loop: 2}
+
+
+@pytest.fixture(scope="module")
+def handle(start_once):
+    return start_once(Probe(horizon=3), **OPTIONS)
+
+
+def raising(error):
+    def handler(number, frame):
+        raise error
+
+    return handler
+
+
+def assert_at_rest(handle, where):
+    x = next(VALUES)
+    assert handle.infer(sample(x), timeout=PATIENCE).flat[0] == x, where
+    until(lambda: handle.stats().pending == 0 and handle._dispatcher.idle)
+
+
+# Python's own code takes the last two for a socket's time-out, or for a loop that has closed.
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError, RuntimeError])
+@pytest.mark.parametrize("call", CALLS)
+def test_what_a_handler_raises_reaches_the_caller_and_harms_nothing(handle, call, kind):
+    call(handle, next(VALUES))
+    assert_at_rest(handle, "before")
+    for moment in moments():
+        before, error, x = handle.stats().rows, kind("from the handler"), next(VALUES)
+        try:
+            moment.run(lambda x=x: call(handle, x), raising(error))
+        except kind as caught:
+            assert caught is error, moment.where
+            error.__traceback__ = caught = None
+        else:
+            assert moment.where is None, f"swallowed at {moment.where}"
+        assert_at_rest(handle, moment.where)
+        assert handle.stats().rows - before <= ROWS.get(call, 1) + 1, f"twice at {moment.where}"
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_handler_may_use_the_engine(handle, call):
+    def handler(number, frame):
+        for nested in stats, update, stream, infer:
+            nested(handle, next(VALUES))
+
+    for moment in moments():
+        moment.run(lambda: call(handle, next(VALUES)), handler)
+    assert_at_rest(handle, "after")
+
+
+@pytest.mark.parametrize("through_a_client", [False, True])
+@pytest.mark.parametrize("call", [*CALLS, lambda handle, _: handle.close()])
+def test_a_handler_may_close_the_engine(call, through_a_client):
+    for moment in moments():
+        with prefetch.Engine(Probe(horizon=3), device="cpu", **OPTIONS) as engine:
+            handle = engine.client() if through_a_client else engine
+            with contextlib.suppress(prefetch.ClosedError):
+                moment.run(lambda h=handle: call(h, next(VALUES)), lambda *_: engine.close())
+            if moment.where:
+                assert engine.stats().pending == 0
+                with pytest.raises(prefetch.ClosedError):
+                    handle.infer(sample(0), timeout=PATIENCE)
+
+
+@pytest.mark.parametrize(
+    "read", [next, lambda s: s.get(PATIENCE), lambda s: next(s.items()).output]
+)
+@pytest.mark.parametrize("max_staleness", [None, 0])
+def test_an_interrupted_read_loses_no_element(handle, read, max_staleness):
+    source = map(sample, itertools.count())
+    with handle.stream(source, capacity=3, max_staleness=max_staleness) as results:
+        got = []
+        for moment in moments():
+            for _ in range(3):  # at each place in a run
+                with contextlib.suppress(KeyboardInterrupt):
+                    got.append(moment.run(lambda: read(results), raising(KeyboardInterrupt)))
+                got.append(results.get(PATIENCE))
+        assert [y[0, 0] for y in got] == list(range(len(got)))
+
+
+def test_an_interrupted_step_leaves_the_next_actions_right(handle):
+    for moment in moments():
+        actions = handle.chunks(refill_at=1, delay=1)
+        played = [actions.step(sample(step))[0] for step in range(2)]
+        with contextlib.suppress(KeyboardInterrupt):
+            moment.run(lambda a=actions: a.step(sample(2)), raising(KeyboardInterrupt))
+        actions.step(sample(3), PATIENCE)
+        actions.reset()
+        played += [actions.step(sample(step), PATIENCE)[0] for step in range(10, 15)]
+        assert played == [0, 1, 10, 11, 12, 13, 14], moment.where
+    del actions
+    assert_at_rest(handle, "after")
+
+
+def test_an_interrupted_cancel_loses_no_other_call(start, gate):
+    handle = start(Probe(gate))
+    for moment in moments():
+        first = gate.occupy(handle)
+        mine, theirs = handle.submit(sample(1)), handle.submit(sample(2))
+        with contextlib.suppress(KeyboardInterrupt):
+            moment.run(mine.cancel, raising(KeyboardInterrupt))
+        gate.open()
+        assert (first.result(PATIENCE)[0], theirs.result(PATIENCE)[0]) == (1000, 2), moment.where
+        assert mine.cancelled() or mine.result(PATIENCE)[0] == 1
+        until(lambda: handle._dispatcher.idle)
+
+
+def test_an_interrupted_wait_for_room_takes_none(start, gate):
+    handle = start(Probe(gate), max_pending=1)
+    first = gate.occupy(handle)
+    for call in handle.infer, handle.submit:
+        for moment in moments():
+            with pytest.raises((KeyboardInterrupt, TimeoutError)):
+                moment.run(lambda c=call: c(sample(1), timeout=0.001), raising(KeyboardInterrupt))
+    gate.open()
+    assert first.result(PATIENCE)[0] == 1000
+    assert_at_rest(handle, "after")
+
+
+def test_an_interrupted_start_warmup_or_close_leaves_no_thread(threads_as_before):
+    def whole_life():
+        with prefetch.Engine(Probe(), device="cpu", example=sample(0), max_batch=1) as engine:
+            engine.warmup(sample(0, 3))
+            with engine.client() as client:
+                client.stats()
+
+    whole_life()
+    for moment in moments():
+        with contextlib.suppress(KeyboardInterrupt):
+            moment.run(whole_life, raising(KeyboardInterrupt))
+            assert moment.where is None, f"swallowed at {moment.where}"
+    assert threads_as_before()
+
+
+def test_an_interrupted_profile_leaves_room_for_the_next(tmp_path):
+    def profile():
+        with engine.profile(tmp_path / "trace.json"):
+            pass
+
+    with prefetch.Engine(Probe(), device="cpu") as engine:
+        for moment in moments():
+            with contextlib.suppress(KeyboardInterrupt):
+                moment.run(profile, raising(KeyboardInterrupt))
+            gc.collect(0)
+            profile()
+            assert engine.infer(sample(1), timeout=PATIENCE)[0] == 1
+
+
+def test_the_collector_may_finalize_streams_and_clients_on_any_thread(start):
+    class Episode:
+        def __init__(self):
+            self.results = self.run()  # a cycle, so only the collector ends it
+            self.client = start.port != "ray" and start.engines[0].client()
+
+        def run(self):
+            with handle.stream(map(sample, itertools.count()), capacity=4) as results:
+                yield from results
+
+        def __del__(self):
+            if self.client:
+                self.client.close()
+
+    handle, thresholds = start(Probe()), gc.get_threshold()
+    gc.freeze()  # so that a full collection is quick
+    try:
+        for round_number in range(150):
+            gc.set_threshold(1 + round_number % 50, 1, 1)
+            episode = Episode()
+            assert np.array_equal([next(episode.results)[0] for _ in range(9)], range(9))
+            assert not episode.client or episode.client.infer(sample(1))[0] == 1
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()
+    del episode
+    gc.collect()
+    until(lambda: handle.stats().pending == 0 and handle._dispatcher.idle)
