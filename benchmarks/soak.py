@@ -1,7 +1,7 @@
-"""Threads, tasks and processes on two engines, under cancels, time-outs, errors, updates and kills.
+"""Threads, tasks and processes on two engines, under all that disturbs a long job.
 
 Every answer is checked against its input and its version. Exits with 1 if a call is lost, wrong or
-hung, or if memory, threads or descriptors grow. Needs Linux, for /proc.
+hung, or if memory, threads, descriptors or mappings grow. Needs Linux, for /proc.
 """
 
 import argparse
@@ -19,12 +19,12 @@ from typing import Any
 import numpy as np
 import soak_callers
 import torch
-from soak_callers import OUTCOMES, PATIENCE, WAYS
+from soak_callers import OUTCOMES, PARTS, PATIENCE, Caller
 
 import prefetch
 
 PROCESSES = 3
-SLACK = {"MB": 30, "threads": 4, "descriptors": 8}  # clients and streams come and go
+SLACK = {"MB": 30, "threads": 8, "descriptors": 8, "mappings": 40}  # clients come and go
 
 
 class Stamping(torch.nn.Module):
@@ -48,6 +48,7 @@ def footprint(pids: list[int]) -> dict[str, int]:
         "MB": pages * os.sysconf("SC_PAGE_SIZE") // 10**6,
         "threads": sum(len(os.listdir(folder / "task")) for folder in folders),
         "descriptors": sum(len(os.listdir(folder / "fd")) for folder in folders),
+        "mappings": sum((folder / "maps").read_text().count("\n") for folder in folders),
     }
 
 
@@ -62,9 +63,11 @@ class Soak:
         self._here = threading.Thread(target=soak_callers.run, args=self._job(engines), daemon=True)
         self._here.start()
         self._processes = [self._start_process() for _ in range(PROCESSES)]
+        self._main = Caller(engines, "main", self._tallies[0], PARTS - 1, self._stop)
+        self._forks_tally, self.problems = self._job([])[2], list[str]()
 
     def _job(self, handles: list[Any]) -> tuple[Any, ...]:
-        self._tallies.append(self._context.RawArray("q", len(WAYS) * len(OUTCOMES)))
+        self._tallies.append(self._context.RawArray("q", PARTS * len(OUTCOMES)))
         return handles, next(self._seeds), self._tallies[-1], self._stop
 
     def _start_process(self) -> Any:
@@ -78,10 +81,11 @@ class Soak:
         return dict(zip(OUTCOMES, totals.tolist(), strict=True))
 
     def disturb(self) -> None:
-        """For a second or two: ten updates of each engine, and then a client dies."""
+        """For a second or two: signals and ten updates of each engine, a fork, and a kill."""
         for engine in self.engines * 10:
             engine.update(Stamping(engine.version + 1))
-            time.sleep(0.05)
+            self._main.under_signals(0.05)
+        self._fork()
         victim = self._processes.pop()  # the others live through the whole run
         victim.kill()
         victim.join()
@@ -89,12 +93,23 @@ class Soak:
         self.kills += 1
         self._processes.append(self._start_process())
 
+    def _fork(self) -> None:
+        clients = [engine.client() for engine in self.engines]
+        caller = Caller(clients, f"fork {self.kills}", self._forks_tally, 0, self._stop)
+        child = multiprocessing.get_context("fork").Process(target=caller.briefly, daemon=True)
+        child.start()
+        child.join(PATIENCE)
+        if child.exitcode == 0:
+            child.close()
+        else:
+            self.problems.append("a forked child hung or crashed")
+
     def finish(self) -> list[str]:
         self._stop.value = True
         callers = [self._here, *self._processes]
         for caller in callers:
             caller.join(PATIENCE)
-        problems = ["a caller hangs" for caller in callers if caller.is_alive()]
+        problems = self.problems + ["a caller hangs" for caller in callers if caller.is_alive()]
         problems += ["a client crashed" for process in self._processes if process.exitcode]
         deadline = time.monotonic() + PATIENCE
         while (pending := sum(engine.stats().pending for engine in self.engines)) > 0:
@@ -107,9 +122,9 @@ class Soak:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600, help="at least")
-    parser.add_argument("--calls", type=int, default=5_000_000, help="at least")
+    parser.add_argument("--calls", type=int, default=20_000_000, help="at least")
     given = parser.parse_args()
-    warnings.filterwarnings("ignore", ".*waiting for the GIL")
+    warnings.filterwarnings("ignore", ".*waiting for the GIL|.*use of fork")
     options: dict[str, Any] = {"device": "cpu", "cache": "1MiB", "max_pending": 256}
     with contextlib.ExitStack() as stack:
         engines = [
@@ -122,7 +137,7 @@ def main() -> None:
         while time.monotonic() - start < given.seconds or sum(soak.counts().values()) < given.calls:
             soak.disturb()
             footprints.append(footprint(watched))
-            if soak.counts()["wrong"] or soak.counts()["hung"]:
+            if soak.counts()["wrong"] or soak.counts()["hung"] or soak.problems:
                 break
         took, problems = time.monotonic() - start, soak.finish()
 
@@ -130,7 +145,7 @@ def main() -> None:
     print(f"{sum(counts.values()):,} calls in {took:.0f} s:", end=" ")
     print(", ".join(f"{count:,} {outcome}" for outcome, count in counts.items()))
     updates = sum(engine.stats().version for engine in engines)
-    print(f"{updates:,} updates, {soak.kills} clients killed")
+    print(f"{updates:,} updates, {soak.kills} forks and as many clients killed")
     problems += [f"{counts[bad]} {bad}" for bad in ("wrong", "hung") if counts[bad]]
     for name, slack in SLACK.items():
         quarters = np.array_split(np.repeat([each[name] for each in footprints], 4), 4)

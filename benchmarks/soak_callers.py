@@ -1,7 +1,10 @@
 """The callers of soak.py: what one process does to its engines or clients, and what it checks."""
 
 import contextlib
+import gc
+import itertools
 import random
+import signal
 import threading
 import time
 import traceback
@@ -14,10 +17,18 @@ import numpy as np
 
 import prefetch
 
-OUTCOMES = "right", "failed as due", "cancelled", "timed out", "wrong", "hung"
+OUTCOMES = "right", "failed as due", "cancelled", "timed out", "interrupted", "wrong", "hung"
 PATIENCE = 60  # seconds, after which a call counts as hung
-WAYS = "blocking", "in_rows", "with_futures", "streaming", "on_asyncio", "on_trio"  # a thread each
+WAYS = (  # a thread each
+    *("blocking", "in_rows", "with_futures", "streaming", "on_asyncio", "on_trio"),
+    *("large", "littering"),
+)
+PARTS = len(WAYS) + 1  # of a tally; the last is the main thread's
 _TASKS = 64  # on each event loop
+
+
+class Interruption(BaseException):
+    pass
 
 
 class Caller:
@@ -96,6 +107,68 @@ class Caller:
                     with self._ending(x):
                         self._check(x, stream.get(PATIENCE), oldest)
 
+    def large(self) -> None:
+        """Samples and results that travel in shared memory."""
+        for handle in self._rounds():
+            x = np.tile(self._sample(), self._random.choice([20_000, 70_000, 300_000]))
+            patience, oldest = self._patience(), handle.version
+            with self._ending(x, patience):
+                y = handle.infer(x, timeout=patience if patience < PATIENCE else None)
+                right = np.array_equal(y[:-2], x) and y[-1] == y[-2] >= oldest
+                self._count("right" if right else "wrong")
+            time.sleep(0.05)
+
+    def littering(self) -> None:
+        """Leaves open streams in cycles, for the collector to end on any thread."""
+
+        def episode(handle: Any, x: np.ndarray, cycle: list[Any]) -> Iterator[Any]:
+            with handle.stream(itertools.repeat(x), capacity=4) as stream:
+                yield from stream
+
+        for number, handle in enumerate(self._rounds()):
+            x, oldest, cycle = self._sample(), handle.version, list[Any]()
+            cycle.append(episode(handle, x, cycle))
+            with self._ending(x):
+                self._check(x, next(cycle[0]), oldest)
+            if number % 4 == 0:
+                gc.collect()
+            time.sleep(0.2)
+
+    def under_signals(self, seconds: float) -> None:
+        """On the main thread. The handler uses an engine, and then raises."""
+
+        def handler(number: int, frame: Any) -> None:
+            self._random.choice(self._handles).stats()
+            raise Interruption
+
+        signal.signal(signal.SIGALRM, handler)
+        end = time.monotonic() + seconds
+        while time.monotonic() < end and not self._stop.value:
+            try:
+                signal.setitimer(signal.ITIMER_REAL, self._random.uniform(1e-5, 0.02))
+                self._call_until(time.monotonic() + 1)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except Interruption:
+                self._count("interrupted")
+
+    def _call_until(self, end: float) -> None:
+        """Not for ever: Python drops what a handler raises inside a finalizer."""
+        while time.monotonic() < end:
+            handle, x = self._random.choice(self._handles), self._sample()
+            oldest = handle.version
+            with self._ending(x):
+                self._check(x, handle.infer(x), oldest)
+                self._check(x, handle.submit(x).result(PATIENCE), oldest)
+                with handle.stream([x]) as stream:
+                    self._check(x, stream.get(PATIENCE), oldest)
+
+    def briefly(self) -> None:
+        """For a forked child."""
+        for handle in self._handles * 3:
+            x, oldest = self._sample(), handle.version
+            with self._ending(x):
+                self._check(x, handle.infer(x, timeout=PATIENCE), oldest)
+
     async def _task(self) -> None:
         for handle in self._rounds():
             x, patience, oldest = self._sample(), self._patience(), handle.version
@@ -125,10 +198,13 @@ class Caller:
 
 
 def run(handles: list[Any], seed: int, tally: Any, stop: Any) -> None:
+    gc.freeze()  # so that a full collection is quick
     threads = []
     for part, way in enumerate(WAYS):
         caller = Caller(handles, f"{seed} {way}", tally, part, stop)
         threads.append(threading.Thread(target=caller.live, args=(way,), daemon=True))
         threads[-1].start()
+    if threading.current_thread() is threading.main_thread():
+        Caller(handles, f"{seed} main", tally, len(WAYS), stop).under_signals(float("inf"))
     for thread in threads:
         thread.join()
