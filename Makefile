@@ -16,7 +16,7 @@ GPU_ARCH ?= x86_64
 demo: .venv/base
 	$(BIN)/prefetch demo
 
-test: .venv/dev
+test: .venv/dev .venv/vision
 	$(PYTEST) $(PARALLEL)
 
 # On a GPU where there is one; else on the stand-in runtime, with each test under some schedules.
@@ -38,7 +38,7 @@ test-ray: .venv/dev
 	$(PYTEST) --only ray -m 'not cuda'
 	$(STANDIN) --gpus 2 -- $(PYTEST) --only ray -m cuda
 
-test-torch-2.11: .venv/dev
+test-torch-2.11: .venv/dev .venv/vision
 	$(STANDIN) --torch 2.11.0 --gpus 0 -- $(PYTEST) $(PARALLEL)
 
 lint: .venv/dev
@@ -65,6 +65,12 @@ $(BIN)/python:
 
 .venv/base: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e .
+	touch $@
+
+# Apart, since its operators don't load beside torch's CPU build, and transformers would import it.
+.venv/vision: constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt \
+		--no-deps --upgrade --target $@ torchvision
 	touch $@
 
 .venv/dev .venv/bench: .venv/%: pyproject.toml constraints.txt | $(BIN)/python

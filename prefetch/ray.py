@@ -35,7 +35,7 @@ class Engine(BaseEngine):
 
     def __init__(
         self,
-        model: Callable[..., Any],
+        model: Callable[..., Any] | None = None,
         *,
         replicas: int = 1,
         actor_options: Mapping[str, Any] | None = None,
@@ -48,6 +48,7 @@ class Engine(BaseEngine):
         options = Options.checked(model, **given)
         replicas = checks.count("replicas", replicas)
         self._summary = f"{options.summary(model)}, {replicas} Ray replicas"
+        self._key = options.key
         self._actors = launch(model, options, replicas, dict(actor_options or {}))
         self._start(RayChannel(self._actors, owner=True), given["example"])
 

@@ -226,6 +226,8 @@ class ActionQueue:
     def _read_chunk(self, reply: Reply, form: Form) -> tuple[tuple[Layout, Form], Leaves]:
         layout, arrays = results.arrays_of(reply, form, self._dispatcher.info)
         horizons = {array.shape[1:2] for array in arrays}
+        if layout.tree == trees.RAGGED:
+            raise ValueError("chunks() needs actions of one shape, so not ragged=True")
         if len(horizons) > 1 or horizons & {(), (0,)}:
             raise ModelError(
                 "ValueError",
@@ -249,7 +251,7 @@ class ActionQueue:
         blend: Any = self._blend
         mixed = blend(self._present(old), self._present(new))
         try:
-            tree, values = trees.flatten(mixed, sort_keys=False)
+            tree, values = trees.flatten(mixed, sample=False)
             by_path = dict(zip(trees.paths(tree), values, strict=True))
             paths = trees.paths(self._form[0].tree) if self._form else ()
             return [leaves.read(by_path[path])[1] for path in paths]

@@ -29,6 +29,8 @@ class BaseEngine(Handle):
         try:
             self._dispatcher = aside(Dispatcher, channel)
             when_collected(self, on_a_thread(stop, self._dispatcher))
+            for message in channel.info.warnings:
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
             if example is not None:
                 self._warm_up(example, stacklevel=4)
         except BaseException as error:

@@ -44,11 +44,13 @@ class Engine(BaseEngine):
         pad: A fill value, or one by leaf name, for samples that differ in length.
         unpad: `True`, or the names of output leaves, to cut back to the sample's own length.
         threads: Torch's CPU threads for the inference thread. By default, half the cores.
+        factory: In place of `model`: builds it where it will run, once per replica, uncopied.
+        ragged: The model returns a list with one element per row, each of its own shapes.
     """
 
     def __init__(
         self,
-        model: Callable[..., Any],
+        model: Callable[..., Any] | None = None,
         *,
         copy: bool = True,
         forward: Callable[[Any, Any], Any] | None = None,
@@ -66,6 +68,8 @@ class Engine(BaseEngine):
         pad: float | Mapping[str, float] | None = None,
         unpad: bool | str | Sequence[str] = False,
         threads: int | None = None,
+        factory: Callable[[], Callable[..., Any]] | None = None,
+        ragged: bool = False,
     ) -> None:
         options = Options.checked(
             model,
@@ -84,12 +88,14 @@ class Engine(BaseEngine):
             pad=pad,
             unpad=unpad,
             threads=threads,
+            factory=factory,
+            ragged=ragged,
         )
         if options.isolate and not hasattr(socket, "AF_UNIX"):
             raise ValueError(f"isolate=True {_NEEDS_UNIX}")
         refuse_green_threads(sockets=options.isolate)
         self._summary = options.summary(model) + ", isolated" * options.isolate
-        options = on_current_gpu(options)
+        options, self._key = on_current_gpu(options), options.key
         self._lock = threading.Lock()  # never taken on the main thread
         self._invitation: Invitation | None = None
         self._server: Any = None

@@ -4,7 +4,7 @@ import abc
 from collections.abc import AsyncIterable, Iterable
 from typing import Any, Self
 
-from prefetch._api import feeder
+from prefetch._api import feeder, updates
 from prefetch._api.actions import ActionQueue, Blend, Prepare, RefillAt
 from prefetch._api.future import Future
 from prefetch._api.stream import Stream
@@ -12,9 +12,8 @@ from prefetch._calls.dispatcher import Dispatcher
 from prefetch._calls.loops import checkpoint, task_waiter
 from prefetch._calls.waiters import Signal
 from prefetch._data import checks
-from prefetch._data import weights as state_dicts
 from prefetch._data.keys import Keys, cache_keys
-from prefetch._data.messages import HINT, Request, Update
+from prefetch._data.messages import HINT, Request
 from prefetch._data.results import result_of
 from prefetch._data.stats import Stats
 from prefetch._system.process import refuse_to_block, this_thread
@@ -22,6 +21,7 @@ from prefetch._system.process import refuse_to_block, this_thread
 
 class Handle(abc.ABC):
     _dispatcher: Dispatcher | None = None
+    _key: bytes | None = None  # only the engine's owner has it
 
     @abc.abstractmethod
     def _connect(self) -> Dispatcher:
@@ -150,22 +150,23 @@ class Handle(abc.ABC):
         return ActionQueue(dispatcher, self, refill_at, delay, blend, prepare, batched)
 
     def update(self, weights: Any, *, strict: bool = True) -> int:
-        """Load a state dict, or a module's, whole or not at all. Returns the new version.
+        """Load a module, state dict or `TensorDict`, whole or not at all. Returns the new version.
 
         Calls made after it returns see only the new weights. `strict=False` lets either side have
         names that the other lacks, but never allows a wrong shape.
         """
         refuse_to_block()
         dispatcher = self._dispatcher or self._connect()
-        return int(dispatcher.perform(_update(dispatcher, weights, strict)))
+        ticket = dispatcher.command(updates.snapshot(dispatcher, weights, strict, self._key))
+        return updates.version_from(ticket.group.until(lambda: ticket.reply))
 
     async def aupdate(self, weights: Any, *, strict: bool = True) -> int:
         """`update` for asyncio and trio. Cancelling it ends the wait, not the update."""
         refuse_to_block()
         dispatcher = self._dispatcher or self._connect()
-        ticket = dispatcher.command(_update(dispatcher, weights, strict))
+        ticket = dispatcher.command(updates.snapshot(dispatcher, weights, strict, self._key))
         await checkpoint()
-        return int((await ticket.group.auntil(lambda: ticket.reply)).outcome())
+        return updates.version_from(await ticket.group.auntil(lambda: ticket.reply))
 
     @property
     def version(self) -> int:
@@ -194,9 +195,3 @@ class Handle(abc.ABC):
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
-
-
-def _update(dispatcher: Dispatcher, weights: Any, strict: bool) -> Update:
-    strict, named = checks.flag("strict", strict), state_dicts.named(weights)
-    dispatcher.check()
-    return Update(strict, dispatcher.channel.snapshot(named))

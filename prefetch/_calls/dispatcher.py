@@ -18,6 +18,7 @@ from prefetch._calls import threads
 from prefetch._calls.channel import Channel
 from prefetch._calls.trace import Waits
 from prefetch._calls.waiters import RelayedWaiter, Signal, ThreadWaiter, Ticket, Waiter, wake
+from prefetch._data import named_tuples
 from prefetch._data.errors import Fault
 from prefetch._data.keys import Keys, cache_keys
 from prefetch._data.messages import (
@@ -54,6 +55,7 @@ _STATS_INSIDE = 10.0  # seconds; a finalizer may hold the model's thread under t
 
 class Dispatcher:
     def __init__(self, channel: Channel) -> None:
+        named_tuples.forget()
         self.channel = channel
         self.info = channel.info
         self.encode = Encoder(channel.info, channel.pool).encode
@@ -261,7 +263,6 @@ class Dispatcher:
     def perform(self, operation: Operation) -> Any:
         """Blocks for the operation's value."""
         ticket = self.command(operation)
-        del operation  # the engine may free a snapshot before it replies
         return ticket.group.until(lambda: ticket.reply).outcome()
 
     def stats(self) -> Stats:

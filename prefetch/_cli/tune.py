@@ -159,7 +159,7 @@ class Tuner:
 
 
 def _leaves(result: Any) -> Iterator[Any]:
-    for leaf in trees.flatten(result, sort_keys=True)[1]:
+    for leaf in trees.flatten(result, sample=True)[1]:
         dtype, array = leaves.inspect(leaf, "float64")
         yield array.astype(dtype)
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from prefetch._calls.channel import Channel, Receiver
 from prefetch._core.core import Core
-from prefetch._data.errors import Fault
+from prefetch._data.errors import Fault, warn_from_thread
 from prefetch._data.messages import ToEngine
 from prefetch._data.stats import Stats
 from prefetch._system.pool import Pool
-from prefetch._torch.model import snapshot
+from prefetch._torch.snapshots import snapshot
 
 
 class LocalChannel(Channel):
@@ -49,6 +49,9 @@ class LocalChannel(Channel):
 
     def updated(self) -> None:
         self._receiver.updated()
+
+    def warned(self, message: str) -> None:
+        warn_from_thread(message)
 
     def ended(self, fault: Fault) -> None:
         self._receiver.ended(fault)

@@ -18,11 +18,12 @@ from typing import Any, Protocol
 
 import msgspec
 
-from prefetch._core import latency
+from prefetch._core import latency, siblings
 from prefetch._core.pieces import Peer, Piece
 from prefetch._core.scheduler import Replies, Scheduler
 from prefetch._core.state import Perform, Posted, Run, Sleep, State
 from prefetch._core.worker import Worker
+from prefetch._data import fitting
 from prefetch._data.errors import Fault
 from prefetch._data.messages import (
     HINT,
@@ -52,6 +53,9 @@ class Listener(Protocol):
     def updated(self) -> None:
         """The version has changed."""
 
+    def warned(self, message: str) -> None:
+        """For the engine's owner."""
+
     def ended(self, fault: Fault) -> None:
         """The engine has replied to all that it took in, and does no more."""
 
@@ -77,6 +81,7 @@ class Core:
         self._workers: list[Worker] = []
         self._running = len(options.devices)
         self._gil_warned = options.isolate
+        self._warned: dict[str, object] = {}
         self._errands: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._control = Thread("prefetch-control", self._attend)
 
@@ -94,7 +99,9 @@ class Core:
                 self._workers[0].floats,
                 options.pad,
                 options.unpad,
+                tuple(self._first_times([x for worker in self._workers for x in worker.warnings])),
             )
+            siblings.enrol(self, frozenset().union(*[each.adopted for each in self._workers]))
             self._control.start()
         except BaseException:
             self.stop()
@@ -252,20 +259,40 @@ class Core:
 
     def performed(self, worker: Worker, step: Perform) -> None:
         """The last worker to perform an operation concludes it."""
-        updated = isinstance(step.operation, Update) and step.fault is None
+        update = step.operation if isinstance(step.operation, Update) and not step.fault else None
         with self._lock:
             if not self._state.performed(worker.index, step):
                 return
-            if updated:
+            if update:
                 self._receive()  # hits count for the cache that they came from
-                step.value = self.version + 1
-                evicted = self._scheduler.start_version(step.value)  # noqa: F841 (freed outside)
+                evicted = self._scheduler.start_version(self.version + 1)  # noqa: F841 (freed outside)
+            version = self.version
+        updated, others = bool(update), []
+        if update and not update.already_loaded:
+            others = siblings.of(self)
+            warnings = [*step.value, *[siblings.WARNING] * bool(others)]
+            step.value = fitting.emptiness(update) + self._first_times(warnings)
         step.operation = GetStats()  # so that the reply can say that the weights' memory is free
+        del update
         self._wake_workers()
         for listener in self._listeners if updated else ():
             listener.updated()
         peer, number = step.asker
-        peer.deliver([Reply(number, fault=step.fault, value=step.value)])
+        replies = [Reply(number, version=version, fault=step.fault, value=step.value)]
+        if others:
+            siblings.Refresh(others, lambda: peer.deliver(replies))
+        else:
+            peer.deliver(replies)
+
+    def warn(self, message: str) -> None:
+        for listener in self._listeners if self._first_times([message]) else ():
+            listener.warned(message)
+
+    def _first_times(self, messages: list[str]) -> list[str]:
+        """Each is shown once, whatever error it quotes after its advice."""
+        token = object()
+        new = {x: self._warned.setdefault(x.partition("\n")[0], token) is token for x in messages}
+        return [message for message, is_new in new.items() if is_new]
 
     def first_to_warn(self) -> bool:
         with self._lock:
@@ -297,6 +324,7 @@ class Core:
         except BaseException as error:
             self._fault = self._fault or Fault.broken("the engine's control thread died", error)
         fault = self._fault = self._fault or Fault.closed()
+        siblings.leave(self)
         self._wake_workers()
         with self._lock:
             evicted = self._scheduler.start_version(self.version)  # noqa: F841 (freed outside)

@@ -15,6 +15,7 @@ from prefetch._core.pacer import Pacer
 from prefetch._core.pieces import Asker, Peer, Piece
 from prefetch._core.scheduler import Scheduler
 from prefetch._data.errors import Fault
+from prefetch._data.key_order import KeyOrder
 from prefetch._data.messages import (
     HINT,
     Cancel,
@@ -26,7 +27,9 @@ from prefetch._data.messages import (
     Request,
     Target,
     ToEngine,
+    Warmup,
 )
+from prefetch._data.rows import Rows
 
 # With the time at which it was posted. `None` says that the peer has gone.
 Posted = tuple[Peer, ToEngine | None, float]
@@ -62,6 +65,7 @@ class State:
         self.latencies: deque[latency.Sample] = deque(maxlen=latency.WINDOW)
         self.stats_askers: list[Asker] = []
         self._replicas = replicas
+        self._key_order = KeyOrder()
         self._batch_owed = False  # so that one update after another can't starve the calls
 
     def receive(self, posted: Iterable[Posted]) -> None:
@@ -69,6 +73,8 @@ class State:
         for peer, message, sent in posted:
             if type(message) is Request:
                 requests += 1
+                if (rows := message.rows).layout.has_keys:
+                    message = self._in_order(message, rows)
                 if message.target is None or message.target == Target():
                     scheduler.admit(peer, message, sent)
                 elif message.priority != HINT:
@@ -85,11 +91,21 @@ class State:
                 case Command(number, GetStats()):
                     self.stats_askers.append((peer, number))
                 case Command(number, operation):
+                    if type(operation) is Warmup:
+                        operation = Warmup(self._ordered(operation.row))
                     everyone = set(range(self._replicas))
                     self.barriers.append(Perform((peer, number), operation, everyone))
                 case None:
                     scheduler.cancel_all(peer)
         self.pacer.arrived(requests)
+
+    def _in_order(self, request: Request, rows: Rows) -> Request:
+        ordered = self._ordered(rows)
+        return request if ordered is rows else msgspec.structs.replace(request, rows=ordered)
+
+    def _ordered(self, rows: Rows) -> Rows:
+        layout = self._key_order.applied(rows.layout)
+        return rows if layout is rows.layout else Rows(layout, rows.count, rows.leaves)
 
     def reply(self, asker: Asker, value: Any = None, fault: Fault | None = None) -> None:
         self.scheduler.replies[asker[0]].append(Reply(asker[1], fault=fault, value=value))

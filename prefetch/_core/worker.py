@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from prefetch._core import gil
 from prefetch._core.pieces import Piece
+from prefetch._core.singles import SinglesWatch
 from prefetch._core.state import Perform, Run
 from prefetch._data.errors import BrokenError, Fault
 from prefetch._data.options import Options
@@ -28,6 +29,9 @@ class Worker:
         self.depth = 1
         self.floats: str | None = None
         self.recompiles = 0
+        self.warnings: list[str] = []  # from loading the model
+        self.adopted: frozenset[int] = frozenset()
+        self._singles = SinglesWatch()
         self._core = core
         self.wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._loaded: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
@@ -49,7 +53,7 @@ class Worker:
 
     def _live(self, options: Options, index: int) -> None:
         try:
-            runner = Runner(self._model, options, index, self._core.pool)
+            runner = Runner(self._model, options, index, self._core.pool, self._core.warn)
         except BaseException as error:
             self._core.left(None)
             self._loaded.put(error)
@@ -57,6 +61,7 @@ class Worker:
         finally:
             self._model = None
         self.depth, self.floats = runner.depth, runner.floats
+        self.warnings, self.adopted = runner.model.warnings, runner.model.adopted
         self._loaded.put(None)
         fault = None
         try:
@@ -98,10 +103,13 @@ class Worker:
         try:
             flight = runner.launch(parts, rows)
         except BaseException as error:
-            self._core.fail(batch, runner.diagnose(error))
+            self._singles.failed(rows, fault := runner.diagnose(error))
+            self._core.fail(batch, fault)
             batch.clear()  # an idle thread keeps no samples alive
         else:
             self._flights.append((batch, flight, started))
+            if self._singles.failures and (warning := self._singles.worked(rows)):
+                self._core.warn(warning)
         self._in_hand = []
         self.recompiles = runner.recompiles
         return rows, perf_counter() - started

@@ -40,14 +40,17 @@ class Layout:
         self.sizes = [STORAGE[dtype].itemsize * math.prod(shape) for dtype, shape in leaves]
         self.row_bytes = sum(self.sizes)
         self.code = msgspec.msgpack.encode((tree, leaves))  # equal layouts have equal codes
-        self.digest = xxhash.xxh3_128_digest(self.code)
+        unordered = msgspec.msgpack.encode((trees.without_order(tree), leaves))
+        self.digest = xxhash.xxh3_128_digest(unordered)
+        self.has_keys = trees.has_keys_to_order(tree)
         # For the fast paths: each leaf's shape and dtype, if NumPy has all the dtypes; and the
         # first leaf's again, if the row is one array and nothing else.
         self.fields = [(shape, STORAGE[dtype]) for dtype, shape in leaves]
-        if any(leaf.dtype == "bfloat16" for leaf in leaves):
+        if tree == trees.RAGGED or any(leaf.dtype == "bfloat16" for leaf in leaves):
             self.fields = []
         self.bare = self.fields[0] if self.fields and tree.kind == "leaf" else None
-        self.flat_dict = tree.kind == "dict" and all(x.kind == "leaf" for x in tree.children)
+        flat = all(child.kind == "leaf" for child in tree.children)
+        self.flat_dict = tree.kind == "dict" and flat and not tree.order
 
     def __repr__(self) -> str:
         shown = [f"{dtype}{list(shape)}" for dtype, shape in self.leaves]
@@ -61,6 +64,12 @@ class Layout:
         if self.flat_dict:
             return dict(zip(self.tree.keys, values))  # noqa: B905 (a keyword doubles the cost)
         return trees.unflatten(self.tree, iter(values))
+
+
+def round_up(count: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24...: at most a third of it is filler."""
+    power = 1 << max(count - 1, 0).bit_length()
+    return power * 3 // 4 if power >= 4 and count <= power * 3 // 4 else power
 
 
 @functools.lru_cache(1024)

@@ -13,6 +13,7 @@ from prefetch._data.tree import MAX_BYTES, Unusable
 from prefetch._system.signals import reraise_interruption
 
 _NAMES = {dtype: name for name, dtype in STORAGE.items() if name != "bfloat16"}
+_INTEGERS = int, np.integer, np.bool_
 
 
 def is_tensor(value: object) -> bool:
@@ -97,12 +98,32 @@ def _as_array(value: Any) -> Array:
     if not isinstance(value, (list, int, float, complex)) and not hasattr(value, "__array__"):
         raise Unusable(f"is a {type(value).__name__}; expected an array, a tensor or a number")
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
     except Exception as error:
         reraise_interruption(error)
         if isinstance(value, list):
             raise Unusable("is a ragged list: its rows differ in length") from None
         raise Unusable(f"can't be read as an array: {error}") from error
+    if array.dtype.kind in "fO" and isinstance(value, (list, int)):
+        return _kept_whole(value, array)
+    return array
+
+
+def _kept_whole(value: Any, array: Array) -> Array:
+    """NumPy makes floats of ints that are signed and unsigned, as 1 and 2**63 are."""
+    first = value
+    while isinstance(first, list) and first:
+        first = first[0]
+    if not isinstance(first, _INTEGERS):
+        return array
+    items = np.asarray(value, object).ravel()
+    if not all(isinstance(item, _INTEGERS) for item in items):
+        return array
+    ints = list(map(int, items))
+    for dtype in np.int64, np.uint64:
+        if np.iinfo(dtype).min <= min(ints) and max(ints) <= np.iinfo(dtype).max:
+            return np.array(ints, dtype).reshape(array.shape)
+    raise Unusable(f"has ints from {min(ints)} to {max(ints)}, which fit neither int64 nor uint64")
 
 
 def _name_of(dtype: np.dtype[Any]) -> str:

@@ -7,9 +7,12 @@ from typing import Annotated, Any, Final
 
 import msgspec
 
+from prefetch._data import ragged
 from prefetch._data.errors import Fault
+from prefetch._data.packing import Packed
 from prefetch._data.rows import Rows
 from prefetch._data.stats import Stats
+from prefetch._data.tree import RAGGED
 from prefetch._data.weights import Weight
 from prefetch._system.pool import Pool
 
@@ -28,6 +31,7 @@ class Info(msgspec.Struct, frozen=True):
     floats: str | None  # the NumPy dtype in which floating leaves travel
     pad: float | int | dict[str, float | int] | None
     unpad: bool | tuple[str, ...]
+    warnings: tuple[str, ...] = ()  # from loading the model
 
 
 class Message(msgspec.Struct, frozen=True, array_like=True, tag=True, omit_defaults=True, gc=False):
@@ -37,11 +41,25 @@ class Message(msgspec.Struct, frozen=True, array_like=True, tag=True, omit_defau
 # ---- Operations, which the engine performs between two batches
 
 
+class Learner(msgspec.Struct, frozen=True, array_like=True):
+    """What a module shows beyond its state dict."""
+
+    training: bool
+    transient: list[str]  # the non-persistent buffers among the weights
+    attributes: dict[str, str]  # digests of the plain tensors; empty for `None`
+
+
 class Update(Message, frozen=True):
-    """Replies with the new version. Within one process, a weight may also be a private tensor."""
+    """Replies with the new version and the warnings to show.
+
+    Within one process, a weight may also be a private tensor.
+    """
 
     strict: bool
     weights: dict[str, Weight]
+    packed: dict[str, Packed] = {}
+    learner: Learner | None = None
+    already_loaded: bool = False  # by another engine that has adopted the same module
 
 
 class Warmup(Message, frozen=True):
@@ -55,7 +73,7 @@ class GetStats(Message, frozen=True):
 
 
 class GetShapes(Message, frozen=True):
-    """Replies with the shapes of the model's weights by name, or `None` if it is no module."""
+    """Replies with the entries of the model's state, by name."""
 
 
 class StartProfile(Message, frozen=True):
@@ -139,7 +157,7 @@ class Reply(Message, frozen=True):
     version: int = 0
     fault: Fault | None = None
     parts: tuple[Part, ...] = ()  # in order, for independent rows that fared differently
-    value: Stats | int | list[str] | None = None
+    value: Stats | list[str] | None = None
 
     @staticmethod
     def assembled(request: Request, parts: list[Part], pool: Pool | None = None) -> "Reply":
@@ -150,10 +168,11 @@ class Reply(Message, frozen=True):
         other = next((each for each in rows if each.layout.code != rows[0].layout.code), None)
         if request.independent and (other or len(versions) != 1 or len(rows) < len(parts)):
             return Reply(request.id, version=min(versions, default=0), parts=tuple(parts))
-        if other:
+        if other and other.layout.tree != RAGGED:
             return Reply(request.id, fault=Fault.changed_output(rows[0].layout, other.layout))
         try:
-            return Reply(request.id, Rows.joined(rows, pool), min(versions))
+            whole = Rows.joined(ragged.evened(rows) if other else rows, pool)
+            return Reply(request.id, whole, min(versions))
         except MemoryError:
             return Reply(request.id, fault=Fault.too_large("result"))
 

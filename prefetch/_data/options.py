@@ -1,6 +1,7 @@
 """An engine's arguments, checked."""
 
 import numbers
+import os
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -9,6 +10,7 @@ import msgspec
 
 from prefetch._data import checks
 from prefetch._data.layout import FLOATS
+from prefetch._data.weights import module_of
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
@@ -27,13 +29,19 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     pad: float | int | dict[str, float | int] | None
     unpad: bool | tuple[str, ...]
     threads: int | None
+    factory: Callable[[], Any] | None
+    ragged: bool
+    key: bytes  # seals the pickles in the owner's updates
 
     @classmethod
     def checked(cls, model: Any, **given: Any) -> Self:
-        if not callable(model):
-            raise TypeError(f"model must be a module or a callable, got {type(model).__name__}")
-        if isinstance(model, type):
-            raise TypeError(f"model must be an instance, got the class {model.__name__}")
+        checks.hook("factory", factory := given["factory"])
+        if factory is None:
+            check_model("model", model)
+        elif model is not None:
+            raise TypeError("give a model or a factory, not both")
+        elif module_of(factory) is factory:
+            raise TypeError("factory must be a function that returns the model, got a module")
         checks.hook("forward", given["forward"])
         seed, threads, dtype = given["seed"], given["threads"], given["dtype"]
         options = cls(
@@ -52,6 +60,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             pad=_pad(given["pad"]),
             unpad=_unpad(given["unpad"]),
             threads=None if threads is None else checks.count("threads", threads),
+            factory=factory,
+            ragged=checks.flag("ragged", given["ragged"]),
+            key=os.urandom(32),
         )
         if options.isolate and not options.copy:
             raise ValueError("copy=False can't go with isolate=True, which sends a copy")
@@ -59,9 +70,12 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             raise ValueError("seed needs isolate=True, since a process has one random generator")
         if options.unpad and options.pad is None:
             raise ValueError("unpad needs pad")
+        if options.unpad and options.ragged:
+            raise ValueError("unpad can't go with ragged=True; cut each element in the model")
         return options
 
     def summary(self, model: Any) -> str:
+        model = self.factory or model
         parts = [
             getattr(model, "__qualname__", type(model).__name__),
             f"max_batch={self.max_batch}",
@@ -71,6 +85,14 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         if self.cache:
             parts.append(f"cache={self.cache:_}")
         return ", ".join(parts)
+
+
+def check_model(name: str, model: Any) -> Any:
+    if not callable(model):
+        raise TypeError(f"{name} must be a module or a callable, got {type(model).__name__}")
+    if isinstance(model, type):
+        raise TypeError(f"{name} must be an instance, got the class {model.__name__}")
+    return model
 
 
 def on_gpu(devices: tuple[str, ...], index: int) -> tuple[str, ...]:

@@ -1,38 +1,38 @@
 """`pad`: samples of different lengths are padded to a few common lengths, and so share batches."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from prefetch._data import tree as trees
-from prefetch._data.layout import STORAGE, Array
+from prefetch._data.layout import STORAGE, Array, round_up
 from prefetch._data.messages import Info
 from prefetch._data.tree import Tree, Unusable
 
+Pad = float | dict[str, float] | None
+
+WHOLE = Tree("leaf", name="whole")  # an output that has the padded length only by chance
 _SHORTEST = 16
 
 
-def round_up(count: int) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24...: at most a third of it is filler."""
-    power = 1 << max(count - 1, 0).bit_length()
-    return power * 3 // 4 if power >= 4 and count <= power * 3 // 4 else power
+def fills_by_leaf(pad: Pad, tree: Tree) -> dict[int, float]:
+    paths = list(trees.paths(tree))
+    if isinstance(pad, dict):
+        places = {trees.dotted(path): index for index, path in enumerate(paths)}
+        if missing := pad.keys() - places.keys():
+            raise Unusable(f"lacks {sorted(missing)}, which `pad` names; it has {list(places)}")
+        return {places[name]: fill for name, fill in pad.items()}
+    if pad is None or len(paths) > 1:
+        raise Unusable(f"has {len(paths)} leaves, so `pad` must name them: pad={{name: fill}}")
+    return {0: pad}
 
 
 def pad(
     info: Info, tree: Tree, dtypes: list[str], arrays: list[Array], axis: int
 ) -> tuple[int, int] | None:
     """Replace the arrays that `info.pad` names. Returns the lengths that `unpad` will need."""
-    paths = list(trees.paths(tree))
-    if isinstance(info.pad, dict):
-        places = {trees.dotted(path): index for index, path in enumerate(paths)}
-        if missing := info.pad.keys() - places.keys():
-            raise Unusable(f"lacks {sorted(missing)}, which `pad` names; it has {list(places)}")
-        fills = {places[name]: fill for name, fill in info.pad.items()}
-    elif info.pad is not None and len(arrays) == 1:
-        fills = {0: info.pad}
-    else:
-        raise Unusable(f"has {len(arrays)} leaves, so `pad` must name them: pad={{name: fill}}")
-
+    paths, fills = list(trees.paths(tree)), fills_by_leaf(info.pad, tree)
     lengths, shapes = set(), [array.shape for array in arrays]
     for index, fill in fills.items():
         array = arrays[index]
@@ -69,9 +69,21 @@ def unpad(info: Info, tree: Tree, arrays: list[Array], lengths: tuple[int, int])
     """Replace the arrays, which have a leading axis of rows, that `info.unpad` names."""
     own, padded = lengths
     places = {trees.dotted(path): index for index, path in enumerate(trees.paths(tree))}
-    long = [name for name, index in places.items() if arrays[index].shape[1:2] == (padded,)]
+    nodes = list(_leaves(tree))
+    long = [
+        name
+        for name, index in places.items()
+        if arrays[index].shape[1:2] == (padded,) and nodes[index] != WHOLE
+    ]
     names = long if isinstance(info.unpad, bool) else info.unpad
     for name in names:
         if name not in long:
             raise Unusable(f"has no leaf {name!r} of the padded length to unpad; it has {long}")
         arrays[places[name]] = arrays[places[name]][:, :own]
+
+
+def _leaves(tree: Tree) -> Iterator[Tree]:
+    if tree.kind == "leaf":
+        yield tree
+    for child in tree.children:
+        yield from _leaves(child)

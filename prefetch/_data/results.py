@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._data import leaves, padding
+from prefetch._data import leaves, padding, ragged
+from prefetch._data import tree as trees
 from prefetch._data.errors import ModelError
-from prefetch._data.layout import Array, Layout
+from prefetch._data.layout import Array, Layout, Leaf
 from prefetch._data.messages import Info, Part, Reply
 from prefetch._data.samples import BATCHED, SINGLE, Form
 from prefetch._data.tree import Unusable
@@ -60,16 +61,26 @@ def arrays_of(reply: Reply | Part, form: Form, info: Info) -> tuple[Layout, list
 
 def present(layout: Layout, arrays: list[Array], form: Form) -> Any:
     """The structure that users get, from arrays as `arrays_of` makes them."""
+    if layout.tree == trees.RAGGED:
+        elements = [
+            trees.unflatten(tree, iter(_values(described, own, form)))
+            for tree, described, own in map(ragged.unpack, arrays[0])
+        ]
+        return elements if form.batched else elements[0]
+    if not form.batched:
+        arrays = [array[0, ...].copy() for array in arrays]
+    return layout.build(_values(layout.leaves, arrays, form))
+
+
+def _values(described: Sequence[Leaf], arrays: list[Array], form: Form) -> list[Any]:
     values: list[Any] = []
-    for array, (dtype, _) in zip(arrays, layout.leaves, strict=True):
-        if not form.batched:
-            array = array[0, ...].copy()
+    for array, (dtype, _) in zip(arrays, described, strict=True):
         if form.tensors:
             values.append(leaves.tensors().wrap(array, dtype))
         else:
             array = leaves.widen(array) if dtype == "bfloat16" else array
             values.append(array if array.ndim else array[()])
-    return layout.build(values)
+    return values
 
 
 # ---- Replies for independent rows

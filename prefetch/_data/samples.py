@@ -8,6 +8,7 @@ import numpy as np
 from prefetch._data import leaves, padding
 from prefetch._data import tree as trees
 from prefetch._data.errors import InputError
+from prefetch._data.key_order import KeyOrder
 from prefetch._data.layout import Array, Layout, Leaf, layout_of
 from prefetch._data.messages import Info
 from prefetch._data.rows import Rows, copy_of
@@ -40,6 +41,7 @@ class Encoder:
     def __init__(self, info: Info, pool: Pool | None = None) -> None:
         self._info = info
         self._pool = pool
+        self._key_order = KeyOrder()  # the engine has one too, but each Ray replica its own
         # The layout, the count, the form, and whether `tobytes` is all that the leaves need.
         self._shortcuts: dict[Any, tuple[Layout, int, Form, bool]] = {}
 
@@ -83,7 +85,7 @@ class Encoder:
 
     def _read(self, x: Any, batched: bool, signature: Any) -> tuple[Rows, Form]:
         info = self._info
-        tree, values = trees.flatten(x, sort_keys=True)
+        tree, values = trees.flatten(x, sample=True)
         if len(values) > 1:  # one leaf is checked by name, below
             check_size(sum([leaves.least_size(value, info.floats) for value in values]))
         names: list[str] = []
@@ -104,6 +106,7 @@ class Encoder:
         axis = 1 if batched else 0
         lengths = None if info.pad is None else padding.pad(info, tree, names, arrays, axis)
         layout = layout_of(tree, tuple(map(Leaf, names, [a.shape[axis:] for a in arrays])))
+        layout = self._key_order.applied(layout) if layout.has_keys else layout
         count = len(arrays[0]) if batched else 1
         check_size(size := max(count, 1) * layout.row_bytes)
         form = BATCHED if batched else SINGLE

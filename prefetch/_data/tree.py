@@ -1,11 +1,12 @@
 """The structure of a sample or a result, as plain data that crosses processes without pickle."""
 
-import collections
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import msgspec
 import numpy as np
+
+from prefetch._data import named_tuples
 
 MAX_DEPTH = 32
 MAX_LEAVES = 4096
@@ -23,10 +24,12 @@ class Tree(msgspec.Struct, frozen=True, array_like=True):
     children: tuple["Tree", ...] = ()
     keys: Path = ()  # of a dict, or the fields of a named tuple
     module: str = ""  # of a named tuple
-    name: str = ""
+    name: str = ""  # of a named tuple; or a mark on a leaf
+    order: tuple[int, ...] = ()  # of a sample's dict, whose keys are sorted: their written order
 
 
 LEAF = Tree("leaf")
+RAGGED = Tree("leaf", name="ragged")  # the bytes of a whole element
 _NONE = Tree("none")
 
 
@@ -55,25 +58,28 @@ def dotted(path: Path) -> str:
     return ".".join(map(str, path))
 
 
-def flatten(value: Any, *, sort_keys: bool) -> tuple[Tree, list[Any]]:
-    """The structure, and whatever is not structure: the caller decides which leaves it takes."""
+def flatten(value: Any, *, sample: bool, least: int = 1) -> tuple[Tree, list[Any]]:
+    """The structure, and whatever is not structure: the caller decides which leaves it takes.
+
+    A sample's keys are sorted, and its empty list is an array. An output's is structure.
+    """
     nodes: list[Any] = []
-    tree = _walk(value, nodes, sort_keys, MAX_DEPTH)
+    tree = _walk(value, nodes, sample, MAX_DEPTH)
     leaves = [node for node in nodes if node is not None]
     if len(leaves) > MAX_LEAVES:
         raise Unusable(f"has {len(leaves)} leaves; the limit is {MAX_LEAVES}")
-    if not leaves:
+    if len(leaves) < least:
         raise Unusable("holds no array, tensor or number")
     return tree, leaves
 
 
-def _walk(value: Any, nodes: list[Any], sort_keys: bool, depth_left: int) -> Tree:
+def _walk(value: Any, nodes: list[Any], sample: bool, depth_left: int) -> Tree:
     """Appends each leaf to `nodes`, and `None` for every other node, to bound their number."""
     if value is None:
         nodes.append(None)
         return _NONE
     if not isinstance(value, (dict, tuple, list, Mapping)) or (
-        isinstance(value, list) and _holds_only_numbers(value)
+        isinstance(value, list) and (sample or value) and _holds_only_numbers(value)
     ):
         nodes.append(value)
         return LEAF
@@ -84,6 +90,7 @@ def _walk(value: Any, nodes: list[Any], sort_keys: bool, depth_left: int) -> Tre
         raise Unusable(f"has too many parts; the limit is {MAX_LEAVES} leaves")
 
     keys: Path = ()
+    order: tuple[int, ...] = ()
     if isinstance(value, (tuple, list)):
         items = value
         if isinstance(value, tuple):  # torch's own return types have only __match_args__
@@ -91,20 +98,24 @@ def _walk(value: Any, nodes: list[Any], sort_keys: bool, depth_left: int) -> Tre
             keys = keys if len(keys) == len(value) else ()
     else:
         pairs = [(key if type(key) is str else _plain(key), item) for key, item in value.items()]
-        if sort_keys:
+        if sample:
+            written = [key for key, _ in pairs]
             pairs.sort(key=lambda pair: (type(pair[0]) is str, pair[0]))
+            places = {key: place for place, (key, _) in enumerate(pairs)}
+            order = () if written == list(places) else tuple(map(places.__getitem__, written))
         keys, items = tuple(key for key, _ in pairs), [item for _, item in pairs]
 
     children: list[Tree] = []
     try:
         for item in items:
-            children.append(_walk(item, nodes, sort_keys, depth_left - 1))
+            children.append(_walk(item, nodes, sample, depth_left - 1))
     except Unusable as problem:
         problem.path = (keys[len(children)] if keys else len(children), *problem.path)
         raise
     if not isinstance(value, (tuple, list)):
-        return Tree("dict", tuple(children), keys)
+        return Tree("dict", tuple(children), keys, order=order)
     if keys:
+        named_tuples.note(type(value))
         return Tree("named", tuple(children), keys, type(value).__module__, type(value).__name__)
     return Tree("tuple" if isinstance(value, tuple) else "list", tuple(children))
 
@@ -139,10 +150,12 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     if tree.kind == "none":
         return None
     children = [unflatten(child, leaves) for child in tree.children]
+    if tree.order:
+        return {tree.keys[place]: children[place] for place in tree.order}
     if tree.kind == "dict":
         return dict(zip(tree.keys, children, strict=True))
     if tree.kind == "named":
-        return tuple.__new__(_named_tuple(tree.module, tree.name, tree.keys), children)
+        return named_tuples.build(tree.module, tree.name, tree.keys, children)
     return tuple(children) if tree.kind == "tuple" else children
 
 
@@ -154,29 +167,16 @@ def paths(tree: Tree, prefix: Path = ()) -> Iterator[Path]:
         yield from paths(child, (*prefix, key))
 
 
-_named_tuples: dict[tuple[str, str, Path], type[tuple[Any, ...]]] = {}
+def without_order(tree: Tree) -> Tree:
+    """Or `ValueError`, for a peer's order that is none."""
+    if not (tree.children or tree.order):
+        return tree
+    if tree.order and sorted(tree.order) != list(range(len(tree.keys))):
+        raise ValueError("its keys have no such order")
+    children = tuple(map(without_order, tree.children))
+    return Tree(tree.kind, children, tree.keys, tree.module, tree.name)
 
 
-def _named_tuple(module: str, name: str, fields: Path) -> type[tuple[Any, ...]]:
-    """The user's own class if this process has it, else one like it. Nothing is imported."""
-    identity = module, name, fields
-    if identity not in _named_tuples:
-        found, candidates = None, tuple.__subclasses__()
-        for kind in candidates:
-            if getattr(kind, "_fields", None) == fields:
-                candidates.extend(kind.__subclasses__())
-                if (kind.__module__, kind.__name__) == (module, name):
-                    found = kind
-        _named_tuples[identity] = found or _look_alike(module, name, fields)
-    return _named_tuples[identity]
-
-
-def _look_alike(module: str, name: str, fields: Path) -> type[tuple[Any, ...]]:
-    make: Any = collections.namedtuple
-    kind: Any = make(name, [str(field) for field in fields], rename=True, module=module)
-    kind.__reduce__ = lambda self: (_rebuild, (module, name, fields, tuple(self)))
-    return kind  # type: ignore[no-any-return]
-
-
-def _rebuild(module: str, name: str, fields: Path, values: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple.__new__(_named_tuple(module, name, fields), values)
+def has_keys_to_order(tree: Tree) -> bool:
+    own = tree.kind == "dict" and len(tree.keys) > 1
+    return own or any(map(has_keys_to_order, tree.children))

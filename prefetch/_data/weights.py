@@ -16,8 +16,6 @@ from prefetch._data.tree import Unusable
 from prefetch._system.memory import Block
 from prefetch._system.pool import Pool
 
-Shapes = dict[str, tuple[int, ...]]
-
 
 class Weight(msgspec.Struct, frozen=True, array_like=True):
     """A private copy of a weight as plain data."""
@@ -45,17 +43,31 @@ def plain_name(name: str) -> str:
 
 
 def named(weights: Any) -> dict[str, Any]:
-    """The tensors or arrays of a state dict or a module, by name. They are not copied."""
+    """The state of a module, a state dict or a `TensorDict`, by dotted name. It is not copied."""
     if not isinstance(weights, Mapping):
         if not hasattr(weights, "state_dict"):
             raise TypeError(f"expected a module or a state dict, got {type(weights).__name__}")
         weights = weights.state_dict()
+    state: dict[str, Any] = {}
     for name, value in weights.items():
         if not isinstance(name, str):
             raise ValueError(f"the names in a state dict must be str, got {name!r}")
-        if not (leaves.is_tensor(value) or isinstance(value, (np.ndarray, np.generic))):
-            raise ValueError(f"{name!r} is a {type(value).__name__}; expected a tensor or an array")
-    return {plain_name(name): value for name, value in weights.items()}
+        if isinstance(value, Mapping) and not isinstance(weights, dict):
+            state |= {plain_name(f"{name}.{key}"): item for key, item in named(value).items()}
+        elif leaves.is_tensor(value) and sys.modules["torch"].nn.parameter.is_lazy(value):
+            raise ValueError(f"{name!r} is lazy and has no values yet; run the learner once")
+        else:
+            state[plain_name(name)] = value
+    return state
+
+
+def is_dense(name: str, value: Any) -> bool:
+    """Whether it is a weight that can be copied into another, element by element."""
+    if name.endswith("_extra_state"):
+        return False
+    if leaves.is_tensor(value):
+        return bool(value.is_meta or leaves.tensors().is_dense(value))  # refused as it is copied
+    return isinstance(value, (np.ndarray, np.generic))
 
 
 def copied(name: str, value: Any, pool: Pool | None) -> Weight:
@@ -64,21 +76,3 @@ def copied(name: str, value: Any, pool: Pool | None) -> Weight:
     except Unusable as problem:
         raise ValueError(problem.describe(repr(name))) from None
     return Weight(dtype, array.shape, copy_of(array, STORAGE[dtype], pool))
-
-
-def check_fit(own: Shapes | None, given: Shapes, strict: bool) -> None:
-    """`own` is `None` for a model that is not a module."""
-    if own is None:
-        raise TypeError("update needs an engine on an nn.Module, or on a method of one")
-    problems = [
-        f"{name!r} has shape {shape}, expected {own[name]}"
-        for name, shape in given.items()
-        if name in own and shape != own[name]
-    ]
-    if strict:
-        problems += [f"{name!r} is missing" for name in own if name not in given]
-    if strict or not given.keys() & own.keys():
-        problems += [f"{name!r} is not in the model" for name in given if name not in own]
-    if problems:
-        more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
-        raise ValueError(f"the weights don't fit the model: {'; '.join(problems[:8])}{more}")

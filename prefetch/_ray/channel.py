@@ -18,7 +18,7 @@ import msgspec
 import ray
 
 from prefetch._calls.channel import Channel, Receiver
-from prefetch._data.errors import Fault
+from prefetch._data.errors import Fault, warn_from_thread
 from prefetch._data.messages import (
     HINT,
     Cancel,
@@ -90,6 +90,7 @@ class RayChannel(Channel):
         self._events: queue.SimpleQueue[ToEngine | Callable[[], object]] = queue.SimpleQueue()
         self._commands = 0  # without a reply yet
         self._version = 0
+        self._warned: set[str] = set()
         self._last_stats: Stats | None = None
         self._closing = False
         self._drained = (
@@ -192,7 +193,10 @@ class RayChannel(Channel):
             return
         peer.exchanges -= 1
         if done.exception() is None:
-            self._router.answered(peer.route, _decode(done.result()))
+            messages = _decode(done.result())
+            while messages and type(messages[-1]) is frames.Warned:
+                self._warn_once(messages.pop().text)
+            self._router.answered(peer.route, messages)
             return
         self._router.died(peer.route)
         peer.session, peer.exchanges = uuid.uuid4().hex, 0
@@ -201,6 +205,12 @@ class RayChannel(Channel):
         # With retries, this call outlasts a restart, and fails only if there will be none.
         ready = peer.actor.ready.options(max_task_retries=-1).remote()
         self._when(ready, functools.partial(self._restarted, peer))
+
+    def _warn_once(self, message: str) -> None:
+        """Each replica has its own to give."""
+        if (advice := message.partition("\n")[0]) not in self._warned:
+            self._warned.add(advice)
+            warn_from_thread(message)
 
     def _restarted(self, peer: _Peer, done: Future) -> None:
         outcome = done.exception() or done.result()
@@ -242,7 +252,7 @@ class RayChannel(Channel):
     def _ask(self, number: int, op: Operation) -> None:
         require_cluster()
         if isinstance(op, Update):
-            reference = self._registry.update.remote([ray.put(op.weights)], op.strict)
+            reference = self._registry.update.remote([ray.put(op)])
             op = Update(op.strict, {})
         else:
             reference = self._registry.perform.remote(op)
@@ -254,6 +264,8 @@ class RayChannel(Channel):
         self._commands -= 1
         if isinstance(value, Fault):
             self._router.replies.append(Reply(number, fault=value))
+        elif isinstance(value, Reply):
+            self._router.replies.append(msgspec.structs.replace(value, id=number))
         else:
             self._router.replies.append(Reply(number, value=replies.merge(op, value)))
 

@@ -11,10 +11,9 @@ from typing import Any
 
 import ray
 
-from prefetch._data import weights as state_dicts
 from prefetch._data.errors import Fault
-from prefetch._data.messages import GetShapes, Info, Operation, Warmup
-from prefetch._data.weights import Weight
+from prefetch._data.fitting import Entry, fitted
+from prefetch._data.messages import GetShapes, Info, Operation, Reply, Update, Warmup
 from prefetch._transport.pickling import PickledModel
 
 
@@ -26,10 +25,10 @@ class Registry:
         self._places: dict[int, tuple[str, int]] = {}  # by index, the node and the rank there
         self._version = 0  # that every replica has
         self._newest = 0  # one ahead while an update is on its way to them
-        self._weights: dict[str, Weight] = {}  # what the updates so far add up to
+        self._total: Update | None = None  # what the updates so far add up to
         self._warmups: list[Warmup] = []
         self._closed = False
-        self._shapes: state_dicts.Shapes | None = None
+        self._entries: dict[str, Entry] | None = None
         self._updating = asyncio.Lock()
         self._changed = asyncio.Condition()
 
@@ -45,9 +44,9 @@ class Registry:
             self._places[index] = node, next(n for n in itertools.count() if n not in taken)
         return self._model, self._places[index][1]
 
-    async def join(self, index: int) -> tuple[int, dict[str, Weight], list[Warmup]]:
+    async def join(self, index: int) -> tuple[int, Update | None, list[Warmup]]:
         self._members[index] = object()
-        return self._newest, dict(self._weights), list(self._warmups)
+        return self._newest, self._total, list(self._warmups)
 
     async def version(self) -> int:
         return self._version
@@ -58,36 +57,44 @@ class Registry:
             await self._changed.wait_for(lambda: self._closed or self._version != known)
         return Fault.closed() if self._closed else self._version
 
-    async def update(self, boxed: list[Any], strict: bool) -> int | Fault:
+    async def update(self, boxed: list[Any]) -> Reply:
         """The list keeps Ray from unpacking the reference, which goes on to the replicas."""
-        weights: dict[str, Weight] = await boxed[0]
+        update: Update = await boxed[0]
         async with self._updating:
-            if self._shapes is None:
-                replies = await self.perform(GetShapes())
-                if isinstance(replies, Fault):
-                    return replies
-                self._shapes = replies[0]
+            # A lazy weight takes any shape, but only once.
+            if self._entries is None or Entry("dense", None) in self._entries.values():
+                if isinstance(replies := await self.perform(GetShapes()), Fault):
+                    return Reply(0, fault=replies)
+                self._entries = replies[0]
             try:
-                shapes = {name: weight.shape for name, weight in weights.items()}
-                state_dicts.check_fit(self._shapes, shapes, strict)
-            except (ValueError, TypeError) as error:
-                return Fault.of(error)
+                fit, _ = fitted(self._entries, update)
+            except ValueError as error:
+                return Reply(0, fault=Fault.of(error))
             self._newest += 1
-            self._weights.update(weights)
-            await asyncio.gather(
-                *(self._load(*member, boxed[0]) for member in self._members.items())
+            before, total = self._total, self._total or fit
+            self._total = Update(
+                False, total.weights | fit.weights, total.packed | fit.packed, fit.learner
             )
+            members = dict(self._members)
+            outcomes = await asyncio.gather(*(self._load(index, boxed[0]) for index in members))
+            if self._members == members and {type(outcome) for outcome in outcomes} == {Fault}:
+                self._newest, self._total = self._version, before  # each has refused it whole
+                return Reply(0, fault=outcomes[0])
+            for (index, token), outcome in zip(members.items(), outcomes, strict=True):
+                if not isinstance(outcome, list) and self._members.get(index) is token:
+                    del self._members[index]  # it may still be answering, with the old weights
+                    ray.kill(self._replicas[index], no_restart=False)
             self._version = self._newest
             await self._announce()
-            return self._version
+            warnings = {x: None for each in outcomes if isinstance(each, list) for x in each}
+            return Reply(0, version=self._version, value=list(warnings))
 
-    async def _load(self, index: int, token: object, weights: Any) -> None:
+    async def _load(self, index: int, update: Any) -> Any:
+        """The replica's warnings or its refusal; `None` if it is out of reach."""
         try:
-            await self._replicas[index].load.remote(weights, self._newest)
+            return await self._replicas[index].load.remote(update, self._newest)
         except ray.exceptions.RayError:
-            if self._members.get(index) is token:  # out of reach, but perhaps still answering
-                del self._members[index]
-                ray.kill(self._replicas[index], no_restart=False)
+            return None
 
     async def perform(self, op: Operation) -> list[Any] | Fault:
         """The replies of the replicas that are up."""

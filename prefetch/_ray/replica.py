@@ -74,10 +74,14 @@ class Replica:
         self._registry = ray.get_actor(registry)
         self._index = index
         self._callers: dict[str, _Caller] = {}
+        self._warnings: deque[frames.Warned] = deque()  # for whoever calls next
         self._starting: asyncio.Task[Info | Fault] | None = None
 
     def updated(self) -> None:
         pass
+
+    def warned(self, message: str) -> None:
+        self._warnings.append(frames.Warned(message))
 
     def ended(self, fault: Fault) -> None:
         if fault.type == "BrokenError":
@@ -94,8 +98,8 @@ class Replica:
             pickled, rank = await self._registry.model.remote(self._index, node)
             self._core = await asyncio.to_thread(self._load, pickled, rank)
             self._core.listen(self)
-            version, weights, warmups = await self._registry.join.remote(self._index)
-            for op in [*warmups, *([Update(False, weights)] if weights else [])]:
+            version, update, warmups = await self._registry.join.remote(self._index)
+            for op in [*warmups, *([update] if update else [])]:
                 await self._perform(op)
         except Exception as error:
             return Fault.of_start(error, f"replica {self._index}")
@@ -126,10 +130,11 @@ class Replica:
             self._forget_the_silent()
             self._callers[caller] = _Caller(self._core)
         replies = await self._callers[caller].exchange(_decode(messages))
+        warnings = [self._warnings.popleft() for _ in range(len(self._warnings))]
         try:
-            return frames.encode(replies)
+            return frames.encode(replies + warnings)
         except msgspec.EncodeError:
-            return frames.encode(list(map(frames.sendable, replies)))
+            return frames.encode([*map(frames.sendable, replies), *warnings])
 
     async def leave(self, caller: str) -> None:
         if known := self._callers.pop(caller, None):
@@ -142,10 +147,15 @@ class Replica:
             if caller.last_seen is not None and caller.last_seen < long_ago:
                 self._core.post(self._callers.pop(name), None)
 
-    async def load(self, weights: dict[str, Any], version: int) -> None:
+    async def load(self, update: Update, version: int) -> list[str] | Fault:
+        """Returns warnings, or why the update does not fit."""
         await self._require_ready()
-        if self._core.version == version - 1:
-            await self._perform(Update(False, weights))
+        if self._core.version != version - 1:
+            return []
+        try:
+            return list(await self._perform(update))
+        except ValueError as error:
+            return Fault.of(error)
 
     async def perform(self, op: Operation) -> Any:
         """The reply, or a `Fault`. For `StopProfile`, the trace itself."""

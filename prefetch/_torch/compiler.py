@@ -125,6 +125,10 @@ class Compiled:
         self._seen.add((layout.code, size))
         return output
 
+    def forget_sizes(self) -> None:
+        """The next pass at any size may compile."""
+        self._seen.clear()
+
     def warm(self, layout: Layout) -> None:
         if layout.code not in self._warmed:
             self._warmed.add(layout.code)

@@ -89,8 +89,17 @@ class CudaPipeline:
 
     # ---- Graphs
 
-    def has_graphs(self, layout: Layout) -> bool:
-        return self._graphs.get(layout, 1, self._slots[0]) is not None
+    def has_graphs(self, layout: Layout | None = None) -> bool:
+        return bool(self._graphs.get(layout, 1, self._slots[0]) if layout else self._graphs)
+
+    def drop_graphs(self, layout: Layout | None = None) -> None:
+        """That layout's, or all."""
+        self.drain()
+        with self.turns:
+            self._graphs.drop(layout)
+            torch.cuda.empty_cache()
+        if layout is None:
+            self._unproved.clear()
 
     def capture(self, example: Rows, eager: dict[int, Output]) -> list[str]:
         """`eager` has the example's result at each size to capture. Returns warnings."""
@@ -138,10 +147,7 @@ class CudaPipeline:
         return self._launch([row] * size, size, size, may_replay).result()
 
     def _give_up(self, layout: Layout, reason: str) -> list[str]:
-        self.drain()
-        with self.turns:
-            self._graphs.drop(layout)
-            torch.cuda.empty_cache()
+        self.drop_graphs(layout)
         warned, self._warned = self._warned, True
         return [] if warned else [_RUNS_EAGERLY + reason]
 

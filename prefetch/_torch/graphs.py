@@ -45,6 +45,9 @@ class Graphs:
         self._pool: Any = None
         self._replica, self._recorders = next(_replicas), itertools.count()
 
+    def __len__(self) -> int:
+        return len(self._graphs)
+
     def get(self, layout: Layout, size: int, slot: Slot) -> Graph | None:
         return self._graphs.get((layout.code, size, slot))
 

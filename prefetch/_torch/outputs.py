@@ -13,6 +13,7 @@ from prefetch._data.layout import Layout, Leaf, layout_of
 from prefetch._data.rows import Rows
 from prefetch._data.tree import Unusable
 from prefetch._torch import tensors
+from prefetch._torch.axes import MisalignedError
 
 _MAX_KNOWN = 1024
 _known: dict[Any, Layout] = {}  # of flat dicts and tuples that have passed the full check
@@ -26,6 +27,10 @@ class Output(msgspec.Struct):
     compute: float
     download: float
 
+    @property
+    def layout(self) -> Layout:
+        return self.rows.layout
+
     def done(self) -> bool:
         return True
 
@@ -36,10 +41,28 @@ class Output(msgspec.Struct):
 class Flight(Protocol):
     """A batch that has been launched."""
 
+    @property
+    def layout(self) -> Layout: ...
+
     def done(self) -> bool: ...
 
     def result(self) -> Output:
         """Waits for the device. Call it once, and in the order of launching."""
+
+
+class Relabelled(msgspec.Struct):
+    """A flight whose rows get another layout, of the same leaves."""
+
+    flight: Flight
+    layout: Layout
+
+    def done(self) -> bool:
+        return self.flight.done()
+
+    def result(self) -> Output:
+        output = self.flight.result()
+        output.rows = msgspec.structs.replace(output.rows, layout=self.layout)
+        return output
 
 
 def flatten(output: Any, rows: int) -> tuple[Layout, list[torch.Tensor]]:
@@ -67,15 +90,18 @@ def flatten(output: Any, rows: int) -> tuple[Layout, list[torch.Tensor]]:
 def _examine(output: Any, rows: int) -> tuple[Layout, list[torch.Tensor]]:
     found: list[torch.Tensor] = []
     try:
-        tree, values = trees.flatten(output, sort_keys=False)
+        tree, values = trees.flatten(output, sample=False)
         try:
             for value in values:
-                found.append(_as_tensor(value, rows))
+                found.append(_as_tensor(value))
         except Unusable as problem:
             problem.path = list(trees.paths(tree))[len(found)]
             raise
     except Unusable as problem:
         raise ValueError(problem.describe("output")) from None
+    for path, leaf in zip(trees.paths(tree), found, strict=True):
+        if leaf.shape[:1] != (rows,):
+            raise MisalignedError(tree, path, tuple(leaf.shape), rows)
     described = [Leaf(tensors.NAMES[leaf.dtype], tuple(leaf.shape)[1:]) for leaf in found]
     return layout_of(tree, tuple(described)), found
 
@@ -84,18 +110,12 @@ def _is_plain(value: Any) -> bool:
     return type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
 
 
-def _as_tensor(value: Any, rows: int) -> torch.Tensor:
+def _as_tensor(value: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         tensors.check(value)
-        tensor = tensors.in_known_dtype(value)
-    else:
-        name, array = leaves.read(value)
-        tensor = tensors.wrap(array.copy(), name)
-    if not tensor.ndim:
-        raise Unusable(f"has no batch axis; expected {rows} rows")
-    if tensor.shape[0] != rows:
-        raise Unusable(f"has {tensor.shape[0]} rows; expected {rows}")
-    return tensor
+        return tensors.in_known_dtype(value)
+    name, array = leaves.read(value)
+    return tensors.wrap(array.copy(), name)
 
 
 @functools.lru_cache(1024)

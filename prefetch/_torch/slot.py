@@ -85,6 +85,10 @@ class SlotFlight:
         self._slot, self._free = slot, free
         self._results, self._rows, self._overlapped = results, rows, overlapped
 
+    @property
+    def layout(self) -> Layout:
+        return self._results.layout
+
     def done(self) -> bool:
         try:
             return bool(self._slot.done.query())

@@ -1,6 +1,7 @@
 """Tensors as they enter and leave the library, on the caller's thread. Imported on first need."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
@@ -17,6 +18,14 @@ def check(tensor: torch.Tensor) -> None:
         raise Unusable("is a sparse, nested or quantized tensor; expected a dense one")
     if tensor.is_meta:
         raise Unusable("is a meta tensor, which has no values")
+
+
+def is_dense(value: Any) -> bool:
+    """Whether it is a tensor with plain values."""
+    if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
+        return False
+    special = value.is_nested or value.is_quantized or value.is_meta
+    return value.layout is torch.strided and not special
 
 
 def in_known_dtype(tensor: torch.Tensor) -> torch.Tensor:
@@ -52,6 +61,42 @@ def wrap(array: Array, name: str | None = None) -> torch.Tensor:
             return wrap(array, name)
     tensor = torch.from_numpy(array)
     return tensor.view(torch.bfloat16) if name == "bfloat16" else tensor
+
+
+def taken_apart(value: Any) -> list[Any] | None:
+    """A dtype or a tensor as plain data and smaller tensors; `None` for anything else."""
+    if isinstance(value, torch.dtype):
+        return ["dtype", str(value).removeprefix("torch.")]
+    if type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return None
+    if is_dense(value):
+        return ["dense", *read(value), value.is_cpu]
+    if value.is_sparse:
+        value = value.coalesce()
+        return ["sparse", value.indices(), value.values(), list(value.shape)]
+    if not value.is_quantized or value.dtype not in (torch.qint8, torch.quint8, torch.qint32):
+        return None
+    if value.qscheme() is torch.per_tensor_affine:
+        return ["per tensor", value.int_repr(), value.q_scale(), value.q_zero_point()]
+    scales, zeros = value.q_per_channel_scales(), value.q_per_channel_zero_points()
+    return ["per channel", value.int_repr(), scales, zeros, value.q_per_channel_axis()]
+
+
+def put_together(parts: list[Any], device: torch.device) -> Any:
+    match parts:
+        case ["dtype", name] if isinstance(dtype := vars(torch).get(name), torch.dtype):
+            return dtype
+        case ["dense", name, array, on_cpu]:
+            return wrap(array, name).to("cpu" if on_cpu else device)
+        case ["sparse", indices, values, shape]:
+            return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
+        case ["per tensor", *rest]:
+            return torch._make_per_tensor_quantized_tensor(*rest)
+        case ["per channel", ints, scales, zeros, axis] if (
+            scales.shape == zeros.shape == (ints.shape[axis],)
+        ):
+            return torch._make_per_channel_quantized_tensor(ints, scales, zeros, axis)
+    raise ValueError("it is no tensor or dtype")
 
 
 def settle(devices: Iterable[torch.device]) -> None:

@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 
 from prefetch._calls.channel import Channel, Receiver
-from prefetch._data.errors import Fault
+from prefetch._data.errors import Fault, warn_from_thread
 from prefetch._data.messages import HINT, STREAM, Info, Reply, Request, ToEngine
 from prefetch._data.stats import Stats
 from prefetch._system import process
@@ -256,6 +256,8 @@ class SocketChannel(Channel):
                     self._receiver.updated()
                 case frames.Log(level, text):
                     _log.log(level, "%s", text)
+                case frames.Warned(text):
+                    warn_from_thread(text)
                 case frames.Goodbye(fault, stats):
                     self._final_stats = stats
                     self._fail(fault)

@@ -44,6 +44,10 @@ class Log(Message, frozen=True):
     text: str
 
 
+class Warned(Message, frozen=True):
+    text: str
+
+
 class Goodbye(Message, frozen=True):
     fault: Fault
     stats: Stats | None
@@ -71,7 +75,7 @@ class Dropped(Message, frozen=True):
 
 _EITHER_WAY: Any = Returned | Unmapped | Coming | Dropped
 TO_ENGINE: Any = list[ToEngine | Subscribe | _EITHER_WAY]
-FROM_ENGINE: Any = list[Reply | Updated | Log | Goodbye | _EITHER_WAY]
+FROM_ENGINE: Any = list[Reply | Updated | Log | Warned | Goodbye | _EITHER_WAY]
 
 
 # ---- Encoding

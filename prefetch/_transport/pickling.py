@@ -9,8 +9,10 @@ import importlib
 import io
 import itertools
 import pickle
+import pkgutil
 import sys
-from types import ModuleType
+from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -25,20 +27,57 @@ class PickledModel(NamedTuple):
     data: bytes
     devices: tuple[str, ...]  # the options' own, which decide how the rest is read
     tied_to_a_gpu: bool  # by tensors that stay where they are
+    settings: bytes  # torch's, pickled
+    paths: list[str]  # where the program imports from
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, model: Any) -> None:
         super().__init__(file)
         self.tied_to_a_gpu = False
+        self.by_value: list[ModuleType] = []  # registered with cloudpickle, for this pickle alone
         self._state = _cuda_memory_of(model)
+        self._examined = set(cloudpickle.list_registry_pickle_by_value())
+        self._homes: dict[int, str] = {}  # by id, the globals that go by name
+        self._reducers = None
+        if "torch" in sys.modules:
+            self._reducers = importlib.import_module("prefetch._torch.reducers").Reducers(model)
 
     def reducer_override(self, obj: Any) -> Any:
-        """Cloudpickle refuses modules that have a class of their own, such as `torch.backends`."""
+        if self._reducers and (reduced := self._reducers.reduce(obj)):
+            return reduced
+        if home := self._homes.get(id(obj)):
+            return pkgutil.resolve_name, (home,)
+        if isinstance(obj, (type, FunctionType, ModuleType)):
+            self._examine(obj.__name__ if isinstance(obj, ModuleType) else obj.__module__)
+        if isinstance(obj, FunctionType) and "<" in obj.__qualname__:
+            self._note_homes(obj)
+        # Cloudpickle refuses modules that have a class of their own, such as `torch.backends`.
         special = isinstance(obj, ModuleType) and type(obj) is not ModuleType
         if special and sys.modules.get(name := obj.__name__) is obj:
             return importlib.import_module, (name,)
         return super().reducer_override(obj)
+
+    def _examine(self, name: str | None) -> None:
+        """Code that was loaded by path can't be imported there, so it goes along."""
+        if (package := str(name).partition(".")[0]) in self._examined:
+            return
+        self._examined.add(package)
+        module = sys.modules.get(package)
+        if module and package != "__main__" and not _can_be_imported(package, module):
+            cloudpickle.register_pickle_by_value(module)
+            self.by_value.append(module)
+
+    def _note_homes(self, function: FunctionType) -> None:
+        """A closure takes its globals along. One that can't go, such as a lock, is there too."""
+        scope = function.__globals__
+        if (home := scope.get("__name__", "__main__")) == "__main__":
+            return
+        if home.partition(".")[0] not in cloudpickle.list_registry_pickle_by_value():
+            for name in scope.keys() & function.__code__.co_names:
+                value = scope[name]
+                if not (callable(value) or isinstance(value, ModuleType) or _can_be_pickled(value)):
+                    self._homes[id(value)] = f"{home}:{name}"
 
     def persistent_id(self, obj: Any) -> bytes | None:
         """The contents of CUDA memory that holds a module's state."""
@@ -53,6 +92,27 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         saved = io.BytesIO()
         sys.modules["torch"].save(obj, saved, _use_new_zipfile_serialization=False)
         return saved.getvalue()
+
+
+def _can_be_pickled(value: Any) -> bool:
+    try:
+        cloudpickle.dumps(value)
+    except Exception as error:
+        reraise_interruption(error)
+        return False
+    return True
+
+
+def _can_be_imported(name: str, module: ModuleType) -> bool:
+    file = getattr(module, "__file__", None)
+    if file is None and not hasattr(module, "__path__"):
+        return name in sys.builtin_module_names or getattr(module, "__spec__", None) is not None
+    found = filter(None, (finder.find_spec(name, None) for finder in sys.meta_path))
+    if (spec := next(found, None)) is None:
+        return not str(file).endswith(".py") and file is not None  # compiled code can't go along
+    return (
+        not (file and spec.has_location) or Path(str(spec.origin)).resolve() == Path(file).resolve()
+    )
 
 
 def _cuda_memory_of(model: Any) -> set[int]:
@@ -73,13 +133,25 @@ def pack(model: Any, options: Options) -> PickledModel:
         pickler.dump((model, options))
     except Exception as error:
         reraise_interruption(error)
-        raise TypeError(f"the model can't be sent to another process: {error}") from error
-    return PickledModel(file.getvalue(), options.devices, pickler.tied_to_a_gpu)
+        what = "factory" if options.factory else "model"
+        fix = "Pass factory=, a function that builds it there from what can be pickled."
+        raise TypeError(f"the {what} can't be sent to another process: {error}. {fix}") from error
+    finally:
+        for module in pickler.by_value:
+            cloudpickle.unregister_pickle_by_value(module)
+    settings = {}
+    if "torch" in sys.modules:
+        settings = importlib.import_module("prefetch._torch.settings").read()
+    paths = [str(Path(path).absolute()) for path in sys.path]
+    return PickledModel(
+        file.getvalue(), options.devices, pickler.tied_to_a_gpu, pickle.dumps(settings), paths
+    )
 
 
 def unpack(pickled: PickledModel) -> tuple[Any, Options]:
     import torch
 
+    from prefetch._torch import settings
     from prefetch._torch.placement import usable_device
 
     class Unpickler(pickle.Unpickler):
@@ -88,5 +160,11 @@ def unpack(pickled: PickledModel) -> tuple[Any, Options]:
             device = usable_device(name) if name.startswith(("auto", "cuda")) else "cpu"
             return torch.load(io.BytesIO(saved), device, weights_only=False)
 
-    model, options = Unpickler(io.BytesIO(pickled.data)).load()
+    sys.path += [path for path in pickled.paths if path not in sys.path]
+    settings.apply(pickle.loads(pickled.settings))
+    try:
+        model, options = Unpickler(io.BytesIO(pickled.data)).load()
+    except Exception as error:
+        error.add_note("If the model can't be unpickled here, pass factory= to build it here.")
+        raise
     return model, msgspec.structs.replace(options, devices=pickled.devices)

@@ -72,11 +72,17 @@ class Server:
         self._thread.join()
 
     def forward_log(self, level: int, text: str) -> None:
+        self._tell_the_owner(frames.Log(level, text))
+
+    def _tell_the_owner(self, message: object) -> None:
         for connection in list(self._connections.values()):
             if connection.wants_logs and not connection.overloaded:
-                connection.tell(frames.Log(level, text))
+                connection.tell(message)
 
     # ---- The core's news
+
+    def warned(self, message: str) -> None:
+        self._tell_the_owner(frames.Warned(message))
 
     def updated(self) -> None:
         with self._page_lock:

@@ -52,12 +52,13 @@ def test_direct_calls_then_streams_then_hints(start, gate):
 def test_a_large_call_takes_turns(start, gate):
     engine = start(Probe(gate), max_batch=2)
     gate.shut()
-    large = engine.submit(rows(*range(8)), batched=True)
+    wide = np.stack([sample(n, 3) for n in range(8)])  # a square output would cost a pass more
+    large = engine.submit(wide, batched=True)
     gate.wait_for_pass()
     small = engine.submit(sample(50))
     until(lambda: engine.stats().pending == 9)
     gate.open()
-    np.testing.assert_array_equal(large.result(), rows(*range(8)))
+    np.testing.assert_array_equal(large.result(), wide)
     assert small.result()[0] == 50 and gate.batches[1] == [50]
 
 

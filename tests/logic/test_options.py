@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import prefetch
 from prefetch._data import checks
-from prefetch._data.padding import round_up
+from prefetch._data.layout import round_up
 
 
 @pytest.mark.parametrize(

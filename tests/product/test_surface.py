@@ -51,9 +51,10 @@ def test_names():
 
 def test_constructor():
     assert spelling(prefetch.Engine.__init__) == (
-        "(model, *, copy=True, forward=None, example=None, device='auto', max_batch=64, "
+        "(model=None, *, copy=True, forward=None, example=None, device='auto', max_batch=64, "
         "max_pending=4096, cache=0, isolate=False, seed=None, dtype='auto', autocast=None, "
-        "compile=False, cuda_graphs=False, pad=None, unpad=False, threads=None)"
+        "compile=False, cuda_graphs=False, pad=None, unpad=False, threads=None, "
+        "factory=None, ragged=False)"
     )
 
 
@@ -88,7 +89,7 @@ def test_a_ray_engine_never_starts_a_cluster(monkeypatch):
     import prefetch.ray
 
     assert spelling(prefetch.ray.Engine.__init__) == (
-        "(model, *, replicas=1, actor_options=None, **engine_options)"
+        "(model=None, *, replicas=1, actor_options=None, **engine_options)"
     )
     with pytest.raises(RuntimeError, match=r"ray\.init"):
         prefetch.ray.Engine(Probe())

@@ -1,0 +1,34 @@
+"""The order in which the model gets a mapping's keys: that of the first sample that had them."""
+
+from msgspec.structs import replace
+
+from prefetch._data.layout import Layout, layout_of
+from prefetch._data.tree import Path, Tree
+
+_MAX_KEY_SETS = 16_384  # beyond these, a mapping keeps the order that it was written in
+_MAX_LAYOUTS = 1024
+
+
+class KeyOrder:
+    """Safe on any thread."""
+
+    def __init__(self) -> None:
+        self._first: dict[tuple[Path, Path], tuple[int, ...]] = {}  # by place and keys
+        self._layouts: dict[Layout, Layout] = {}
+
+    def applied(self, layout: Layout) -> Layout:
+        """It has the same leaves in the same places, so it fits the same buffers."""
+        if (known := self._layouts.get(layout)) is None:
+            if len(self._layouts) >= _MAX_LAYOUTS:
+                self._layouts.clear()
+            known = layout_of(self._arranged(layout.tree, ()), layout.leaves)
+            self._layouts[layout] = known
+        return known
+
+    def _arranged(self, tree: Tree, place: Path) -> Tree:
+        order, identity = tree.order, (place, tree.keys)
+        if tree.kind == "dict" and (identity in self._first or len(self._first) < _MAX_KEY_SETS):
+            order = self._first.setdefault(identity, order)
+        steps = zip(tree.keys or range(len(tree.children)), tree.children, strict=True)
+        children = tuple([self._arranged(child, (*place, step)) for step, child in steps])
+        return replace(tree, children=children, order=order)

@@ -1,0 +1,172 @@
+"""A true copy of a module: closures, hooks and weak references lead to the copy, too."""
+
+import copy
+import functools
+import types
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from prefetch._data.weights import module_of
+from prefetch._torch import holders
+from prefetch._torch.holders import Holders, Names
+
+_FIXED = tuple, functools.partial, types.MethodType  # copied, but not to be changed in place
+
+
+class Copy:
+    """Keep it for as long as its model: weak references may lead to what only it holds."""
+
+    def __init__(self, model: Any, forward: Any) -> None:
+        """The model is a module, or a method of one."""
+        self.leaks: list[str] = []  # the names of what still leads to the original
+        memo: dict[int, Any] = {}
+        self.model = _deep_copy(model, memo)
+        original, module = module_of(model), module_of(self.model)
+        if module is original:
+            self.leaks.append("__deepcopy__")
+        else:
+            module.zero_grad(set_to_none=True)
+        twins = dict(holders.parts_of(module))
+        parts = [(x, twins.get(name, x)) for name, x in holders.parts_of(original)]
+        parts = [(x, twin) for x, twin in parts if x is not twin]
+        originals = memo.pop(id(memo), None)  # noqa: F841 (so that their ids stay theirs)
+        self._made = memo | {id(x): twin for x, twin in parts}
+        new = {id(x): x for x in self._made.values() if not issubclass(type(x), _FIXED)}
+        self._holders = Holders([x for x, _ in parts], lambda value: id(value) in new)
+        for value in new.values():
+            self._mend(value)
+        self.model = self._redirected("the model", self.model)
+        self.forward = self._redirected("forward=", forward)
+        del self._holders
+
+    def _mend(self, value: Any) -> None:
+        slots = vars(value) if holders.has_attributes(value) and not _is_dict(value) else value
+        if _is_dict(slots) or type(slots) is list:
+            for key, item in list(slots.items() if _is_dict(slots) else enumerate(slots)):
+                name = key if isinstance(key, str) else getattr(item, "__qualname__", "a hook")
+                if (mended := self._redirected(name, item)) is not item:
+                    slots[key] = mended
+
+    def _redirected(self, name: str, value: Any) -> Any:
+        try:
+            return self._rebuilt(value, frozenset())
+        except Exception:
+            self.leaks.append(name)
+            return value
+
+    def _rebuilt(self, value: Any, names: Names) -> Any:
+        """Only the way to the module is new. All else that the value holds stays shared."""
+        if type(value) in (int, float, bool, str) or not self._holders.holds(value, names):
+            return value
+        if id(value) not in self._made:
+            try:
+                self._made[id(value)] = self._new(value, holders.names_through(value, names))
+            except Exception:
+                self._made.pop(id(value), None)
+                raise
+            self._made[-id(value)] = value  # so that no other gets its id
+        return self._made[id(value)]
+
+    def _new(self, value: Any, names: Names) -> Any:
+        kind, rebuilt = type(value), functools.partial(self._rebuilt, names=names)
+        if kind is types.FunctionType:
+            return self._function(value, rebuilt)
+        if kind is types.MethodType:
+            return kind(rebuilt(value.__func__), rebuilt(value.__self__))
+        if kind is types.BuiltinMethodType:
+            return getattr(rebuilt(value.__self__), value.__name__)
+        if kind is functools.partial:
+            made = kind(rebuilt(value.func), *rebuilt(value.args), **rebuilt(value.keywords))
+            vars(made).update(rebuilt(vars(value)))
+            return made
+        if holders.is_weak(value):
+            return holders.weak_like(value)(rebuilt(holders.target_of(value)))
+        if issubclass(kind, tuple):
+            return tuple.__new__(kind, map(rebuilt, value))
+        if kind in (list, set, frozenset):
+            return kind(map(rebuilt, value))
+        if _is_dict(value):
+            made = self._made[id(value)] = copy.copy(value)
+            made.update({key: rebuilt(item) for key, item in value.items()})
+            return made
+        return self._view(value, names)
+
+    def _function(self, function: Any, rebuilt: Any) -> Any:
+        if compiled := holders.compiled_parts(function):
+            return compiled[0](rebuilt(compiled[1]))
+        code, cells, scope = function.__code__, holders.cells_of(function), function.__globals__
+        leads = functools.partial(self._holders.holds, names=rebuilt.keywords["names"])
+        own = {name: types.CellType() for name, value in cells.items() if leads(value)}
+        closure = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        named = [name for name, value in holders.globals_of(function).items() if leads(value)]
+        made = self._made[id(function)] = types.FunctionType(
+            code,
+            _Globals(scope) if named else scope,
+            function.__name__,
+            closure=tuple(own.get(name, cell) for name, cell in closure),
+        )
+        made.__defaults__, made.__kwdefaults__ = map(
+            rebuilt, (function.__defaults__, function.__kwdefaults__)
+        )
+        for name, cell in own.items():
+            cell.cell_contents = rebuilt(cells[name])
+        made.__globals__.update({name: rebuilt(scope[name]) for name in named})
+        vars(made).update(rebuilt(vars(function)))
+        return made
+
+    def _view(self, owner: Any, names: Names) -> Any:
+        """An object that shares all its attributes with `owner`, but for those that are rebuilt."""
+        members = {"__del__": lambda _: None, "__module__": type(owner).__module__}
+        base = object if type(owner) is types.SimpleNamespace else type(owner)  # can't share a dict
+        kind = type(type(owner).__name__, (base,), members)
+        view: Any = object.__new__(kind)
+        self._made[id(owner)] = view
+        object.__setattr__(view, "__dict__", vars(owner))
+        for name, value in holders.attributes_of(owner, names).items():
+            if (made := self._rebuilt(value, names)) is not value:
+                setattr(kind, name, property(lambda _, made=made: made))  # type: ignore[misc]
+        return view
+
+
+class _Globals(dict[str, Any]):
+    """What it lacks is read from the module's own, as that is at the time."""
+
+    def __init__(self, scope: dict[str, Any]) -> None:
+        super().__init__({key: scope[key] for key in scope.copy() if key.startswith("__")})
+        self._scope = scope
+
+    def __missing__(self, name: str) -> Any:
+        return self._scope[name]
+
+
+def _is_dict(value: Any) -> bool:
+    return issubclass(type(value), dict)
+
+
+class _CopyingAnyTensor(TorchFunctionMode):
+    """`deepcopy` refuses lazy buffers, and the non-leaf tensors that a training step leaves."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__:
+            tensor, kind = args[0], type(args[0])
+            if nn.parameter.is_lazy(tensor):
+                return kind(device=tensor.device, dtype=tensor.dtype)
+            if not tensor.is_leaf:
+                return tensor.detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def _deep_copy(model: Any, memo: dict[int, Any]) -> Any:
+    for owner in module_of(model).modules():  # these refuse to be copied, and hold no state
+        memo |= {id(x): x for x in vars(owner).values() if type(x) is torch.jit.ScriptFunction}
+    try:
+        with _CopyingAnyTensor():
+            return copy.deepcopy(model, memo)
+    except Exception as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        fixes = "copy=False adopts it, and factory= builds it where it runs"
+        raise TypeError(f"the model can't be copied ({error}); {fixes}") from error

@@ -1,0 +1,181 @@
+"""Real architectures with random weights.
+
+Each library gets a process of its own, since torchvision changes how transformers imports.
+"""
+
+import contextlib
+import functools
+import sys
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map
+
+import prefetch
+from tests.support import ROOT
+
+
+class Case(NamedTuple):
+    make: Any
+    x: Any  # three rows
+    forward: Any = lambda model, x: model(x)
+    options: Any = None
+
+
+def import_torchvision():
+    """Without its compiled operators, which don't load beside torch's CPU build."""
+    if "torchvision" in sys.modules:
+        return sys.modules["torchvision"]
+    sys.path.append(str(ROOT / ".venv" / "vision"))
+    with contextlib.suppress(RuntimeError):
+        return __import__("torchvision")
+    for name in "nms", "qnms":
+        torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+    return __import__("torchvision")
+
+
+def torchvision():
+    models, images = import_torchvision().models, torch.randn(3, 3, 32, 32)
+    detection = models.detection
+    swin = {"patch_size": [4, 4], "embed_dim": 8, "depths": [2], "num_heads": [2]}
+    swin |= {"window_size": [4, 4], "block": models.swin_transformer.SwinTransformerBlockV2}
+
+    def detector():
+        backbone = torch.nn.Conv2d(3, 32, 8, 8)
+        backbone.out_channels = 32
+        anchors = detection.anchor_utils.AnchorGenerator(((8,),), ((1.0,),))
+        return detection.FCOS(backbone, 1, 32, 32, anchor_generator=anchors, score_thresh=0.07)
+
+    # The best of the boxes stand in for those that the missing operator would keep.
+    detection.fcos.box_ops.batched_nms = lambda boxes, scores, *_: scores.argsort(descending=True)
+    return {
+        "ShuffleNet": Case(models.shufflenet_v2_x0_5, images),
+        "ViT": Case(lambda: models.VisionTransformer(32, 8, 2, 2, 16, 32), images),
+        "Swin V2": Case(lambda: models.SwinTransformer(**swin), images),
+        "LR-ASPP": Case(
+            lambda: models.segmentation.lraspp_mobilenet_v3_large(weights_backbone=None), images
+        ),
+        "FCOS": Case(detector, images, options={"ragged": True}),
+    }
+
+
+def transformers():
+    import transformers as hf
+
+    ids = torch.randint(1, 50, (3, 3))  # as long as the batch is large
+    text = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"intermediate_size": 32}
+    words = sizes | {"vocab_size": 50, "use_cache": False}
+
+    def case(kind, x, **config):
+        make = lambda: kind(kind.config_class(**config))  # noqa: E731
+        return Case(make, x, lambda model, x: dict(model(**x)))
+
+    levit = {"image_size": 64, "hidden_sizes": [16, 16, 16], "depths": [1, 1, 1]}
+    levit |= {"num_attention_heads": [2, 2, 2], "key_dim": [4, 4, 4]}
+    audio = sizes | {"conv_dim": [8], "conv_stride": [5], "conv_kernel": [10]}
+    t5 = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "vocab_size": 50}
+    return {
+        "BERT": case(hf.BertForMaskedLM, text, output_hidden_states=True, **words),
+        "Llama": case(hf.LlamaForCausalLM, text, **words),
+        "Mamba": case(hf.MambaModel, text, **words),
+        "T5": case(hf.T5EncoderModel, text, **t5),
+        "LeViT": case(hf.LevitModel, {"pixel_values": torch.randn(3, 3, 64, 64)}, **levit),
+        "wav2vec 2": case(hf.Wav2Vec2Model, {"input_values": torch.randn(3, 200)}, **audio),
+    }
+
+
+def stable_baselines3():
+    from gymnasium import spaces
+    from stable_baselines3 import dqn, ppo, sac, td3
+
+    box, choice = spaces.Box(-2, 2, (3,)), spaces.Discrete(3)
+    both = spaces.Dict({"state": box, "pixels": spaces.Box(0, 255, (1, 36, 36), np.uint8)})
+    states = torch.randn(3, 3)
+    mixed = {"state": states, "pixels": torch.randint(255, (3, 1, 36, 36), dtype=torch.uint8)}
+
+    def case(policy, observations, actions, x, **options):
+        make = functools.partial(policy, observations, actions, lambda _: 1e-3, **options)
+        return Case(make, x, lambda model, x: model(x, deterministic=True))
+
+    return {
+        "PPO": case(ppo.MultiInputPolicy, both, choice, mixed),
+        "PPO with gSDE": case(ppo.MlpPolicy, box, box, states, use_sde=True),
+        "SAC": case(sac.MlpPolicy, box, box, states),
+        "TD3": case(td3.MlpPolicy, box, box, states),
+        "DQN": case(dqn.MlpPolicy, box, choice, states),
+    }
+
+
+def run(cases, models, x):
+    """All of a library's cases in one engine, to share its start."""
+    return {name: cases[name](models[name], x[name]) for name in x}
+
+
+def learner_of(case):
+    """After a step of training, which leaves gradients and non-leaf tensors behind."""
+    model = case.make()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.02)
+    if not case.options:
+        case.forward(model, case.x)
+    return model
+
+
+def compare(engine, case, model, wrap=lambda x: x, unwrap=lambda y: y):
+    with torch.no_grad():
+        expected = case.forward(model.eval(), case.x)
+    model.train()
+    got = unwrap(engine.infer(wrap(case.x), batched=True))
+    torch.testing.assert_close(got, expected, atol=1e-3, rtol=1e-3)
+    second = unwrap(engine.infer(wrap(tree_map(lambda leaf: leaf[1], case.x))))
+    own = expected[1] if case.options else tree_map(lambda leaf: leaf[1], expected)
+    torch.testing.assert_close(second, own, atol=1e-3, rtol=1e-3)
+
+
+def check_in_process(case):
+    model = learner_of(case)
+    with prefetch.Engine(model, forward=case.forward, device="cpu", **case.options or {}) as engine:
+        compare(engine, case, model)
+        engine.update(learner := learner_of(case))
+        compare(engine, case, learner)
+
+
+class LoadsTorchvision:
+    def __reduce__(self):
+        return import_torchvision, ()
+
+
+def check_isolated(cases):
+    def learners():
+        models = torch.nn.ModuleDict()
+        models.first = LoadsTorchvision() if "torchvision" in sys.modules else None
+        models._modules = vars(models).pop("_modules")  # to be unpickled after it
+        models.update({name: learner_of(case) for name, case in cases.items()})
+        return models
+
+    def check_all(models):
+        for name, case in cases.items():
+            compare(engine, case, models[name], lambda x: {name: x}, lambda y: y[name])  # noqa: B023
+
+    forward = functools.partial(run, {name: case.forward for name, case in cases.items()})
+    with prefetch.Engine(
+        models := learners(), forward=forward, isolate=True, device="cpu"
+    ) as engine:
+        check_all(models)
+        engine.update(models := learners())
+        check_all(models)
+
+
+def main(library):
+    torch.manual_seed(0)
+    warnings.filterwarnings("error", "prefetch: (?!.*GIL)")
+    cases = globals()[library]()
+    for name, case in cases.items():
+        print(name, flush=True)
+        check_in_process(case)
+    check_isolated({name: case for name, case in cases.items() if not case.options})

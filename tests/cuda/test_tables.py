@@ -1,0 +1,89 @@
+"""Updates of models whose graphs hold more than their weights."""
+
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+
+import prefetch
+from tests.cuda.support import GRAPHED, Tagged, distinct, prove_graphs, schedules
+
+pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error:prefetch")]
+passes = []
+
+
+class Tabled(Tagged):
+    """Keeps a copy of its weight while it is in eval mode."""
+
+    table = None
+
+    def train(self, mode=True):
+        self.table = None
+        return super().train(mode)
+
+    def forward(self, x):
+        passes.append(len(x))
+        if self.table is None:
+            self.table = self.tag.clone()
+        return {"x": x.clone(), "tag": self.table[: len(x)].clone()}
+
+
+class Choosing(Tagged):
+    """Its extra state decides which kernels run."""
+
+    echoes = False
+
+    def get_extra_state(self):
+        return self.echoes
+
+    def set_extra_state(self, state):
+        self.echoes = state
+
+    def forward(self, x):
+        passes.append(len(x))
+        return (x if self.echoes else self.tag[: len(x)]).clone()
+
+
+def test_a_table_is_refilled_in_place_and_the_graphs_stay():
+    with prefetch.Engine(Tabled(), **GRAPHED) as engine:
+        prove_graphs(engine)
+        for seed in schedules():
+            engine.update(Tabled(seed + 1))
+            passes.clear()
+            result = engine.infer(distinct(seed, 3), batched=True)
+            assert_array_equal(result["tag"], torch.full((3, 2), seed + 1))
+            assert not passes
+
+
+def test_state_that_is_baked_in_runs_eagerly_until_the_next_warmup():
+    learner = Choosing()
+    with prefetch.Engine(learner, **GRAPHED) as engine:
+        engine.update(learner)
+        learner.echoes = True
+        with pytest.warns(RuntimeWarning, match="eagerly until the next warmup"):
+            engine.update(learner)
+        assert_array_equal(engine.infer(distinct(0, 3), batched=True), distinct(0, 3))
+        engine.warmup(GRAPHED["example"])
+        prove_graphs(engine)
+        passes.clear()
+        assert_array_equal(engine.infer(distinct(1, 3), batched=True), distinct(1, 3))
+        assert not passes
+
+
+def test_ragged_results_leave_the_device():
+    def model(x):
+        return [row[: place + 1].clone() for place, row in enumerate(x)]
+
+    with prefetch.Engine(model, ragged=True, **GRAPHED) as engine:
+        for seed in schedules():
+            results = engine.infer(inputs := distinct(seed, 3), batched=True)
+            assert [row.tolist() for row in results] == [
+                inputs[n, : n + 1].tolist() for n in range(3)
+            ]
+
+
+def test_a_batch_axis_that_is_second_is_refused():
+    with (
+        prefetch.Engine(lambda x: x[None].expand(2, -1, -1).clone()) as engine,
+        pytest.raises(prefetch.ModelError, match="movedim"),
+    ):
+        engine.infer(distinct(0, 2), batched=True)

@@ -1,0 +1,126 @@
+"""Every kind of model, through every kind of engine, against the model itself."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map
+
+import prefetch
+from tests import zoo
+
+pytestmark = [
+    pytest.mark.filterwarnings("error:prefetch. (?!.*GIL)"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
+]
+
+
+class Herd(nn.ModuleDict):
+    """Many kinds for the price of one process."""
+
+    def __init__(self, names, seed):
+        names = sorted(names, key="exported".__eq__)  # last, since `eval` stops there
+        super().__init__({name: zoo.build(name, seed) for name in names})
+
+    def forward(self, x):
+        return {name: model(x) for name, model in self.items()}
+
+
+def check(engine, model, x):
+    zoo.assert_same(engine.infer(torch.from_numpy(x), batched=True), zoo.answer(model, x))
+
+
+@pytest.mark.parametrize("name", zoo.KINDS)
+def test_the_copy_is_private_and_an_update_makes_it_answer_as_the_learner(name):
+    model, x = zoo.build(name, 0), zoo.batch(0)
+    with prefetch.Engine(model, device="cpu", cache="1MB") as engine:
+        zoo.scramble(model)
+        check(engine, zoo.build(name, 0), x)
+        for seed in 1, 2:
+            learner = zoo.build(name, seed)
+            if seed == 2 and name != "exported":
+                learner.eval()
+            assert engine.update(learner) == seed
+            check(engine, learner, x)
+
+
+def test_every_kind_travels(start):
+    engine = start(model := Herd(zoo.KINDS, 0))
+    check(engine, model, zoo.batch(0))
+    engine.update(learner := Herd(zoo.KINDS, 1))
+    check(engine, learner, zoo.batch(0))
+
+
+@pytest.mark.parametrize("name", ["compiled", "exported", "orthogonal", "scripted"])
+@pytest.mark.parametrize(
+    "start", ["isolated", pytest.param("ray", marks=pytest.mark.ray)], indirect=True
+)
+def test_kinds_that_pickle_refuses_travel_on_their_own(start, name):
+    engine = start(zoo.build(name, 0))
+    check(engine, zoo.build(name, 0), zoo.batch(0))
+    engine.update(learner := zoo.build(name, 1))
+    check(engine, learner, zoo.batch(0))
+
+
+def draw_options(draw):
+    options = {"max_batch": draw.choice([1, 2, 3, 4, 64]), "cache": draw.choice([0, "1MB"])}
+    if draw.random() < 0.5:
+        options["example"] = zoo.batch(9)[0]
+    return options
+
+
+def use_at_random(draw, engine, names):
+    model = Herd(names, 0)
+    for _ in range(12):
+        x = zoo.batch(draw.randrange(3), draw.randint(1, 5))
+        samples, expected = list(torch.from_numpy(x)), zoo.answer(model, x)
+        match draw.choice(["update", "train", "batch", "submit", "stream"]):
+            case "update":
+                engine.update(model := Herd(names, draw.randrange(100)))
+                continue
+            case "train":
+                zoo.scramble(model)
+                engine.update(model)
+                continue
+            case "batch":
+                check(engine, model, x)
+                continue
+            case "submit":
+                results = [future.result() for future in list(map(engine.submit, samples))]
+            case "stream":
+                results = list(engine.stream(samples))
+        zoo.assert_same(tree_map(lambda *rows: torch.stack(rows), *results), expected, 1e-3)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_models_options_calls_and_updates_in_process(seed):
+    draw = random.Random(seed)
+    names, options = draw.sample(list(zoo.KINDS), 3), draw_options(draw)
+    options |= draw.choice([{}, {"copy": False}, {"device": ["cpu", "cpu"]}])
+    source = draw.choice([{"model": Herd(names, 0)}, {"factory": lambda: Herd(names, 0)}])
+    if "factory" in source and "device" in options:
+        source = {"model": Herd(names, 0)}  # two threads can't each seed torch's one generator
+    with prefetch.Engine(**source, **{"device": "cpu"} | options) as engine:
+        use_at_random(draw, engine, names)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_models_options_calls_and_updates(start, seed):
+    draw = random.Random(f"{start.port} {seed}")
+    names = draw.sample(list(zoo.KINDS), 8)
+    use_at_random(draw, start(Herd(names, 0), **draw_options(draw)), names)
+
+
+@pytest.mark.parametrize(
+    "name", ["table_in_eval", "table_at_eval", "merged_in_eval", "extra_state", "transient_buffer"]
+)
+def test_compiled_code_sees_an_update(name):
+    options = {"compile": {"backend": "aot_eager"}, "example": zoo.batch(0)[0], "max_batch": 2}
+    with prefetch.Engine(zoo.build(name, 0), device="cpu", **options) as engine:
+        check(engine, zoo.build(name, 0), zoo.batch(0))
+        before = engine.stats().recompiles
+        for seed in 1, 2, 3:
+            engine.update(learner := zoo.build(name, seed))
+            check(engine, learner, zoo.batch(0))
+        assert name == "extra_state" or engine.stats().recompiles == before

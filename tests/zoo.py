@@ -1,0 +1,364 @@
+"""Models as people write them. Each takes rows of four floats, and is built with random weights."""
+
+import contextlib
+import functools
+import types
+import warnings
+import weakref
+from collections import namedtuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+KINDS = {}
+Verdict = namedtuple("Verdict", "value policy")
+
+
+def kind(make):
+    KINDS[make.__name__] = make
+    return make
+
+
+def build(name, seed):
+    with torch.random.fork_rng(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch deprecates much that is still in use
+        torch.manual_seed(seed)
+        return KINDS[name]()
+
+
+def batch(seed, count=3):
+    return np.random.default_rng(seed).normal(size=(count, 4)).astype(np.float32)
+
+
+def answer(model, x):
+    """What the model itself gives in eval mode. It is left in the mode that it was in."""
+    training = model.training
+    with contextlib.suppress(NotImplementedError):
+        model.eval()
+    with torch.no_grad():
+        output = model(torch.from_numpy(x))
+    with contextlib.suppress(NotImplementedError):
+        model.train(training)
+    return output
+
+
+def assert_same(got, expected, tolerance=1e-5):
+    torch.testing.assert_close(got, expected, atol=tolerance, rtol=tolerance)
+
+
+def scramble(model):
+    """As a training step would."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter))
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Dropout(), nn.Linear(8, 4))
+
+
+class Wrapper(nn.Module):
+    def __init__(self, inner=None):
+        super().__init__()
+        self.inner = mlp() if inner is None else inner
+
+    def forward(self, x):
+        return self.inner(x)
+
+
+# ---- Ways back to the module that `deepcopy` does not follow
+
+
+@kind
+def closure_as_forward():
+    model = Wrapper()
+    model.forward = lambda x: model.inner(x) + 1
+    return model
+
+
+@kind
+def wrapped_forward():
+    model = Wrapper()
+    model.forward = torch.autocast("cpu", enabled=False)(model.forward)
+    return model
+
+
+@kind
+def partial_as_forward():
+    model = Wrapper()
+    model.forward = functools.partial(Wrapper.forward, model)
+    return model
+
+
+@kind
+def closure_as_hook():
+    model = Wrapper()
+    model.register_forward_hook(lambda _, args, y: y + model.inner(args[0]))
+    return model
+
+
+@kind
+def closure_on_a_weight():
+    model = Wrapper()
+    bias = model.inner[3].bias
+    model.inner.register_forward_pre_hook(lambda _, args: args[0] * bias)
+    return model
+
+
+class Child(nn.Module):
+    def __init__(self, parent):
+        super().__init__()
+        self.ref, self.proxy = weakref.ref(parent), [weakref.proxy(parent)]
+
+    def forward(self, x):
+        return self.ref().net(x) + self.proxy[0].net(-x)
+
+
+@kind
+def weak_references():
+    model = Wrapper(nn.Identity())
+    model.net, model.inner = mlp(), Child(model)
+    return model
+
+
+@kind
+def closure_on_an_agent():
+    agent = types.SimpleNamespace(model=Wrapper(), gain=2)
+    agent.model.forward = lambda x: agent.model.inner(x) * agent.gain
+    return agent.model
+
+
+@kind
+def compiled_forward():
+    model = Wrapper()
+    model.forward = torch.compile(model.forward, backend="eager")
+    return model
+
+
+@kind
+def compiled_in_place():
+    model = Wrapper()
+    model.compile(backend="eager")
+    return model
+
+
+# ---- Kinds that plain pickle refuses
+
+
+@kind
+def compiled():
+    return torch.compile(Wrapper(), backend="eager")
+
+
+@kind
+def parametrized():
+    model = mlp()
+    parametrizations.weight_norm(model[0])
+    parametrizations.spectral_norm(model[3])
+    return model
+
+
+@kind
+def orthogonal():
+    return parametrizations.orthogonal(nn.Linear(4, 4))
+
+
+@kind
+def older_norms_and_pruning():
+    model = nn.Sequential(*mlp(), nn.Linear(4, 4))
+    nn.utils.weight_norm(model[0])
+    nn.utils.spectral_norm(model[3])
+    prune.l1_unstructured(model[4], "weight", 0.5)
+    return model
+
+
+@kind
+def scripted():
+    return torch.jit.script(mlp())
+
+
+@kind
+def traced():
+    return torch.jit.trace(mlp().eval(), torch.ones(2, 4))
+
+
+@kind
+def scripted_in_part():
+    model = Wrapper(torch.jit.script(mlp()))
+    model.squash = torch.jit.CompilationUnit("def f(x):\n    return x.tanh()\n").f
+    model.register_forward_hook(lambda own, _, y: own.squash(y))
+    return model
+
+
+@kind
+def exported():
+    rows = {0: torch.export.Dim.DYNAMIC}
+    model = Wrapper().eval()
+    return torch.export.export(model, (torch.ones(2, 4),), dynamic_shapes=[rows]).module()
+
+
+@kind
+def fx_traced():
+    return torch.fx.symbolic_trace(mlp())
+
+
+# ---- State beyond parameters
+
+
+@kind
+def batch_norm():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    model(torch.randn(16, 4))
+    return model
+
+
+@kind
+def tied():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[1].weight = model[0].weight
+    return model
+
+
+@kind
+class table_in_eval(nn.Linear):
+    """As LeViT's attention biases."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.tables = {}
+
+    def train(self, mode=True):
+        self.tables = {} if mode else self.tables
+        return super().train(mode)
+
+    def forward(self, x):
+        if self.training:
+            return x @ self.weight.exp()
+        if "cpu" not in self.tables:
+            self.tables["cpu"] = self.weight.exp()
+        return x @ self.tables["cpu"]
+
+
+@kind
+class table_at_eval(nn.Linear):
+    """As TinyViT's."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def train(self, mode=True):
+        self.table = None if mode else self.weight.detach().exp()
+        return super().train(mode)
+
+    def forward(self, x):
+        return x @ (self.weight.exp() if self.training else self.table)
+
+
+@kind
+class merged_in_eval(nn.Linear):
+    """As LoRA's layers."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.low, self.merged = nn.Parameter(torch.randn(4, 1)), False
+
+    def train(self, mode=True):
+        if mode == self.merged:
+            self.weight.data += (-1 if mode else 1) * self.low.data @ self.low.data.T
+            self.merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) + (0 if self.merged else x @ self.low @ self.low.T)
+
+
+@kind
+class transient_buffer(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("mean", torch.randn(4), persistent=False)
+
+    def forward(self, x):
+        return super().forward(x - self.mean)
+
+
+@kind
+class extra_state(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.heat, self.offset = torch.rand(()).item(), torch.randn(4)
+
+    def get_extra_state(self):
+        return {"heat": self.heat, "offset": self.offset}
+
+    def set_extra_state(self, state):
+        self.heat, self.offset = state["heat"], state["offset"]
+
+    def forward(self, x):
+        return super().forward(x) * self.heat + self.offset
+
+
+@kind
+class rebinds_under_inference_mode(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.randn(4))
+
+    @torch.inference_mode()
+    def forward(self, x):
+        self.scale = self.scale.clone()
+        return x * self.scale
+
+
+@kind
+def lazy():
+    model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d())
+    model(torch.randn(16, 4))
+    return model
+
+
+@kind
+def quantised():
+    quantization = torch.ao.quantization
+    model = nn.Sequential(quantization.QuantStub(), nn.Linear(4, 4), quantization.DeQuantStub())
+    model.qconfig = quantization.get_default_qconfig(torch.backends.quantized.engine)
+    quantization.prepare(model.eval(), inplace=True)(torch.randn(64, 4))
+    return quantization.convert(model)
+
+
+@kind
+def fake_quantised():
+    quantization = torch.ao.quantization
+    model = nn.Sequential(nn.Linear(4, 4))
+    model.qconfig = quantization.get_default_qat_qconfig(torch.backends.quantized.engine)
+    quantization.prepare_qat(model, inplace=True)(torch.randn(64, 4))
+    return model.apply(quantization.disable_observer)
+
+
+@kind
+def data_parallel():
+    return nn.DataParallel(mlp())
+
+
+# ---- Outputs
+
+
+@kind
+class recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(2, 3, num_layers=2, batch_first=True)
+
+    def forward(self, x):
+        y, (h, c) = self.lstm(x.reshape(-1, 2, 2))
+        return y, (h.movedim(1, 0), c.movedim(1, 0))
+
+
+@kind
+class structured(Wrapper):
+    def forward(self, x):
+        y = self.inner(x)
+        heads = [{"logit": y[:, head]} for head in range(3)]
+        return {"verdict": Verdict(y[:, 0], y), "heads": heads, "square": y[:, None] * y[..., None]}
