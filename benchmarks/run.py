@@ -11,7 +11,17 @@ from harness import Result
 from matplotlib.figure import Figure
 
 HERE = Path(__file__).parent
-CONTESTS = ["calls", "ceilings", "overlap", "search", "compiled", "text", "scaling", "cluster"]
+CONTESTS = [
+    "calls",
+    "handles",
+    "ceilings",
+    "overlap",
+    "search",
+    "compiled",
+    "text",
+    "scaling",
+    "cluster",
+]
 TABLES = ["eviction", "chunks"]
 CHARTED = [
     "board, a Python consumer",

@@ -40,6 +40,10 @@ class Stamping(torch.nn.Module):
             raise ValueError("a poisoned row")
         return torch.cat([x, self.first.expand(len(x), 1), self.second.expand(len(x), 1)], 1)
 
+    def count(self, x: torch.Tensor, state: torch.Tensor) -> tuple[Any, torch.Tensor]:
+        """For sessions: also the number of steps so far."""
+        return (self(x), state + 1), state + 1
+
 
 def footprint(pids: list[int]) -> dict[str, int]:
     folders = [Path("/proc", str(pid)) for pid in pids]
@@ -126,6 +130,7 @@ def main() -> None:
     given = parser.parse_args()
     warnings.filterwarnings("ignore", ".*waiting for the GIL|.*use of fork")
     options: dict[str, Any] = {"device": "cpu", "cache": "1MiB", "max_pending": 256}
+    options["methods"] = ["forward", "count"]
     with contextlib.ExitStack() as stack:
         engines = [
             stack.enter_context(prefetch.Engine(Stamping(), isolate=isolate, **options))

@@ -21,7 +21,7 @@ OUTCOMES = "right", "failed as due", "cancelled", "timed out", "interrupted", "w
 PATIENCE = 60  # seconds, after which a call counts as hung
 WAYS = (  # a thread each
     *("blocking", "in_rows", "with_futures", "streaming", "on_asyncio", "on_trio"),
-    *("large", "littering"),
+    *("large", "littering", "stepping", "freezing"),
 )
 PARTS = len(WAYS) + 1  # of a tally; the last is the main thread's
 _TASKS = 64  # on each event loop
@@ -133,6 +133,32 @@ class Caller:
             if number % 4 == 0:
                 gc.collect()
             time.sleep(0.2)
+
+    def stepping(self) -> None:
+        """Only a step that returns may count. Half of the sessions are dropped unclosed."""
+        for handle in self._rounds():
+            session, steps = handle.method("count").session(0), 0
+            for _ in range(50):
+                x, patience, oldest = self._sample(), self._patience(), handle.version
+                reset = self._random.random() < 0.05
+                with self._ending(x, patience):
+                    y, counted = session.step(x, reset=reset, timeout=patience)
+                    steps = 1 if reset else steps + 1
+                    self._check(x, y if counted == steps else -y - 1, oldest, session.version)
+            if self._random.random() < 0.5:
+                session.close()
+
+    def freezing(self) -> None:
+        for handle in self._rounds():
+            with handle.frozen() as frozen:
+                for _ in range(10):
+                    samples = [self._sample() for _ in range(4)]
+                    with self._ending(np.stack(samples)):
+                        found = frozen.method("forward").infer_many(samples, timeout=PATIENCE)
+                        for x, y in zip(samples, found, strict=True):
+                            self._check(x, y, 0, frozen.version)
+                    with self._ending(x := self._sample()):
+                        self._check(x, frozen.proxy()(x), 0, frozen.version)
 
     def under_signals(self, seconds: float) -> None:
         """On the main thread. The handler uses an engine, and then raises."""

@@ -9,7 +9,10 @@ from prefetch._api.actions import ActionQueue
 from prefetch._api.client import Client
 from prefetch._api.engine import Engine
 from prefetch._api.future import Future
+from prefetch._api.handle import Handle
+from prefetch._api.session import Session
 from prefetch._api.stream import Item, Stream
+from prefetch._data.arguments import args
 from prefetch._data.errors import (
     BrokenError,
     ClosedError,
@@ -31,12 +34,15 @@ __all__ = [
     "Engine",
     "Error",
     "Future",
+    "Handle",
     "InputError",
     "Item",
     "Latency",
     "ModelError",
+    "Session",
     "Stats",
     "Stream",
+    "args",
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

@@ -10,6 +10,7 @@ import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
+import pytest
 import torch
 from torch.utils._pytree import tree_map
 
@@ -171,6 +172,52 @@ def check_isolated(cases):
         check_all(models)
 
 
+def check_proxies(library, cases):
+    """The libraries' own calls, unchanged."""
+
+    def check(model, use, **options):
+        with torch.no_grad():
+            expected = use(model.eval())
+        with prefetch.Engine(
+            model, isolate=library != "torchvision", device="cpu", **options
+        ) as engine:
+            got = use(engine.proxy(batched=True).eval())
+        assert type(got) is type(expected)
+        torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
+
+    if library == "torchvision":
+        check(learner_of(case := cases["FCOS"]), lambda net: net(case.x), ragged=True)
+    elif library == "transformers":
+        bert, tokens = learner_of(cases["BERT"]).bert, cases["BERT"].x
+        check(bert, lambda net: (out := net(**tokens), out.last_hidden_state))
+        check_a_left_padded_decoder(learner_of(cases["Llama"]))
+    else:
+        policy, obs = learner_of(cases["PPO"]), cases["PPO"].x
+
+        def use(net):
+            many = tree_map(lambda leaf: leaf[:1].expand(60, *leaf.shape[1:]), obs)
+            kinds = [len(net(many, deterministic=x)[0].unique()) > 1 for x in (True, False)]
+            return net(obs, deterministic=True), net.predict_values(obs), kinds
+
+        check(policy, use, methods=["predict_values"])
+
+
+def check_a_left_padded_decoder(model):
+    prompts = [torch.randint(1, 50, (length,)) for length in (3, 9, 16, 20)]
+    samples = [
+        prefetch.args(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+        for ids in prompts
+    ]
+    options = {"pad": {"input_ids": 0, "attention_mask": 0}, "pad_side": "left", "unpad": True}
+    with prefetch.Engine(model, device="cpu", **options) as engine, torch.no_grad():
+        for ids, got in zip(prompts, engine.infer_many(samples), strict=True):
+            expected = model.eval()(ids[None]).logits[0]
+            torch.testing.assert_close(got["logits"], expected, atol=1e-4, rtol=1e-4)
+        assert engine.stats().batches == 2
+        with pytest.raises(prefetch.ModelError, match="pass use_cache=False"):
+            engine.proxy()(**samples[0].named | {"use_cache": True})
+
+
 def main(library):
     torch.manual_seed(0)
     warnings.filterwarnings("error", "prefetch: (?!.*GIL)")
@@ -179,3 +226,4 @@ def main(library):
         print(name, flush=True)
         check_in_process(case)
     check_isolated({name: case for name, case in cases.items() if not case.options})
+    check_proxies(library, cases)

@@ -6,6 +6,7 @@ import sys
 import textwrap
 import threading
 import time
+import weakref
 from multiprocessing import connection
 from pathlib import Path
 
@@ -117,6 +118,19 @@ class Probe(torch.nn.Module):
         if OTHER_STRUCTURE in values:
             return {"y": y}
         return y if self.horizon is None else y[:, None] + torch.arange(self.horizon)[:, None]
+
+
+class Counted(Probe):
+    """Says how many copies of it are alive in its process."""
+
+    alive = weakref.WeakSet()  # noqa: RUF012
+
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        self.alive.add(self)
+
+    def copies(self, x):
+        return x * 0 + sum(other.address == self.address for other in self.alive)
 
 
 def weights(scale, shift=0.0):

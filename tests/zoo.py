@@ -131,6 +131,13 @@ def closure_on_an_agent():
 
 
 @kind
+def global_in_a_script():
+    scope = {"__name__": "__main__", "model": Wrapper()}
+    exec("def helper(x): return model.inner(x)\nmodel.forward = lambda x: helper(x)", scope)
+    return scope["model"]
+
+
+@kind
 def compiled_forward():
     model = Wrapper()
     model.forward = torch.compile(model.forward, backend="eager")

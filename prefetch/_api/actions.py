@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from prefetch._api.timeline import ChunkRequest, Leaves, Timeline
-from prefetch._calls.dispatcher import Dispatcher
+from prefetch._calls.line import Line
 from prefetch._calls.loops import checkpoint
 from prefetch._calls.waiters import Signal, Ticket
 from prefetch._data import checks, leaves, results
@@ -35,7 +35,7 @@ class ActionQueue:
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        line: Line,
         owner: object,
         refill_at: RefillAt,
         delay: int | None,
@@ -49,8 +49,8 @@ class ActionQueue:
         checks.hook("prepare", prepare)
         self._prepare = prepare
         self._batched = checks.flag("batched", batched)
-        dispatcher.check()
-        self._dispatcher = dispatcher
+        line.check()
+        self._line, self._dispatcher = line, line.dispatcher
         self._owner = owner  # keeps the engine open
         self._arrived = Signal()
         self._lock = new_reentrant_lock()  # guards the rest; the user's hooks run under it
@@ -121,7 +121,9 @@ class ActionQueue:
             if (timeline := self._timeline) is None:
                 return
             everyone = np.ones(timeline.environments, bool)
-            timeline.reset(everyone if mask is None else _checked_mask(mask, len(everyone)))
+            timeline.reset(
+                everyone if mask is None else checks.mask("mask", mask, {everyone.shape})
+            )
             self._forget_finished(timeline)
         self._arrived.notify()
 
@@ -136,7 +138,7 @@ class ActionQueue:
 
     def _attempt(self, obs: Any) -> Any:
         """This step's action, or `None` if it has to wait."""
-        self._dispatcher.check()
+        self._line.check()
         with self._lock:
             timeline = self._timeline
             if timeline is None or (not self._asked and timeline.all_starting):
@@ -170,7 +172,7 @@ class ActionQueue:
                 obs = self._prepare(
                     obs, self._present(timeline.unplayed()), self._delay_of(timeline)
                 )
-        rows, form = self._dispatcher.encode(obs, self._batched)
+        rows, form = self._line.encode(obs, self._batched)
         if timeline and rows.count != timeline.environments:
             raise InputError(
                 f"sample has {rows.count} rows, but the queue has {timeline.environments} "
@@ -206,7 +208,7 @@ class ActionQueue:
                 self._form, chunk = self._read_chunk(reply, wanted)
                 if timeline.any_held and form and form[0].tree != self._form[0].tree:
                     raise ValueError(f"the actions changed from {form[0]} to {self._form[0]}")
-                timeline.land(request, chunk, reply.version)
+                timeline.land(request, chunk, self._line.version_of(reply.version))
             except BaseException:
                 self._form = form
                 timeline.drop(request)
@@ -282,15 +284,3 @@ def _checked_blend(value: Any) -> Blend:
     if not 0 <= float(value) <= 1:
         raise ValueError(f"blend must be from 0 to 1, got {value!r}")
     return float(value)
-
-
-def _checked_mask(mask: Any, environments: int) -> Any:
-    try:
-        array = leaves.read(list(mask) if isinstance(mask, tuple) else mask)[1]
-    except Unusable as problem:
-        raise TypeError(problem.describe("mask")) from None
-    if array.shape != (environments,) or not np.isin(array, (0, 1)).all():
-        raise ValueError(
-            f"mask must hold one bool for each of {environments} environments, got {mask!r}"
-        )
-    return array.astype(bool)

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from prefetch._api.handle import Handle
+from prefetch._api.root import Root
 from prefetch._calls import trace
 from prefetch._calls.channel import Channel
 from prefetch._calls.dispatcher import Dispatcher
+from prefetch._calls.line import Line
 from prefetch._data.errors import Fault
 from prefetch._data.messages import StartProfile, StopProfile, Warmup
 from prefetch._system.finalizers import on_a_thread, when_collected
@@ -21,18 +22,20 @@ from prefetch._system.threads import aside
 _profiling: dict[int, object] = {}  # by process, so that a forked child starts without
 
 
-class BaseEngine(Handle):
+class BaseEngine(Root):
     _dispatcher: Dispatcher
+    _line: Line
     _summary: str
 
     def _start(self, channel: Channel, example: Any) -> None:
         try:
             self._dispatcher = aside(Dispatcher, channel)
+            self._line, self._info = Line(self._dispatcher), channel.info
             when_collected(self, on_a_thread(stop, self._dispatcher))
             for message in channel.info.warnings:
                 warnings.warn(message, RuntimeWarning, stacklevel=3)
             if example is not None:
-                self._warm_up(example, stacklevel=4)
+                self._warm_up(self._line, example, stacklevel=4)
         except BaseException as error:
             channel.stop()
             # After Ctrl-C, don't wait for a compilation.
@@ -40,16 +43,17 @@ class BaseEngine(Handle):
                 self.close()
             raise
 
-    def _connect(self) -> Dispatcher:
-        return self._dispatcher
+    def _connect(self) -> Line:
+        return self._line
 
-    def warmup(self, x: Any) -> None:
+    def warmup(self, x: Any, *, method: str | None = None) -> None:
         """Warm up for the sample `x`'s shapes, as `example` does. Other calls wait meanwhile."""
-        self._warm_up(x, stacklevel=3)
+        line = self._line if method is None else self.method(method)._connect()
+        self._warm_up(line, x, stacklevel=3)
 
-    def _warm_up(self, x: Any, stacklevel: int) -> None:
+    def _warm_up(self, line: Line, x: Any, stacklevel: int) -> None:
         refuse_to_block()
-        row, _ = self._dispatcher.encode(x, False)
+        row, _ = line.encode(x, False)
         for message in self._dispatcher.perform(Warmup(row)) or ():
             warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
 

@@ -221,7 +221,7 @@ class Buffer:
             attempt = run.attempt
             if (reply := attempt.reply) is None:
                 return None
-            if reply.fault and reply.fault.fatal:
+            if reply.fault and reply.fault.final:
                 raise reply.fault.exception()
             if oldest > 0 and _is_stale(reply, oldest):
                 return None

@@ -4,16 +4,17 @@ import threading
 from typing import Any
 
 from prefetch._api.base_engine import stop
-from prefetch._api.handle import Handle
+from prefetch._api.root import Root
 from prefetch._calls.channel import Invitation
 from prefetch._calls.dispatcher import Dispatcher
+from prefetch._calls.line import Line
 from prefetch._data.errors import Fault
 from prefetch._system import process
 from prefetch._system.finalizers import on_a_thread, when_collected
 from prefetch._system.threads import aside, refuse_green_threads
 
 
-class Client(Handle):
+class Client(Root):
     """An engine's calls from any process of this user on this machine. Made by `Engine.client`.
 
     It is picklable, survives a fork, and holds a secret. Each process connects on first use. With
@@ -21,30 +22,31 @@ class Client(Handle):
     """
 
     def __init__(self, invitation: Invitation, owner: object = None) -> None:
-        self._invitation = invitation
+        self._invitation, self._info = invitation, invitation.info
         self._owner = owner  # keeps the engine open, in the engine's own process
         self._closed = False
         self._after_fork()
 
     def _after_fork(self) -> None:
         self._lock = threading.Lock()  # never taken on the main thread
-        self._dispatcher = None
+        self._dispatcher = self._line = None
         process.fork_aware.add(self)
 
-    def _connect(self) -> Dispatcher:
+    def _connect(self) -> Line:
         refuse_green_threads(sockets=True)
         return aside(self._connect_once)
 
-    def _connect_once(self) -> Dispatcher:
+    def _connect_once(self) -> Line:
         with self._lock:
-            if self._dispatcher is None:
+            if self._line is None:
                 if self._closed:
                     raise Fault.closed("client").exception()
                 self._dispatcher = Dispatcher(self._invitation.connect())
                 when_collected(self, on_a_thread(stop, self._dispatcher))
                 if self._closed:  # meanwhile
                     self._dispatcher.close(Fault.closed("client"))
-            return self._dispatcher
+                self._line = Line(self._dispatcher)
+            return self._line
 
     def close(self) -> None:
         """End this process's connection, and fail its waiting calls. The engine goes on."""

@@ -2,7 +2,7 @@
 
 import socket
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from prefetch._api.base_engine import BaseEngine
@@ -46,6 +46,9 @@ class Engine(BaseEngine):
         threads: Torch's CPU threads for the inference thread. By default, half the cores.
         factory: In place of `model`: builds it where it will run, once per replica, uncopied.
         ragged: The model returns a list with one element per row, each of its own shapes.
+        methods: The model's other entry points: names of its methods (dots reach a submodule), or a
+            mapping from a name to `f(model, ...)`.
+        pad_side: "left" for decoders. `unpad` cuts the same side.
     """
 
     def __init__(
@@ -53,7 +56,7 @@ class Engine(BaseEngine):
         model: Callable[..., Any] | None = None,
         *,
         copy: bool = True,
-        forward: Callable[[Any, Any], Any] | None = None,
+        forward: Callable[..., Any] | None = None,
         example: Any = None,
         device: "str | int | torch.device | Sequence[str | int | torch.device]" = "auto",
         max_batch: int = 64,
@@ -70,6 +73,8 @@ class Engine(BaseEngine):
         threads: int | None = None,
         factory: Callable[[], Callable[..., Any]] | None = None,
         ragged: bool = False,
+        methods: Collection[str] | Mapping[str, Callable[..., Any]] = (),
+        pad_side: Literal["right", "left"] = "right",
     ) -> None:
         options = Options.checked(
             model,
@@ -90,6 +95,8 @@ class Engine(BaseEngine):
             threads=threads,
             factory=factory,
             ragged=ragged,
+            methods=methods,
+            pad_side=pad_side,
         )
         if options.isolate and not hasattr(socket, "AF_UNIX"):
             raise ValueError(f"isolate=True {_NEEDS_UNIX}")

@@ -16,8 +16,11 @@ import numpy as np
 from prefetch._api.buffer import Buffer
 from prefetch._calls.loops import TrioWaiter, call_on_loop, checkpoint, task_waiter
 from prefetch._data.errors import ClosedError
+from prefetch._data.rows import Rows
+from prefetch._data.samples import Form
 
 Prepare = Callable[[Any], Any] | None
+Encode = Callable[[Any, bool], tuple[Rows, Form]]
 
 _SLOW = 500e-6  # seconds; an element that took longer to come does not wait for company
 # Seconds for which elements may stay unsent, without and with a reader that has nothing else.
@@ -27,8 +30,9 @@ _tasks: set[Any] = set()  # asyncio keeps only weak references to its tasks
 
 
 class Feeder:
-    def __init__(self, buffer: Buffer, prepare: Prepare) -> None:
+    def __init__(self, buffer: Buffer, encode: Encode, prepare: Prepare) -> None:
         self._buffer = buffer
+        self._encode = encode
         self._prepare = prepare
         self._usual: tuple[Any, Any, Any] = None, None, None  # see `_add_unusual`
         self._fluent = False  # whether the source gave the last run in one go
@@ -102,7 +106,7 @@ class Feeder:
     def _add_unusual(self, element: Any, x: Any) -> tuple[Any, Any, Any]:
         """Returns the dtype, shape and kind of arrays like `x`, if `tobytes` is all they need."""
         dispatcher = self._buffer.dispatcher
-        rows, form = dispatcher.encode(x, self._buffer.batched)
+        rows, form = self._encode(x, self._buffer.batched)
         kind = self._buffer.add(element, rows, form)
         plain = (
             type(x) is np.ndarray and type(rows.leaves[0]) is bytes and dispatcher.info.pad is None
@@ -162,7 +166,7 @@ class Feeder:
         buffer.taken += 1
         try:
             x = element if self._prepare is None else self._prepare(element)
-            buffer.add(element, *buffer.dispatcher.encode(x, buffer.batched))
+            buffer.add(element, *self._encode(x, buffer.batched))
         except BaseException as error:
             buffer.add_failure(element, error)
         buffer.seal()

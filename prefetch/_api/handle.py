@@ -1,35 +1,41 @@
-"""The calls that engines and clients share."""
+"""The calls that engines, clients, and the handles made from them share."""
 
 import abc
 from collections.abc import AsyncIterable, Iterable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
-from prefetch._api import feeder, updates
+from prefetch._api import feeder
 from prefetch._api.actions import ActionQueue, Blend, Prepare, RefillAt
 from prefetch._api.future import Future
+from prefetch._api.many import Many
+from prefetch._api.proxy import Proxy
+from prefetch._api.session import Session
 from prefetch._api.stream import Stream
-from prefetch._calls.dispatcher import Dispatcher
+from prefetch._calls.line import Line
 from prefetch._calls.loops import checkpoint, task_waiter
+from prefetch._calls.together import acall_all, call_all
 from prefetch._calls.waiters import Signal
 from prefetch._data import checks
-from prefetch._data.keys import Keys, cache_keys
-from prefetch._data.messages import HINT, Request
+from prefetch._data.keys import Keys
+from prefetch._data.messages import HINT, Info, Request
 from prefetch._data.results import result_of
 from prefetch._data.stats import Stats
 from prefetch._system.process import refuse_to_block, this_thread
 
+if TYPE_CHECKING:
+    from prefetch._api.derived import Frozen
+
 
 class Handle(abc.ABC):
-    _dispatcher: Dispatcher | None = None
+    """A way to call a model: an engine, a client, or what their `method` and `frozen` return."""
+
+    _line: Line | None = None
     _key: bytes | None = None  # only the engine's owner has it
+    _info: Info
 
     @abc.abstractmethod
-    def _connect(self) -> Dispatcher:
-        """The dispatcher, where `_dispatcher` is not set yet."""
-
-    @abc.abstractmethod
-    def close(self) -> None:
-        """Fail what waits with `ClosedError`, and release threads and buffers. Idempotent."""
+    def _connect(self) -> Line:
+        """The line, where `_line` is not set yet."""
 
     def infer(
         self,
@@ -44,20 +50,21 @@ class Handle(abc.ABC):
         `batched=True` says that `x` already has a batch axis. `key` (an int, str or bytes; one per
         row if batched) stands for the sample in the cache.
         """
-        dispatcher = self._dispatcher or self._connect()
+        line = self._line or self._connect()
         if timeout is not None:
             timeout = checks.seconds(timeout)
-        message, form = dispatcher.request_for(x, batched, key)
+        message, form = line.request_for(x, batched, key)
         if isinstance(message, Request):
             if this_thread.inside:
                 refuse_to_block()
-            message = dispatcher.call(message, timeout)
-        return result_of(message, form, dispatcher.info)
+            message = line.dispatcher.call(message, timeout)
+        return result_of(message, form, line.info)
 
     async def ainfer(self, x: Any, *, batched: bool = False, key: Keys | None = None) -> Any:
         """`infer` for asyncio and trio. A call cancelled while it waits never reaches the model."""
-        dispatcher = self._dispatcher or self._connect()
-        message, form = dispatcher.request_for(x, batched, key)
+        line = self._line or self._connect()
+        dispatcher = line.dispatcher
+        message, form = line.request_for(x, batched, key)
         if not isinstance(message, Request):
             await checkpoint()
             return result_of(message, form, dispatcher.info)
@@ -74,6 +81,23 @@ class Handle(abc.ABC):
             raise
         return result_of(waiter.reply, form, dispatcher.info)
 
+    def infer_many(
+        self, samples: Iterable[Any], *, keys: Keys | None = None, timeout: float | None = None
+    ) -> list[Any]:
+        """A result for each of the samples, which may differ in shape. Blocks.
+
+        If any fails, the first one's error is raised, naming its index.
+        """
+        line, timeout = self._line or self._connect(), checks.seconds(timeout)
+        many = Many(line, samples, keys)
+        return many.results(call_all(line.dispatcher, many.messages, timeout))
+
+    async def ainfer_many(self, samples: Iterable[Any], *, keys: Keys | None = None) -> list[Any]:
+        """`infer_many` for asyncio and trio."""
+        line = self._line or self._connect()
+        many = Many(line, samples, keys)
+        return many.results(await acall_all(line.dispatcher, many.messages))
+
     def submit(
         self,
         x: Any,
@@ -83,10 +107,10 @@ class Handle(abc.ABC):
         timeout: float | None = None,
     ) -> Future:
         """Start a call and return its `Future`. `timeout` limits only the wait for room."""
-        dispatcher = self._dispatcher or self._connect()
-        timeout = checks.seconds(timeout)
-        message, form = dispatcher.request_for(x, batched, key)
-        future = Future(dispatcher, message.id, form, self)
+        line = self._line or self._connect()
+        dispatcher, timeout = line.dispatcher, checks.seconds(timeout)
+        message, form = line.request_for(x, batched, key)
+        future = Future(line, message.id, form, self)
         if not isinstance(message, Request):
             future._reply = message
             future._settle()
@@ -104,12 +128,12 @@ class Handle(abc.ABC):
 
     def prefetch(self, x: Any, *, batched: bool = False, key: Keys | None = None) -> None:
         """Hint that `x` will be asked for. Never blocks, and a busy engine may drop the hint."""
-        dispatcher = self._dispatcher or self._connect()
-        if not dispatcher.info.cached:
+        line = self._line or self._connect()
+        if not line.info.cached:
             raise ValueError('prefetch needs a cache, as in Engine(model, cache="256MiB")')
-        dispatcher.check()
-        rows, _ = dispatcher.encode(x, batched)
-        keys = cache_keys(rows, batched, key)
+        line.check()
+        rows, _ = line.encode(x, batched)
+        dispatcher, keys = line.dispatcher, line.keys_of(rows, batched, key)
         dispatcher.channel.post(Request(dispatcher.next_id(), rows, keys, HINT))
 
     def stream(
@@ -127,8 +151,8 @@ class Handle(abc.ABC):
         out. `prepare(element)` turns an element into a sample. A result more than `max_staleness`
         updates old is computed again.
         """
-        dispatcher = self._dispatcher or self._connect()
-        return Stream(dispatcher, self, source, capacity, batched, prepare, max_staleness)
+        line = self._line or self._connect()
+        return Stream(line, self, source, capacity, batched, prepare, max_staleness)
 
     def chunks(
         self,
@@ -146,52 +170,42 @@ class Handle(abc.ABC):
         overlap, `blend` is the new one's weight, or `f(old, new)`. `prepare(obs, remaining, delay)`
         returns the sample.
         """
-        dispatcher = self._dispatcher or self._connect()
-        return ActionQueue(dispatcher, self, refill_at, delay, blend, prepare, batched)
+        line = self._line or self._connect()
+        return ActionQueue(line, self, refill_at, delay, blend, prepare, batched)
 
-    def update(self, weights: Any, *, strict: bool = True) -> int:
-        """Load a module, state dict or `TensorDict`, whole or not at all. Returns the new version.
+    def session(self, state: Any, *, batched: bool = False, axis: int = 0) -> Session:
+        """A `Session`, for a recurrent model: `model(x, state)` returns `(y, state)`.
 
-        Calls made after it returns see only the new weights. `strict=False` lets either side have
-        names that the other lacks, but never allows a wrong shape.
+        `state` is the initial one: without a batch axis, or with a leading one if `batched`. The
+        model sees that axis at `axis`, so `axis=1` suits `nn.LSTM` and `nn.GRU`.
         """
-        refuse_to_block()
-        dispatcher = self._dispatcher or self._connect()
-        ticket = dispatcher.command(updates.snapshot(dispatcher, weights, strict, self._key))
-        return updates.version_from(ticket.group.until(lambda: ticket.reply))
+        return Session(self._line or self._connect(), self, state, batched, axis)
 
-    async def aupdate(self, weights: Any, *, strict: bool = True) -> int:
-        """`update` for asyncio and trio. Cancelling it ends the wait, not the update."""
-        refuse_to_block()
-        dispatcher = self._dispatcher or self._connect()
-        ticket = dispatcher.command(updates.snapshot(dispatcher, weights, strict, self._key))
-        await checkpoint()
-        return updates.version_from(await ticket.group.auntil(lambda: ticket.reply))
+    def proxy(self, *, batched: bool = False) -> Proxy:
+        """Stands in for the model: `p(...)` and `p.name(...)` take its arguments, and block."""
+        return Proxy(self, checks.flag("batched", batched))
+
+    def method(self, name: str) -> "Handle":
+        """A handle on one of the engine's `methods`, with the same weights and version."""
+        from prefetch._api.derived import method_of
+
+        return method_of(self, name)
+
+    def frozen(self, weights: Any = None) -> "Frozen":
+        """A handle that no update changes: on the present weights, or on the given ones.
+
+        A context manager. `close()`, dropping it, or this process's death frees its copy.
+        """
+        from prefetch._api.derived import frozen_of
+
+        return frozen_of(self, weights)
 
     @property
     def version(self) -> int:
-        """The number of updates so far."""
-        return (self._dispatcher or self._connect()).channel.version
+        """The number of updates so far; for a frozen handle, up to when it was made."""
+        line = self._line or self._connect()
+        return line.weights.version if line.weights else line.dispatcher.channel.version
 
     def stats(self) -> Stats:
         """The engine's counters and latencies, over all its clients."""
-        return (self._dispatcher or self._connect()).stats()
-
-    async def aclose(self) -> None:
-        """`close` for asyncio and trio. It finishes even in a task that is being cancelled."""
-        import anyio.to_thread
-
-        with anyio.CancelScope(shield=True):
-            await anyio.to_thread.run_sync(self.close, limiter=anyio.CapacityLimiter(1))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
+        return (self._line or self._connect()).dispatcher.stats()

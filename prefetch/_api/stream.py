@@ -1,5 +1,6 @@
 """The bounded cache of results that is kept topped up."""
 
+import functools
 import threading
 import time
 from collections.abc import AsyncIterable, Iterable
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from prefetch._api.buffer import Buffer, Found, Present, T
 from prefetch._api.feeder import Feeder, Prepare
-from prefetch._calls.dispatcher import Dispatcher
+from prefetch._calls.line import Line
 from prefetch._calls.loops import checkpoint
 from prefetch._data import checks
 from prefetch._data.errors import EndOfStream
@@ -41,7 +42,7 @@ class Stream:
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        line: Line,
         owner: object,
         source: Iterable[Any] | AsyncIterable[Any],
         capacity: int | None,
@@ -49,17 +50,20 @@ class Stream:
         prepare: Prepare,
         max_staleness: int | None,
     ) -> None:
-        per_batch = 1 if checks.flag("batched", batched) else dispatcher.info.max_batch
+        per_batch = 1 if checks.flag("batched", batched) else line.info.max_batch
         capacity = 4 * per_batch if capacity is None else checks.count("capacity", capacity)
         if max_staleness is not None:
             max_staleness = checks.count("max_staleness", max_staleness, least=0)
         checks.hook("prepare", prepare)
-        dispatcher.check()
+        line.check()
+        if line.weights:
+            max_staleness = None  # no update makes its results stale
+        self._line = line
         self._owner = owner  # keeps the engine open
         self._counting = new_reentrant_lock()  # among readers only
         self._waits, self._wait_time = 0, 0.0
-        self._buffer = Buffer(dispatcher, capacity, bool(batched), max_staleness)
-        self._feeder = Feeder(self._buffer, prepare)
+        self._buffer = Buffer(line.dispatcher, capacity, bool(batched), max_staleness)
+        self._feeder = Feeder(self._buffer, line.encode, prepare)
         self._loop_thread: int | None = None
         self._unwatch = when_collected(self, on_a_thread(self._feeder.stop))
         try:
@@ -224,10 +228,10 @@ def _outcome(_: Found, output: Any, error: BaseException | None) -> tuple[Any, A
     return output, error
 
 
-def _item(found: Found, output: Any, error: BaseException | None) -> Item:
+def _item(line: Line, found: Found, output: Any, error: BaseException | None) -> Item:
     run, attempt, place = found
     reply = attempt.reply if error is None else None
-    version = part_with(reply, place - attempt.skipped).version if reply else None
+    version = line.version_of(part_with(reply, place - attempt.skipped).version) if reply else None
     return Item(run.first + place, run.elements[place], output, version, error)
 
 
@@ -235,14 +239,14 @@ class Items:
     """A stream's `Item`s, for `for` and `async for`."""
 
     def __init__(self, stream: Stream) -> None:
-        self._stream = stream
+        self._stream, self._item = stream, functools.partial(_item, stream._line)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Item:
         try:
-            return self._stream._take(None, _item)
+            return self._stream._take(None, self._item)
         except EndOfStream:
             raise StopIteration from None
 
@@ -251,6 +255,6 @@ class Items:
 
     async def __anext__(self) -> Item:
         try:
-            return await self._stream._atake(_item)
+            return await self._stream._atake(self._item)
         except EndOfStream:
             raise StopAsyncIteration from None

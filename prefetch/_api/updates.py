@@ -28,8 +28,8 @@ def snapshot(dispatcher: Dispatcher, weights: Any, strict: bool, key: bytes | No
     return Update(strict, dispatcher.channel.snapshot(dense), packed, learner)
 
 
-def version_from(reply: Reply) -> int:
+def version_from(reply: Reply, stacklevel: int = 3) -> int:
     """Shows its warnings, as those of the user's line."""
     for message in reply.outcome() or ():
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
     return reply.version

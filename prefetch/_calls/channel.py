@@ -77,5 +77,8 @@ class Channel(abc.ABC):
 class Invitation(Protocol):
     """What a client holds: picklable, and enough to reach the engine from another process."""
 
+    @property
+    def info(self) -> Info: ...
+
     def connect(self) -> Channel:
         """Returns at once; if the engine is gone, the channel ends with the reason."""

@@ -18,9 +18,8 @@ from prefetch._calls import threads
 from prefetch._calls.channel import Channel
 from prefetch._calls.trace import Waits
 from prefetch._calls.waiters import RelayedWaiter, Signal, ThreadWaiter, Ticket, Waiter, wake
-from prefetch._data import named_tuples
+from prefetch._data import classes
 from prefetch._data.errors import Fault
-from prefetch._data.keys import Keys, cache_keys
 from prefetch._data.messages import (
     DIRECT,
     Cancel,
@@ -28,10 +27,11 @@ from prefetch._data.messages import (
     GetStats,
     Operation,
     Promote,
+    Release,
     Reply,
     Request,
 )
-from prefetch._data.samples import Encoder, Form
+from prefetch._data.samples import Encoder
 from prefetch._data.stats import Stats
 from prefetch._system import process
 from prefetch._system.threads import aside
@@ -55,10 +55,10 @@ _STATS_INSIDE = 10.0  # seconds; a finalizer may hold the model's thread under t
 
 class Dispatcher:
     def __init__(self, channel: Channel) -> None:
-        named_tuples.forget()
+        classes.forget()
         self.channel = channel
         self.info = channel.info
-        self.encode = Encoder(channel.info, channel.pool).encode
+        self.encoder = Encoder(channel.info, channel.pool)
         self.next_id = itertools.count().__next__
         self.feeders = threads.ThreadPool("prefetch-feeder")
         self.clerk = threads.SerialThread("prefetch-clerk")
@@ -101,18 +101,6 @@ class Dispatcher:
         self._watchers[self.next_id()] = weakref.ref(watcher)
 
     # ---- Requests on their way out
-
-    def request_for(self, x: Any, batched: bool, key: Keys | None) -> tuple[Request | Reply, Form]:
-        """A direct call's request, or its reply if the cache has that."""
-        if self.fault:
-            raise self.fault.exception()
-        rows, form = self.encode(x, batched)
-        if self.info.cached:
-            keys = cache_keys(rows, batched, key)
-            return self.channel.recall(keys) or Request(self.next_id(), rows, keys), form
-        if key is not None:
-            cache_keys(rows, batched, key)  # a bad key is an error with or without a cache
-        return Request(self.next_id(), rows), form
 
     def call(self, request: Request, timeout: float | None) -> Reply:
         """Blocks for the reply."""
@@ -184,6 +172,11 @@ class Dispatcher:
                 raise
         if self._held and not self.forked:
             self.clerk.call(self._admit)
+
+    def release(self, tokens: list[bytes]) -> None:
+        """Sessions and frozen handles."""
+        if not self.fault:
+            self.channel.post(Release(tokens), True)
 
     def promote(self, numbers: list[int]) -> None:
         """A reader waits for these."""

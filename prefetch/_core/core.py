@@ -28,6 +28,7 @@ from prefetch._data.errors import Fault
 from prefetch._data.messages import (
     HINT,
     Command,
+    Freeze,
     GetStats,
     Info,
     Promote,
@@ -100,6 +101,8 @@ class Core:
                 options.pad,
                 options.unpad,
                 tuple(self._first_times([x for worker in self._workers for x in worker.warnings])),
+                tuple(options.methods),
+                options.pads_left,
             )
             siblings.enrol(self, frozenset().union(*[each.adopted for each in self._workers]))
             self._control.start()
@@ -122,7 +125,7 @@ class Core:
 
     def answer(self, request: Request) -> Reply | None:
         """A peer's request from the cache, if that has all the rows."""
-        if not request.keys or request.priority == HINT or request.target:
+        if not request.keys or request.priority == HINT:
             return None
         return self.recall(request.keys, request.id)
 
@@ -253,6 +256,7 @@ class Core:
         with self._changing():
             if fault.fatal:
                 self._fault = self._fault or fault
+            if fault.final:
                 self._scheduler.abort(batch, fault)
             else:
                 self._scheduler.fail(batch, fault)
@@ -272,6 +276,8 @@ class Core:
             others = siblings.of(self)
             warnings = [*step.value, *[siblings.WARNING] * bool(others)]
             step.value = fitting.emptiness(update) + self._first_times(warnings)
+        elif type(step.operation) is Freeze and not step.fault:
+            step.value = self._first_times(step.value or [])
         step.operation = GetStats()  # so that the reply can say that the weights' memory is free
         del update
         self._wake_workers()

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 from prefetch._core.cache import Cache
+from prefetch._core.holdings import Turn
 from prefetch._core.pieces import NOT_QUEUED, Asker, Assembly, Claim, Peer, Piece
 from prefetch._core.queues import ReadyQueues
 from prefetch._data.errors import Fault
@@ -63,7 +64,7 @@ class Scheduler:
 
     # ---- What callers ask for
 
-    def admit(self, peer: Peer, request: Request, sent: float) -> None:
+    def admit(self, peer: Peer, request: Request, sent: float, turn: Turn | None = None) -> None:
         rows, asker = request.rows, (peer, request.id)
         if request.priority == HINT:
             self._hint(request, sent)
@@ -85,6 +86,7 @@ class Scheduler:
                 self._advance(assembly)
         else:
             self._open[asker] = piece = Piece(rows, request.priority, sent, asker)
+            piece.turn = turn
             self.queues.add(piece)
 
     def count_hits(self, keys: list[bytes]) -> None:
@@ -158,7 +160,7 @@ class Scheduler:
                 self._end(piece.asker, Reply(piece.asker[1], fault=fault))
             for claim in self._release(piece):
                 assembly = claim.assembly
-                if assembly.open and assembly.request.independent and not fault.fatal:
+                if assembly.open and assembly.request.independent and not fault.final:
                     assembly.parts += [Part(place, None, fault=fault) for place in claim.places]
                     assembly.done += len(claim.places)
                     self._advance(assembly)

@@ -11,21 +11,22 @@ from typing import Any
 import msgspec
 
 from prefetch._core import latency
+from prefetch._core.holdings import Holdings
 from prefetch._core.pacer import Pacer
 from prefetch._core.pieces import Asker, Peer, Piece
 from prefetch._core.scheduler import Scheduler
 from prefetch._data.errors import Fault
 from prefetch._data.key_order import KeyOrder
 from prefetch._data.messages import (
-    HINT,
     Cancel,
     Command,
+    Freeze,
     GetStats,
     Operation,
     Promote,
+    Release,
     Reply,
     Request,
-    Target,
     ToEngine,
     Warmup,
 )
@@ -41,7 +42,7 @@ class Run(msgspec.Struct, gc=False):
 
 class Perform(msgspec.Struct, eq=False):
     asker: Asker
-    operation: Operation
+    operation: Operation | Release
     waiting: set[int]  # the replicas that have yet to
     value: Any = None
     fault: Fault | None = None
@@ -57,6 +58,11 @@ class Sleep(msgspec.Struct, frozen=True, gc=False):
 _UNTIL_NEWS = Sleep()
 
 
+class _Nobody:
+    def deliver(self, replies: list[Reply]) -> None:
+        pass
+
+
 class State:
     def __init__(self, scheduler: Scheduler, max_batch: int, replicas: int) -> None:
         self.scheduler = scheduler
@@ -66,6 +72,7 @@ class State:
         self.stats_askers: list[Asker] = []
         self._replicas = replicas
         self._key_order = KeyOrder()
+        self._holdings = Holdings()
         self._batch_owed = False  # so that one update after another can't starve the calls
 
     def receive(self, posted: Iterable[Posted]) -> None:
@@ -75,11 +82,12 @@ class State:
                 requests += 1
                 if (rows := message.rows).layout.has_keys:
                     message = self._in_order(message, rows)
-                if message.target is None or message.target == Target():
+                if message.step is None:
                     scheduler.admit(peer, message, sent)
-                elif message.priority != HINT:
-                    refusal = Fault("ValueError", f"this engine has no {message.target}")
-                    self.reply((peer, message.id), fault=refusal)
+                elif isinstance(turn := self._holdings.begin(peer, message, message.step), Fault):
+                    self.reply((peer, message.id), fault=turn)
+                else:
+                    scheduler.admit(peer, message, sent, turn)
                 continue
             match message:
                 case Cancel(number):
@@ -93,11 +101,22 @@ class State:
                 case Command(number, operation):
                     if type(operation) is Warmup:
                         operation = Warmup(self._ordered(operation.row))
-                    everyone = set(range(self._replicas))
-                    self.barriers.append(Perform((peer, number), operation, everyone))
+                    elif type(operation) is Freeze:
+                        self._holdings.hold(peer, operation.token)
+                    self._add_barrier((peer, number), operation)
+                case Release(tokens):
+                    self._release(tokens)
                 case None:
                     scheduler.cancel_all(peer)
+                    self._release(self._holdings.held_by(peer))
         self.pacer.arrived(requests)
+
+    def _add_barrier(self, asker: Asker, operation: Operation | Release) -> None:
+        self.barriers.append(Perform(asker, operation, set(range(self._replicas))))
+
+    def _release(self, tokens: list[bytes]) -> None:
+        if frozen := self._holdings.release(tokens):
+            self._add_barrier((_Nobody(), 0), Release(frozen))
 
     def _in_order(self, request: Request, rows: Rows) -> Request:
         ordered = self._ordered(rows)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from prefetch._core.core import Core
 
 _LONG_PASS = 1e-3  # seconds; after one, an extra system call costs nothing that matters
-_ROWS, _COUNT = attrgetter("rows"), attrgetter("count")
+_ROWS, _COUNT, _TURN = map(attrgetter, ["rows", "count", "turn"])
 
 
 class Worker:
@@ -101,9 +101,10 @@ class Worker:
         parts = list(map(_ROWS, batch))
         rows = sum(map(_COUNT, parts))
         try:
-            flight = runner.launch(parts, rows)
+            flight = runner.launch(parts, rows, list(map(_TURN, batch)) if batch[0].turn else None)
         except BaseException as error:
-            self._singles.failed(rows, fault := runner.diagnose(error))
+            if not (fault := runner.diagnose(error)).final:
+                self._singles.failed(rows, fault)
             self._core.fail(batch, fault)
             batch.clear()  # an idle thread keeps no samples alive
         else:
@@ -131,7 +132,7 @@ class Worker:
     def _perform(self, runner: Runner, step: Perform) -> None:
         if step.fault is None:
             try:
-                value = runner.perform(step.operation)
+                value = runner.perform(step.operation, self._core.version)
                 step.value = step.value or value
             except BrokenError:
                 raise

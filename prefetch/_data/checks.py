@@ -6,6 +6,12 @@ import re
 import threading
 from typing import Any
 
+import numpy as np
+
+from prefetch._data import leaves
+from prefetch._data.layout import Array
+from prefetch._data.tree import Unusable
+
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:([kmgt])(i?)b?|b|bytes?)?", re.IGNORECASE)
 
 
@@ -26,6 +32,18 @@ def flag(name: str, value: Any) -> bool:
 def hook(name: str, value: Any) -> None:
     if value is not None and not callable(value):
         raise TypeError(f"{name} must be callable, got {type(value).__name__}")
+
+
+def mask(name: str, value: Any, shapes: set[tuple[int, ...]]) -> Array:
+    try:
+        array = leaves.read(list(value) if isinstance(value, tuple) else value)[1]
+    except Unusable as problem:
+        raise TypeError(problem.describe(name)) from None
+    if array.shape not in shapes or not (array.dtype == bool or np.isin(array, (0, 1)).all()):
+        count = max(shapes)
+        wanted = f"hold one bool for each of {count[0]} environments" if count else "be a bool"
+        raise ValueError(f"{name} must {wanted}, got {value!r}")
+    return array.astype(bool)
 
 
 def seconds(value: Any) -> float | None:

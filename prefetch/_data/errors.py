@@ -74,7 +74,7 @@ _TYPES: dict[str, type[Exception]] = {
         RuntimeError,
         MemoryError,
     )
-}
+} | {"Released": ClosedError, "Lost": BrokenError}
 
 
 class Fault(msgspec.Struct, frozen=True, array_like=True):
@@ -96,12 +96,22 @@ class Fault(msgspec.Struct, frozen=True, array_like=True):
         return cls("BrokenError", f"{why}: {type(cause).__name__}: {_text(cause)}\n{_trace(cause)}")
 
     @classmethod
+    def released(cls, what: str) -> Self:
+        return cls("Released", f"the {what} was closed, or its maker has gone; make a new one")
+
+    @classmethod
+    def lost_session(cls) -> Self:
+        return cls("Lost", "the session's state was lost with its replica; start a new session")
+
+    @classmethod
     def of_model(cls, error: BaseException) -> Self:
         return cls("ModelError", _text(error), type(error).__name__, _trace(error))
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
         """An error of the library's own, or of the user's arguments."""
+        if isinstance(error, Refused):
+            return cls(*msgspec.structs.astuple(error.fault))
         if isinstance(error, ModelError):
             return cls("ModelError", error.message, error.kind, error.traceback)
         name = next((c.__name__ for c in type(error).__mro__ if c.__name__ in _TYPES), None)
@@ -130,10 +140,22 @@ class Fault(msgspec.Struct, frozen=True, array_like=True):
         """Whether the engine is at fault, so that no later call can succeed."""
         return self.type in ("ClosedError", "BrokenError", "GoneError")
 
+    @property
+    def final(self) -> bool:
+        """Whether no later call on the same handle can succeed."""
+        return self.fatal or self.type in ("Released", "Lost")
+
     def exception(self) -> Exception:
         if self.type == "ModelError":
             return ModelError(self.kind, self.message, self.traceback)
         return _TYPES.get(self.type, RuntimeError)(self.message)
+
+
+class Refused(Exception):
+    """Inside the engine: what was asked for is not there, which is no fault of the model's."""
+
+    def __init__(self, fault: Fault) -> None:
+        self.fault = fault
 
 
 def warn_from_thread(message: str) -> None:

@@ -21,14 +21,17 @@ class KeyOrder:
         if (known := self._layouts.get(layout)) is None:
             if len(self._layouts) >= _MAX_LAYOUTS:
                 self._layouts.clear()
-            known = layout_of(self._arranged(layout.tree, ()), layout.leaves)
+            known = layout_of(self._arranged(layout.tree, ()), layout.leaves, layout.target)
             self._layouts[layout] = known
         return known
 
     def _arranged(self, tree: Tree, place: Path) -> Tree:
         order, identity = tree.order, (place, tree.keys)
-        if tree.kind == "dict" and (identity in self._first or len(self._first) < _MAX_KEY_SETS):
+        has_room = identity in self._first or len(self._first) < _MAX_KEY_SETS
+        if tree.kind in ("dict", "args") and has_room:
             order = self._first.setdefault(identity, order)
         steps = zip(tree.keys or range(len(tree.children)), tree.children, strict=True)
-        children = tuple([self._arranged(child, (*place, step)) for step, child in steps])
+        first = 0 if tree.kind == "args" else None  # that argument stands where a whole sample does
+        places = [(place if step == first else (*place, step), child) for step, child in steps]
+        children = tuple([self._arranged(child, inner) for inner, child in places])
         return replace(tree, children=children, order=order)

@@ -26,13 +26,13 @@ def cache_keys(rows: Rows, batched: bool, key: Keys | None) -> list[bytes]:
         leaf: Any = rows.leaves[0]
         return [layout.digest + (leaf if layout.row_bytes <= _LONGEST_LITERAL else _digest(leaf))]
     if not batched:
-        return [_user_key(key)]
+        return [rows.layout.scope + _user_key(key)]
     if isinstance(key, (str, bytes)) or not hasattr(key, "__len__"):
         raise TypeError(f"with batched=True, key must hold one key per row, got {key!r}")
     keys: Any = key.tolist() if hasattr(key, "tolist") else key
     if len(keys) != rows.count:
         raise ValueError(f"key must hold one key per row: got {len(keys)} for {rows.count} rows")
-    return [_user_key(each) for each in keys]
+    return [rows.layout.scope + _user_key(each) for each in keys]
 
 
 def _keys_by_content(rows: Rows) -> list[bytes]:

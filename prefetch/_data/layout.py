@@ -30,19 +30,37 @@ class Leaf(NamedTuple):
     shape: tuple[Annotated[int, msgspec.Meta(ge=0, le=trees.MAX_BYTES)], ...]  # of one row
 
 
-class Layout:
-    """Get one from `layout_of` or `layout_from`."""
+class Target(msgspec.Struct, frozen=True, array_like=True):
+    """What runs on a row. `None` in its place means the model's own call, on its newest weights."""
 
-    def __init__(self, tree: Tree, leaves: tuple[Leaf, ...]) -> None:
+    method: str = ""
+    weights: bytes = b""  # the name of frozen ones
+    state: bytes = b""  # for a session's step: the digest of the layout of one row's state
+    axis: int = 0  # of the rows in that state
+    reads: bool = False  # the result is the state itself, and the model does not run
+
+
+class Layout:
+    """Rows share a batch only if they share one. Get it from `layout_of` or `layout_from`."""
+
+    def __init__(self, tree: Tree, leaves: tuple[Leaf, ...], target: Target | None) -> None:
         self.tree = tree
         self.leaves = leaves
+        self.target = target
         self.storage = [STORAGE[leaf.dtype] for leaf in leaves]
         self.sizes = [STORAGE[dtype].itemsize * math.prod(shape) for dtype, shape in leaves]
         self.row_bytes = sum(self.sizes)
-        self.code = msgspec.msgpack.encode((tree, leaves))  # equal layouts have equal codes
-        unordered = msgspec.msgpack.encode((trees.without_order(tree), leaves))
-        self.digest = xxhash.xxh3_128_digest(unordered)
-        self.has_keys = trees.has_keys_to_order(tree)
+        self.code = msgspec.msgpack.encode((tree, leaves, target))  # equal for equal layouts
+        self.digest = _digest((trees.without_order(tree), leaves, target))
+        nodes = list(trees.nodes_of(tree))
+        self.has_keys = any(map(trees.has_keys_to_order, nodes))
+        self.has_own_mappings = any(
+            x == trees.RAGGED or (x.kind == "dict" and x.name) for x in nodes
+        )
+        named = zip(tree.keys, tree.children, strict=False)
+        self.constants = tuple([(key, x.name) for key, x in named if x.kind == "constant"])
+        # What sets its rows' user keys apart from others in the cache.
+        self.scope = _digest((target, self.constants)) if target or self.constants else b""
         # For the fast paths: each leaf's shape and dtype, if NumPy has all the dtypes; and the
         # first leaf's again, if the row is one array and nothing else.
         self.fields = [(shape, STORAGE[dtype]) for dtype, shape in leaves]
@@ -66,24 +84,31 @@ class Layout:
         return trees.unflatten(self.tree, iter(values))
 
 
+def _digest(value: Any) -> bytes:
+    return xxhash.xxh3_128_digest(msgspec.msgpack.encode(value))
+
+
 def round_up(count: int) -> int:
     """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24...: at most a third of it is filler."""
     power = 1 << max(count - 1, 0).bit_length()
     return power * 3 // 4 if power >= 4 and count <= power * 3 // 4 else power
 
 
-@functools.lru_cache(1024)
-def layout_of(tree: Tree, leaves: tuple[Leaf, ...]) -> Layout:
-    return Layout(tree, leaves)
+_known = functools.lru_cache(1024)(Layout)
+
+
+def layout_of(tree: Tree, leaves: tuple[Leaf, ...], target: Target | None = None) -> Layout:
+    return _known(tree, leaves, target)
 
 
 @functools.lru_cache(1024)
 def layout_from(code: bytes) -> Layout:
     """The layout with this `code`, or `ValueError`."""
     try:
-        tree, leaves = msgspec.msgpack.decode(code, type=tuple[Tree, tuple[Leaf, ...]])
+        form = tuple[Tree, tuple[Leaf, ...], Target | None]
+        tree, leaves, target = msgspec.msgpack.decode(code, type=form)
         if not 0 < len(leaves) == len(list(trees.paths(tree))) <= trees.MAX_LEAVES:
             raise ValueError("its leaves don't match its structure")
-        return layout_of(tree, leaves)
+        return layout_of(tree, leaves, target)
     except (msgspec.DecodeError, KeyError, RecursionError) as error:
         raise ValueError(f"not a layout: {error}") from None

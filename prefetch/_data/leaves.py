@@ -96,7 +96,9 @@ def _as_array(value: Any) -> Array:
     if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
         raise Unusable("is a masked array with hidden values; call .filled() first")
     if not isinstance(value, (list, int, float, complex)) and not hasattr(value, "__array__"):
-        raise Unusable(f"is a {type(value).__name__}; expected an array, a tensor or a number")
+        name = type(value).__name__
+        fix = ". For a transformers decoder, pass use_cache=False" * name.endswith("Cache")
+        raise Unusable(f"is a {name}; expected an array, a tensor or a number{fix}")
     try:
         array = np.asarray(value)
     except Exception as error:

@@ -3,6 +3,7 @@
 A caller numbers its requests and operations, and never uses a number twice.
 """
 
+import struct
 from typing import Annotated, Any, Final
 
 import msgspec
@@ -21,6 +22,10 @@ DIRECT: Final = 0
 STREAM: Final = 1
 HINT: Final = 2
 
+TOKEN_SIZE: Final = 16  # random bytes that name a session or a frozen handle
+# A session's token, the serial of the step whose state to start from (or 0), and this step's.
+STEP: Final = struct.Struct(f"<{TOKEN_SIZE}sQQ")
+
 
 class Info(msgspec.Struct, frozen=True):
     """What a caller must know to turn a sample into a request."""
@@ -32,6 +37,8 @@ class Info(msgspec.Struct, frozen=True):
     pad: float | int | dict[str, float | int] | None
     unpad: bool | tuple[str, ...]
     warnings: tuple[str, ...] = ()  # from loading the model
+    methods: tuple[str, ...] = ()
+    pads_left: bool = False
 
 
 class Message(msgspec.Struct, frozen=True, array_like=True, tag=True, omit_defaults=True, gc=False):
@@ -62,6 +69,20 @@ class Update(Message, frozen=True):
     already_loaded: bool = False  # by another engine that has adopted the same module
 
 
+class Freeze(Message, frozen=True):
+    """Keep some weights under `name` until `token` is released. Replies as `Update` does.
+
+    They are those that have the name already; or `update`'s; or else the present ones.
+    """
+
+    token: bytes
+    name: bytes = b""
+    update: Update | None = None
+
+    def name_at(self, version: int) -> bytes:
+        return self.name or b"version %d" % version
+
+
 class Warmup(Message, frozen=True):
     """Replies with the warnings to show."""
 
@@ -86,18 +107,10 @@ class StopProfile(Message, frozen=True):
     path: str
 
 
-Operation = Update | Warmup | GetStats | GetShapes | StartProfile | StopProfile
+Operation = Update | Freeze | Warmup | GetStats | GetShapes | StartProfile | StopProfile
 
 
 # ---- To the engine
-
-
-class Target(msgspec.Struct, frozen=True, array_like=True):
-    """What a request runs on. `None` means the model's own call, its newest weights, no state."""
-
-    method: str | None = None
-    weights: int | None = None
-    session: int | None = None
 
 
 class Request(Message, frozen=True):
@@ -108,7 +121,8 @@ class Request(Message, frozen=True):
     keys: list[bytes] | None = None  # one per row; `None` bypasses the cache
     priority: Annotated[int, msgspec.Meta(ge=DIRECT, le=HINT)] = DIRECT
     independent: bool = False  # each row is a sample, with a version or a fault of its own
-    target: Target | None = None
+    step: bytes | None = None  # of a session: a `STEP`, and then a byte for each row to reset
+    initial: Rows | None = None  # until a session's first step has returned: its state, as one row
 
     def mixes_versions(self, parts: list["Part"]) -> bool:
         """Whether these parts of its reply belong together, but an update came between them."""
@@ -134,7 +148,13 @@ class Promote(Message, frozen=True):
     ids: list[int]
 
 
-ToEngine = Request | Command | Cancel | Promote
+class Release(Message, frozen=True):
+    """Free these sessions and frozen handles. It gets no reply."""
+
+    tokens: list[bytes]
+
+
+ToEngine = Request | Command | Cancel | Promote | Release
 
 
 # ---- From the engine

@@ -3,7 +3,7 @@
 import numbers
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 import msgspec
@@ -31,6 +31,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     threads: int | None
     factory: Callable[[], Any] | None
     ragged: bool
+    methods: dict[str, str | Callable[..., Any]]  # a path in the model, or a function
+    pads_left: bool
     key: bytes  # seals the pickles in the owner's updates
 
     @classmethod
@@ -62,6 +64,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             threads=None if threads is None else checks.count("threads", threads),
             factory=factory,
             ragged=checks.flag("ragged", given["ragged"]),
+            methods=_methods(given["methods"]),
+            pads_left=_pads_left(given["pad_side"]),
             key=os.urandom(32),
         )
         if options.isolate and not options.copy:
@@ -131,6 +135,24 @@ def _compile(value: Any) -> dict[str, Any] | None:
     if value not in (True, False, None):
         raise TypeError(f"compile must be a bool or a dict of torch.compile's, got {value!r}")
     return {} if value else None
+
+
+def _methods(value: Any) -> dict[str, str | Callable[..., Any]]:
+    forms = "methods must be names of the model's methods, or map names to f(model, ...)"
+    names = [value] if isinstance(value, str) else value
+    if not isinstance(names, Collection) or not all(isinstance(x, str) and x for x in names):
+        raise TypeError(f"{forms}; got {value!r}")
+    if not isinstance(value, Mapping):
+        return {name: name for name in names}
+    if not all(map(callable, value.values())):
+        raise TypeError(f"{forms}; got {value!r}")
+    return dict(value)
+
+
+def _pads_left(side: Any) -> bool:
+    if side not in ("left", "right"):
+        raise ValueError(f'pad_side must be "left" or "right", got {side!r}')
+    return bool(side == "left")
 
 
 def _pad(value: Any) -> float | int | dict[str, float | int] | None:

@@ -1,7 +1,6 @@
 """`pad`: samples of different lengths are padded to a few common lengths, and so share batches."""
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -16,13 +15,16 @@ WHOLE = Tree("leaf", name="whole")  # an output that has the padded length only 
 _SHORTEST = 16
 
 
-def fills_by_leaf(pad: Pad, tree: Tree) -> dict[int, float]:
+def fills_by_leaf(pad: Pad, tree: Tree, all_needed: bool = False) -> dict[int, float]:
     paths = list(trees.paths(tree))
     if isinstance(pad, dict):
         places = {trees.dotted(path): index for index, path in enumerate(paths)}
-        if missing := pad.keys() - places.keys():
+        for index, path in enumerate(paths if tree.kind == "args" else ()):
+            if path[0] == 0 and path[1:]:  # the first argument stands where a whole sample does
+                places.setdefault(trees.dotted(path[1:]), index)
+        if all_needed and (missing := pad.keys() - places.keys()):
             raise Unusable(f"lacks {sorted(missing)}, which `pad` names; it has {list(places)}")
-        return {places[name]: fill for name, fill in pad.items()}
+        return {places[name]: fill for name, fill in pad.items() if name in places}
     if pad is None or len(paths) > 1:
         raise Unusable(f"has {len(paths)} leaves, so `pad` must name them: pad={{name: fill}}")
     return {0: pad}
@@ -32,7 +34,7 @@ def pad(
     info: Info, tree: Tree, dtypes: list[str], arrays: list[Array], axis: int
 ) -> tuple[int, int] | None:
     """Replace the arrays that `info.pad` names. Returns the lengths that `unpad` will need."""
-    paths, fills = list(trees.paths(tree)), fills_by_leaf(info.pad, tree)
+    paths, fills = list(trees.paths(tree)), fills_by_leaf(info.pad, tree, not info.methods)
     lengths, shapes = set(), [array.shape for array in arrays]
     for index, fill in fills.items():
         array = arrays[index]
@@ -48,12 +50,17 @@ def pad(
     trees.check_size(sum([math.prod(shape) * STORAGE[name].itemsize for shape, name in sizes]))
     for index, fill in fills.items():
         array, arrays[index] = arrays[index], np.full(shapes[index], fill, dtypes[index])
-        arrays[index][(slice(None),) * axis + (slice(array.shape[axis]),)] = array
-    if not info.unpad:
+        span = _own_span(info, array.shape[axis], shapes[index][axis])
+        arrays[index][(slice(None),) * axis + (span,)] = array
+    if not (info.unpad and lengths):
         return None
     if len(lengths) > 1:
         raise Unusable("has padded leaves of different lengths, so `unpad` can't know which to use")
     return lengths.pop()
+
+
+def _own_span(info: Info, own: int, padded: int) -> slice:
+    return slice(padded - own, padded) if info.pads_left else slice(own)
 
 
 def _fits(fill: float, array: Array) -> bool:
@@ -69,7 +76,7 @@ def unpad(info: Info, tree: Tree, arrays: list[Array], lengths: tuple[int, int])
     """Replace the arrays, which have a leading axis of rows, that `info.unpad` names."""
     own, padded = lengths
     places = {trees.dotted(path): index for index, path in enumerate(trees.paths(tree))}
-    nodes = list(_leaves(tree))
+    nodes = [node for node in trees.nodes_of(tree) if node.kind == "leaf"]
     long = [
         name
         for name, index in places.items()
@@ -77,13 +84,8 @@ def unpad(info: Info, tree: Tree, arrays: list[Array], lengths: tuple[int, int])
     ]
     names = long if isinstance(info.unpad, bool) else info.unpad
     for name in names:
+        if info.methods and name not in places:  # it is another method's
+            continue
         if name not in long:
             raise Unusable(f"has no leaf {name!r} of the padded length to unpad; it has {long}")
-        arrays[places[name]] = arrays[places[name]][:, :own]
-
-
-def _leaves(tree: Tree) -> Iterator[Tree]:
-    if tree.kind == "leaf":
-        yield tree
-    for child in tree.children:
-        yield from _leaves(child)
+        arrays[places[name]] = arrays[places[name]][:, _own_span(info, own, padded)]

@@ -59,17 +59,20 @@ def arrays_of(reply: Reply | Part, form: Form, info: Info) -> tuple[Layout, list
     return layout, [array.copy() for array in arrays]
 
 
-def present(layout: Layout, arrays: list[Array], form: Form) -> Any:
+def present(layout: Layout, arrays: list[Array], form: Form, own_mappings: bool = False) -> Any:
     """The structure that users get, from arrays as `arrays_of` makes them."""
     if layout.tree == trees.RAGGED:
         elements = [
-            trees.unflatten(tree, iter(_values(described, own, form)))
+            trees.unflatten(tree, iter(_values(described, own, form)), own_mappings)
             for tree, described, own in map(ragged.unpack, arrays[0])
         ]
         return elements if form.batched else elements[0]
     if not form.batched:
         arrays = [array[0, ...].copy() for array in arrays]
-    return layout.build(_values(layout.leaves, arrays, form))
+    values = _values(layout.leaves, arrays, form)
+    return (
+        trees.unflatten(layout.tree, iter(values), True) if own_mappings else layout.build(values)
+    )
 
 
 def _values(described: Sequence[Leaf], arrays: list[Array], form: Form) -> list[Any]:

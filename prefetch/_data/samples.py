@@ -7,15 +7,16 @@ import numpy as np
 
 from prefetch._data import leaves, padding
 from prefetch._data import tree as trees
+from prefetch._data.arguments import CONSTANTS, Args, NumberWatch
 from prefetch._data.errors import InputError
 from prefetch._data.key_order import KeyOrder
-from prefetch._data.layout import Array, Layout, Leaf, layout_of
+from prefetch._data.layout import Array, Layout, Leaf, Target, layout_of
 from prefetch._data.messages import Info
 from prefetch._data.rows import Rows, copy_of
 from prefetch._data.tree import MAX_ROWS, Unusable, check_size
 from prefetch._system.pool import LARGE, Pool
 
-_MAX_SHORTCUTS = 1024
+_MAX_SHORTCUTS, _MAX_TARGETS = 1024, 64
 _ndarray = np.ndarray
 
 
@@ -34,16 +35,29 @@ _AS_TENSOR, _AS_TENSORS = Form(tensors=True), Form(batched=True, tensors=True)
 class Encoder:
     """Reads samples. Safe on any thread.
 
-    Arrays, tensors and flat dicts of them are checked in full once for each combination of dtypes
-    and shapes. After that a shortcut leads straight to their layout.
+    Arrays, tensors, and flat dicts or arguments of them are checked in full once for each
+    combination of dtypes and shapes. After that a shortcut leads straight to their layout.
     """
 
-    def __init__(self, info: Info, pool: Pool | None = None) -> None:
+    def __init__(self, info: Info, pool: Pool | None = None, target: Target | None = None) -> None:
         self._info = info
         self._pool = pool
+        self._target = target
+        self._numbers = NumberWatch()
+        self._others: dict[Target, Encoder] = {}
         self._key_order = KeyOrder()  # the engine has one too, but each Ray replica its own
         # The layout, the count, the form, and whether `tobytes` is all that the leaves need.
         self._shortcuts: dict[Any, tuple[Layout, int, Form, bool]] = {}
+
+    def for_target(self, target: Target) -> "Encoder":
+        """Kept, since users make handles and sessions as they need them."""
+        if (other := self._others.get(target)) is None:
+            if len(self._others) >= _MAX_TARGETS:
+                self._others.clear()
+            other = Encoder(self._info, self._pool, target)
+            other._key_order, other._numbers = self._key_order, self._numbers
+            self._others[target] = other
+        return other
 
     def encode(self, x: Any, batched: bool) -> tuple[Rows, Form]:
         """The rows are a copy."""
@@ -68,10 +82,47 @@ class Encoder:
                 signature, arrays = None, list(map(leaves.shared_array, x.values()))
                 if all(array is not None for array in arrays):
                     return self._as_tensors(dict(zip(x, arrays, strict=True)), batched)
+        elif type(x) is Args:
+            return self._encode_args(x, batched)
         elif (array := leaves.shared_array(x)) is not None:
             return self._as_tensors(array, batched)
         else:
             signature = None
+        return self._checked(x, batched, signature)
+
+    def _encode_args(self, x: Args, batched: bool) -> tuple[Rows, Form]:
+        values, named = x.positional, x.named
+        if named:
+            values += tuple(named.values() if len(named) == 1 else map(named.get, sorted(named)))
+        elif len(values) == 1 and type(values[0]) not in CONSTANTS:
+            return self.encode(values[0], batched)  # the model can't tell the two apart
+        signature: list[Any] = [Args, batched, *named]
+        arrays: list[Any] = []
+        numbers: tuple[Any, ...] = ()
+        usual = True
+        for value in values:
+            if (kind := type(value)) is _ndarray or issubclass(kind, np.generic):
+                signature.append((value.dtype, value.shape))
+                arrays.append(value)
+            elif kind in CONSTANTS:
+                signature.append((kind, value.hex() if kind is float else value))  # -0.0, NaN
+                numbers += (value,) * (kind is int or kind is float)
+            elif (array := leaves.shared_array(value)) is not None:
+                signature.append((kind, array.dtype, array.shape))
+                arrays.append(array)
+            else:
+                usual = False
+        if numbers and not self._numbers.warned:
+            self._numbers.note(numbers)
+        key = tuple(signature) if usual else None
+        if not (known := self._shortcuts.get(key)):
+            return self._checked(x, batched, key)
+        layout, count, form, plain = known
+        if plain:
+            return Rows(layout, count, tuple([array.tobytes() for array in arrays])), form
+        return Rows.copied(layout, list(map(np.asarray, arrays)), count, self._pool), form
+
+    def _checked(self, x: Any, batched: bool, signature: Any) -> tuple[Rows, Form]:
         try:
             return self._read(x, bool(batched), signature)
         except Unusable as problem:
@@ -105,14 +156,15 @@ class Encoder:
 
         axis = 1 if batched else 0
         lengths = None if info.pad is None else padding.pad(info, tree, names, arrays, axis)
-        layout = layout_of(tree, tuple(map(Leaf, names, [a.shape[axis:] for a in arrays])))
+        shapes = [array.shape[axis:] for array in arrays]
+        layout = layout_of(tree, tuple(map(Leaf, names, shapes)), self._target)
         layout = self._key_order.applied(layout) if layout.has_keys else layout
         count = len(arrays[0]) if batched else 1
         check_size(size := max(count, 1) * layout.row_bytes)
         form = BATCHED if batched else SINGLE
         if (tensors := any(map(leaves.is_tensor, values))) or lengths:
             form = Form(batched, tensors, lengths)
-        if signature and info.pad is None:
+        if signature and not (info.pad is not None and padding.fills_by_leaf(info.pad, tree)):
             if len(self._shortcuts) >= _MAX_SHORTCUTS:
                 self._shortcuts.clear()
             plain = size < LARGE and [array.dtype for array in arrays] == layout.storage

@@ -6,7 +6,8 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from prefetch._data import named_tuples
+from prefetch._data import arguments, classes
+from prefetch._data.arguments import CONSTANTS, Args
 
 MAX_DEPTH = 32
 MAX_LEAVES = 4096
@@ -20,11 +21,11 @@ Path = tuple[str | int, ...]
 
 
 class Tree(msgspec.Struct, frozen=True, array_like=True):
-    kind: Literal["leaf", "none", "tuple", "list", "dict", "named"]
+    kind: Literal["leaf", "none", "tuple", "list", "dict", "named", "dataclass", "args", "constant"]
     children: tuple["Tree", ...] = ()
-    keys: Path = ()  # of a dict, or the fields of a named tuple
-    module: str = ""  # of a named tuple
-    name: str = ""  # of a named tuple; or a mark on a leaf
+    keys: Path = ()  # of a dict; a class's fields; or arguments' places and names
+    module: str = ""  # of a class
+    name: str = ""  # of a class; a mark on a leaf; or a constant, spelled out
     order: tuple[int, ...] = ()  # of a sample's dict, whose keys are sorted: their written order
 
 
@@ -64,7 +65,12 @@ def flatten(value: Any, *, sample: bool, least: int = 1) -> tuple[Tree, list[Any
     A sample's keys are sorted, and its empty list is an array. An output's is structure.
     """
     nodes: list[Any] = []
-    tree = _walk(value, nodes, sample, MAX_DEPTH)
+    if sample and type(value) is Args:
+        given = dict(enumerate(value.positional)) | value.named
+        marked = {key: _constant(x) if type(x) in CONSTANTS else x for key, x in given.items()}
+        tree = msgspec.structs.replace(_walk(marked, nodes, sample, MAX_DEPTH), kind="args")
+    else:
+        tree = _walk(value, nodes, sample, MAX_DEPTH)
     leaves = [node for node in nodes if node is not None]
     if len(leaves) > MAX_LEAVES:
         raise Unusable(f"has {len(leaves)} leaves; the limit is {MAX_LEAVES}")
@@ -73,20 +79,33 @@ def flatten(value: Any, *, sample: bool, least: int = 1) -> tuple[Tree, list[Any
     return tree, leaves
 
 
+def _constant(value: Any) -> Tree:
+    return Tree("constant", name=arguments.spelled(value))
+
+
 def _walk(value: Any, nodes: list[Any], sample: bool, depth_left: int) -> Tree:
     """Appends each leaf to `nodes`, and `None` for every other node, to bound their number."""
     if value is None:
         nodes.append(None)
         return _NONE
-    if not isinstance(value, (dict, tuple, list, Mapping)) or (
-        isinstance(value, list) and (sample or value) and _holds_only_numbers(value)
-    ):
+    kind = type(value)
+    if kind is Tree:
+        return value  # type: ignore[no-any-return]
+    if kind is Args:
+        raise Unusable("is prefetch.args(...), which can only be a whole sample")
+    is_dataclass = hasattr(kind, "__dataclass_fields__")
+    if not isinstance(value, (dict, tuple, list, Mapping)):
+        if not is_dataclass or hasattr(kind, "__array__"):
+            nodes.append(value)
+            return LEAF
+    elif isinstance(value, list) and (sample or value) and _holds_only_numbers(value):
         nodes.append(value)
         return LEAF
     nodes.append(None)
     if not depth_left:
         raise Unusable(f"is nested more than {MAX_DEPTH} deep, or contains itself")
-    if len(nodes) + len(value if isinstance(value, (tuple, list)) else value.keys()) > _MAX_NODES:
+    parts = value.keys() if isinstance(value, Mapping) else () if is_dataclass else value
+    if len(nodes) + len(parts) > _MAX_NODES:
         raise Unusable(f"has too many parts; the limit is {MAX_LEAVES} leaves")
 
     keys: Path = ()
@@ -96,6 +115,9 @@ def _walk(value: Any, nodes: list[Any], sample: bool, depth_left: int) -> Tree:
         if isinstance(value, tuple):  # torch's own return types have only __match_args__
             keys = getattr(value, "_fields", None) or getattr(value, "__match_args__", ())
             keys = keys if len(keys) == len(value) else ()
+    elif not isinstance(value, Mapping):
+        keys = classes.fields_of(kind) or ()
+        items = [getattr(value, str(field), None) for field in keys]
     else:
         pairs = [(key if type(key) is str else _plain(key), item) for key, item in value.items()]
         if sample:
@@ -112,11 +134,14 @@ def _walk(value: Any, nodes: list[Any], sample: bool, depth_left: int) -> Tree:
     except Unusable as problem:
         problem.path = (keys[len(children)] if keys else len(children), *problem.path)
         raise
-    if not isinstance(value, (tuple, list)):
+    if isinstance(value, Mapping):
+        if is_dataclass and not sample and set(keys) <= set(classes.fields_of(kind) or ()):
+            return Tree("dict", tuple(children), keys, kind.__module__, kind.__name__)
         return Tree("dict", tuple(children), keys, order=order)
     if keys:
-        named_tuples.note(type(value))
-        return Tree("named", tuple(children), keys, type(value).__module__, type(value).__name__)
+        classes.note(kind)
+        form: Any = "named" if isinstance(value, tuple) else "dataclass"
+        return Tree(form, tuple(children), keys, kind.__module__, kind.__name__)
     return Tree("tuple" if isinstance(value, tuple) else "list", tuple(children))
 
 
@@ -144,19 +169,29 @@ def _holds_only_numbers(value: list[Any]) -> bool:
     raise Unusable(f"is nested more than {MAX_DEPTH} deep, or contains itself")
 
 
-def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
-    if tree.kind == "leaf":
+def unflatten(tree: Tree, leaves: Iterator[Any], own_mappings: bool = False) -> Any:
+    """With `own_mappings`, a mapping that was also a dataclass gets its class back."""
+    if (kind := tree.kind) == "leaf":
         return next(leaves)
-    if tree.kind == "none":
+    if kind == "constant":
+        return arguments.constant(tree.name)
+    if kind == "none":
         return None
-    children = [unflatten(child, leaves) for child in tree.children]
+    children = [unflatten(child, leaves, own_mappings) for child in tree.children]
+    if kind == "tuple":
+        return tuple(children)
+    if kind == "list":
+        return children
+    if kind == "named":
+        return classes.named_tuple(tree.module, tree.name, tree.keys, children)
+    if kind == "dataclass":
+        return classes.dataclass(tree.module, tree.name, tree.keys, children)
+    items: dict[Any, Any] = dict(zip(tree.keys, children))  # noqa: B905 (a keyword is slow)
     if tree.order:
-        return {tree.keys[place]: children[place] for place in tree.order}
-    if tree.kind == "dict":
-        return dict(zip(tree.keys, children, strict=True))
-    if tree.kind == "named":
-        return named_tuples.build(tree.module, tree.name, tree.keys, children)
-    return tuple(children) if tree.kind == "tuple" else children
+        items = {tree.keys[place]: children[place] for place in tree.order}
+    if kind == "args":
+        return Args(tuple([items.pop(key) for key in tree.keys if type(key) is int]), items)
+    return classes.mapping(tree.module, tree.name, items) if own_mappings and tree.name else items
 
 
 def paths(tree: Tree, prefix: Path = ()) -> Iterator[Path]:
@@ -177,6 +212,13 @@ def without_order(tree: Tree) -> Tree:
     return Tree(tree.kind, children, tree.keys, tree.module, tree.name)
 
 
+def nodes_of(tree: Tree) -> Iterator[Tree]:
+    yield tree
+    for child in tree.children:
+        yield from nodes_of(child)
+
+
 def has_keys_to_order(tree: Tree) -> bool:
-    own = tree.kind == "dict" and len(tree.keys) > 1
-    return own or any(map(has_keys_to_order, tree.children))
+    if tree.kind == "args":
+        return sum(type(key) is str for key in tree.keys) > 1
+    return tree.kind == "dict" and len(tree.keys) > 1

@@ -21,12 +21,15 @@ from prefetch._calls.channel import Channel, Receiver
 from prefetch._data.errors import Fault, warn_from_thread
 from prefetch._data.messages import (
     HINT,
+    TOKEN_SIZE,
     Cancel,
     Command,
+    Freeze,
     GetStats,
     Info,
     Operation,
     Promote,
+    Release,
     Reply,
     Request,
     ToEngine,
@@ -34,6 +37,7 @@ from prefetch._data.messages import (
 )
 from prefetch._data.stats import Stats
 from prefetch._ray import replies
+from prefetch._ray.leases import LEASE
 from prefetch._ray.router import Route, Router
 from prefetch._system import process
 from prefetch._system.threads import Thread
@@ -93,6 +97,8 @@ class RayChannel(Channel):
         self._warned: set[str] = set()
         self._last_stats: Stats | None = None
         self._closing = False
+        self._tokens: set[bytes] = set()  # of this process's sessions and frozen handles
+        self._renewed = 0.0
         self._drained = (
             False  # the replicas have ended every request; their answers may be on the way
         )
@@ -150,6 +156,8 @@ class RayChannel(Channel):
         if self._owner:
             kill([self._registry, *(peer.actor for peer in self._peers)])
         elif ray.is_initialized():
+            with contextlib.suppress(Exception):
+                self._registry.release.remote(list(self._tokens))
             for peer in self._peers:
                 with contextlib.suppress(Exception):
                     peer.actor.leave.remote(peer.session)
@@ -158,7 +166,7 @@ class RayChannel(Channel):
         router, events = self._router, []
         with contextlib.suppress(queue.Empty):
             # Ray runs no callback after `ray.shutdown()`, so a waiting call has to look for itself.
-            busy = router.open or self._commands or self._closing
+            busy = router.open or self._commands or self._closing or self._tokens
             events.append(self._events.get(timeout=1 if busy else None))
             events += [self._events.get_nowait() for _ in range(self._events.qsize())]
         for event in events:
@@ -168,6 +176,9 @@ class RayChannel(Channel):
             return
         if self._deadline is not None and time.monotonic() > self._deadline:
             self._conclude(Fault.broken(f"no replica has been up for {_OUTAGE_LIMIT:.0f} s"))
+        if self._tokens and time.monotonic() > self._renewed + LEASE / 6:
+            self._renewed = time.monotonic()
+            self._registry.renew.remote(list(self._tokens))
         router.dispatch()
         for peer in self._peers:
             route = peer.route
@@ -237,6 +248,9 @@ class RayChannel(Channel):
     def _act_on(self, event: ToEngine | Callable[[], object]) -> None:
         match event:
             case Request():
+                if event.step and event.initial and (token := event.step[:TOKEN_SIZE]):
+                    self._tokens.add(token)
+                    self._registry.renew.remote([token])
                 self._router.add(event)
             case Cancel(number):
                 self._router.cancel(number)
@@ -244,6 +258,10 @@ class RayChannel(Channel):
             case Promote(numbers):
                 for number in numbers:
                     self._router.promote(number)
+            case Release(tokens):
+                self._tokens.difference_update(tokens)
+                if frozen := self._router.release(tokens):
+                    self._registry.release.remote(frozen)
             case Command(number, operation):
                 self._ask(number, operation)
             case _:
@@ -254,6 +272,9 @@ class RayChannel(Channel):
         if isinstance(op, Update):
             reference = self._registry.update.remote([ray.put(op)])
             op = Update(op.strict, {})
+        elif isinstance(op, Freeze):
+            self._tokens.add(op.token)
+            reference, op = self._registry.freeze.remote([ray.put(op)]), Freeze(op.token)
         else:
             reference = self._registry.perform.remote(op)
         self._commands += 1

@@ -7,13 +7,15 @@ than the last update that returned.
 
 import asyncio
 import itertools
+import time
 from typing import Any
 
 import ray
 
 from prefetch._data.errors import Fault
 from prefetch._data.fitting import Entry, fitted
-from prefetch._data.messages import GetShapes, Info, Operation, Reply, Update, Warmup
+from prefetch._data.messages import Freeze, GetShapes, Info, Operation, Reply, Update, Warmup
+from prefetch._ray.leases import LEASE, Leases
 from prefetch._transport.pickling import PickledModel
 
 
@@ -27,6 +29,7 @@ class Registry:
         self._newest = 0  # one ahead while an update is on its way to them
         self._total: Update | None = None  # what the updates so far add up to
         self._warmups: list[Warmup] = []
+        self._leases = Leases()
         self._closed = False
         self._entries: dict[str, Entry] | None = None
         self._updating = asyncio.Lock()
@@ -34,6 +37,7 @@ class Registry:
 
     async def start(self, replicas: list[Any]) -> Info | Fault:
         self._replicas = replicas
+        self._sweeper = asyncio.create_task(self._release_the_expired())
         answers: list[Info | Fault] = await asyncio.gather(*(r.ready.remote() for r in replicas))
         return next((answer for answer in answers if isinstance(answer, Fault)), answers[0])
 
@@ -44,9 +48,9 @@ class Registry:
             self._places[index] = node, next(n for n in itertools.count() if n not in taken)
         return self._model, self._places[index][1]
 
-    async def join(self, index: int) -> tuple[int, Update | None, list[Warmup]]:
+    async def join(self, index: int) -> tuple[int, Update | None, list[Warmup], list[Freeze]]:
         self._members[index] = object()
-        return self._newest, self._total, list(self._warmups)
+        return self._newest, self._total, list(self._warmups), self._leases.to_restore(self._newest)
 
     async def version(self) -> int:
         return self._version
@@ -61,20 +65,9 @@ class Registry:
         """The list keeps Ray from unpacking the reference, which goes on to the replicas."""
         update: Update = await boxed[0]
         async with self._updating:
-            # A lazy weight takes any shape, but only once.
-            if self._entries is None or Entry("dense", None) in self._entries.values():
-                if isinstance(replies := await self.perform(GetShapes()), Fault):
-                    return Reply(0, fault=replies)
-                self._entries = replies[0]
-            try:
-                fit, _ = fitted(self._entries, update)
-            except ValueError as error:
-                return Reply(0, fault=Fault.of(error))
-            self._newest += 1
-            before, total = self._total, self._total or fit
-            self._total = Update(
-                False, total.weights | fit.weights, total.packed | fit.packed, fit.learner
-            )
+            if isinstance(total := await self._added(update), Fault):
+                return Reply(0, fault=total)
+            before, self._total, self._newest = self._total, total, self._newest + 1
             members = dict(self._members)
             outcomes = await asyncio.gather(*(self._load(index, boxed[0]) for index in members))
             if self._members == members and {type(outcome) for outcome in outcomes} == {Fault}:
@@ -88,6 +81,51 @@ class Registry:
             await self._announce()
             warnings = {x: None for each in outcomes if isinstance(each, list) for x in each}
             return Reply(0, version=self._version, value=list(warnings))
+
+    async def _added(self, update: Update) -> Update | Fault:
+        """What the updates would add up to with this one."""
+        # A lazy weight takes any shape, but only once.
+        if self._entries is None or Entry("dense", None) in self._entries.values():
+            if isinstance(replies := await self.perform(GetShapes()), Fault):
+                return replies
+            self._entries = replies[0]
+        try:
+            fit, _ = fitted(self._entries, update)
+        except ValueError as error:
+            return Fault.of(error)
+        total = self._total or fit
+        return Update(False, total.weights | fit.weights, total.packed | fit.packed, fit.learner)
+
+    async def freeze(self, boxed: list[Any]) -> Reply:
+        freeze: Freeze = await boxed[0]
+        async with self._updating:
+            weights: Update | Fault | None = (
+                None if freeze.name else self._total or Update(False, {})
+            )
+            if freeze.update:
+                weights = await self._added(freeze.update)
+            if isinstance(weights, Fault):
+                return Reply(0, fault=weights)
+            await self.renew([freeze.token])
+            self._leases.freeze(freeze.token, freeze.name_at(self._version), weights)
+            if isinstance(replies := await self.perform(boxed[0]), Fault):
+                await self.release([freeze.token])
+                return Reply(0, fault=replies)
+            warnings = {x: None for each in replies for x in each or ()}
+            return Reply(0, version=self._version, value=list(warnings))
+
+    async def renew(self, tokens: list[bytes]) -> None:
+        self._leases.renew(tokens, time.monotonic())
+
+    async def release(self, tokens: list[bytes]) -> None:
+        self._leases.release(tokens)
+        for replica in self._replicas if tokens else ():
+            replica.release.remote(tokens)
+
+    async def _release_the_expired(self) -> None:
+        while True:
+            await asyncio.sleep(LEASE / 6)
+            await self.release(self._leases.expired(time.monotonic()))
 
     async def _load(self, index: int, update: Any) -> Any:
         """The replica's warnings or its refusal; `None` if it is out of reach."""

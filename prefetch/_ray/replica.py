@@ -1,6 +1,7 @@
 """A Ray actor with an engine core of its own. All its methods run on the actor's event loop."""
 
 import asyncio
+import contextlib
 import os
 import tempfile
 import time
@@ -12,7 +13,17 @@ import msgspec
 import ray
 
 from prefetch._data.errors import Fault
-from prefetch._data.messages import Command, Info, Operation, Reply, Request, StopProfile, Update
+from prefetch._data.messages import (
+    Command,
+    Freeze,
+    Info,
+    Operation,
+    Release,
+    Reply,
+    Request,
+    StopProfile,
+    Update,
+)
 from prefetch._data.options import on_gpu
 from prefetch._ray.overtaking import Overtaking
 from prefetch._transport import frames
@@ -98,13 +109,20 @@ class Replica:
             pickled, rank = await self._registry.model.remote(self._index, node)
             self._core = await asyncio.to_thread(self._load, pickled, rank)
             self._core.listen(self)
-            version, update, warmups = await self._registry.join.remote(self._index)
-            for op in [*warmups, *([update] if update else [])]:
-                await self._perform(op)
+            version, update, warmups, frozen = await self._registry.join.remote(self._index)
+            for op in [*warmups, *(x for x in frozen if x.update), *([update] if update else [])]:
+                await self._restore(op)
+            self._core.resume_at(version)
+            for op in [x for x in frozen if not x.update]:
+                await self._restore(op)
         except Exception as error:
             return Fault.of_start(error, f"replica {self._index}")
-        self._core.resume_at(version)
         return self._core.info
+
+    async def _restore(self, op: Operation) -> None:
+        """Frozen weights that can't be had again fail their own handle's calls, and no others."""
+        with contextlib.suppress(*[Exception] * isinstance(op, Freeze)):
+            await self._perform(op)
 
     def _load(self, pickled: PickledModel, rank: int) -> "Core":
         import torch  # a client imports this module, but not torch
@@ -141,11 +159,15 @@ class Replica:
             self._core.post(known, None)
             known.dismiss()
 
+    async def release(self, tokens: list[bytes]) -> None:
+        await self._require_ready()
+        self._core.post(_Caller(self._core), Release(tokens))
+
     def _forget_the_silent(self) -> None:
         long_ago = time.monotonic() - _FORGOTTEN_AFTER
         for name, caller in list(self._callers.items()):
             if caller.last_seen is not None and caller.last_seen < long_ago:
-                self._core.post(self._callers.pop(name), None)
+                del self._callers[name]  # what it holds has a lease of its own
 
     async def load(self, update: Update, version: int) -> list[str] | Fault:
         """Returns warnings, or why the update does not fit."""

@@ -12,7 +12,18 @@ import msgspec
 import xxhash
 
 from prefetch._data.errors import Fault
-from prefetch._data.messages import DIRECT, HINT, Cancel, Part, Promote, Reply, Request, ToEngine
+from prefetch._data.messages import (
+    DIRECT,
+    HINT,
+    TOKEN_SIZE,
+    Cancel,
+    Part,
+    Promote,
+    Release,
+    Reply,
+    Request,
+    ToEngine,
+)
 
 _SUSPECT_AFTER = 2  # deaths
 _GUILTY_AFTER = 4
@@ -47,6 +58,7 @@ class Route:
         self.outbox: list[ToEngine] = []
         self.shares: dict[int, _Share] = {}
         self.rows = 0
+        self.sessions = 0
         self.reserved = False  # for suspects
 
 
@@ -59,6 +71,7 @@ class Router:
         self._ids = itertools.count()
         self._waiting: deque[_Share] = deque()
         self._suspects: deque[_Share] = deque()
+        self._sessions: dict[bytes, Route] = {}  # by token
 
     def add(self, request: Request) -> None:
         homes: dict[int, list[int]] = {}
@@ -69,7 +82,12 @@ class Router:
         if request.priority != HINT:
             progress.shares = shares or [_Share(progress, range(request.rows.count), None)]
             self.open[request.id] = progress
-            self._waiting.extend(progress.shares)
+            if not request.step or request.initial:
+                self._waiting.extend(progress.shares)
+            elif route := self._sessions.get(request.step[:TOKEN_SIZE]):
+                self._assign(route, progress.shares[0])
+            else:
+                self._end(Reply(request.id, fault=Fault.lost_session()))
             return
         for share in shares:
             if share.home is not None and self.routes[share.home].up:
@@ -90,6 +108,17 @@ class Router:
                 if share.route:
                     share.route.outbox.append(Promote([share.id]))
 
+    def release(self, tokens: list[bytes]) -> list[bytes]:
+        """Returns those that are no sessions."""
+        others = []
+        for token in tokens:
+            if route := self._sessions.pop(token, None):
+                route.sessions -= 1
+                route.outbox.append(Release([token]))
+            else:
+                others.append(token)
+        return others
+
     def dispatch(self) -> None:
         """Put whatever can go now in the routes' outboxes."""
         up = [route for route in self.routes if route.up]
@@ -107,7 +136,9 @@ class Router:
             share = self._waiting.popleft()
             if not share.progress.open:
                 continue
-            if share.home is None:
+            if share.progress.request.step:
+                self._assign(min(free, key=lambda route: route.sessions), share)
+            elif share.home is None:
                 self._assign(min(free, key=_load), share)
             else:
                 home = self.routes[share.home]
@@ -120,11 +151,14 @@ class Router:
                 self._place(share, reply)
 
     def died(self, route: Route) -> None:
-        route.up, route.reserved, route.outbox = False, False, []
+        route.up, route.reserved, route.outbox, route.sessions = False, False, [], 0
+        self._sessions = {token: x for token, x in self._sessions.items() if x is not route}
         for share in list(route.shares.values()):
             self._release(route, share)
             share.deaths += 1
-            if share.deaths >= _GUILTY_AFTER:
+            if share.progress.request.step and not share.progress.request.initial:
+                self._place(share, Reply(share.id, fault=Fault.lost_session()))
+            elif share.deaths >= _GUILTY_AFTER:
                 self._place(share, Reply(share.id, fault=_KILLER))
             elif share.deaths >= _SUSPECT_AFTER:
                 self._suspects.extend(_one_sample_each(share))
@@ -139,6 +173,9 @@ class Router:
         return msgspec.structs.replace(request, id=share.id, rows=rows, keys=keys)
 
     def _assign(self, route: Route, share: _Share) -> None:
+        if step := share.progress.request.step:  # a session stays where it began
+            route.sessions += (token := step[:TOKEN_SIZE]) not in self._sessions
+            route = self._sessions.setdefault(token, route)
         route.outbox.append(self._request_for(share))
         route.shares[share.id], share.route = share, route
         route.rows += len(share.places)
@@ -153,13 +190,18 @@ class Router:
         request = progress.request
         if not progress.open:
             return
-        fails_all = reply.fault and (reply.fault.fatal or not request.independent)
+        fails_all = reply.fault and (reply.fault.final or not request.independent)
         if fails_all or len(places) == request.rows.count:
             self._end(msgspec.structs.replace(reply, id=request.id))
             return
-        singles = reply.rows.split(range(len(places) + 1)) if reply.rows else [None]
-        for place, row in zip(places, singles, strict=True):
-            progress.parts.append(Part(place, row, reply.version, reply.fault))
+        parts = reply.parts or [Part(0, reply.rows, reply.version, reply.fault)]
+        for part, stop in zip(
+            parts, [*(each.first for each in parts[1:]), len(places)], strict=True
+        ):
+            own = places[part.first : stop]
+            singles = part.rows.split(range(len(own) + 1)) if part.rows else [None] * len(own)
+            for place, row in zip(own, singles, strict=True):
+                progress.parts.append(Part(place, row, part.version, part.fault))
         if len(progress.parts) < request.rows.count:
             return
         if request.rows.count <= self._max_batch and request.mixes_versions(progress.parts):

@@ -5,11 +5,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import torch
 
 from prefetch._data import ragged
-from prefetch._data.errors import BrokenError, Fault
-from prefetch._data.layout import Layout, round_up
+from prefetch._data.arguments import Args
+from prefetch._data.errors import BrokenError, Fault, Refused
+from prefetch._data.layout import Layout, Target, round_up
 from prefetch._data.options import Options
 from prefetch._data.rows import Rows
 from prefetch._system.pool import Pool
@@ -17,14 +19,28 @@ from prefetch._torch import memory, outputs, tensors
 from prefetch._torch.axes import Axes, MisalignedError
 from prefetch._torch.compiler import Compiled
 from prefetch._torch.cuda import CudaPipeline
+from prefetch._torch.frozen import FrozenModels
 from prefetch._torch.host import HostPipeline
 from prefetch._torch.lengths import Lengths
 from prefetch._torch.model import Model
 from prefetch._torch.outputs import Flight, Output, Relabelled
+from prefetch._torch.states import States
+
+_MAX_KNOWN = 1024
+
+
+class Method(msgspec.Struct):
+    """What is known of one of the model's entry points."""
+
+    axes: Axes
+    lengths: Lengths | None
+    compiled: Compiled | None = None
 
 
 class Batches:
-    model: Model  # loaded once the pipeline has set up the thread's stream
+    # Loaded once the pipeline has set up the thread's stream.
+    model: Model
+    frozen: FrozenModels
 
     def __init__(
         self, options: Options, device: torch.device, pool: Pool, warn: Callable[[str], None]
@@ -36,24 +52,72 @@ class Batches:
             self.pipeline = CudaPipeline(device, self._forward, options.max_batch, pool)
         else:
             self.pipeline = HostPipeline(device, self._forward, pool)
-        self.compiled: Compiled | None = None
         # cuDNN plans, compiled code and graphs all belong to a batch size, so these use only a few.
         self.fixed_sizes = device.type == "cuda" or options.compile is not None
         self.examples: dict[bytes, Rows] = {}  # a row of each warmed-up layout
         self.row_limits = memory.RowLimits()
         self.profiling = False
-        self._axes = Axes(options.max_batch)
-        self._lengths = Lengths(options.pad, warn) if options.unpad is True else None
+        lengths = functools.partial(Lengths, options.pad, options.pads_left, warn)
+        self.methods = {
+            name: Method(Axes(options.max_batch), lengths() if options.unpad is True else None)
+            for name in ("", *options.methods)
+        }
+        self._method = self.methods[""]  # of the batch in hand
+        self._states: States | None = None  # the same
+        self._advice = ""  # for the error of a step
+        self._settled: set[Target | None] = set()  # sessions whose axis has proved right
 
-    def launch(self, parts: list[Rows], rows: int) -> Flight:
-        """`parts` share a layout. Raises what the model raises: pass that to `diagnose`."""
+    def launch(self, parts: list[Rows], rows: int, turns: list[Any] | None) -> Flight:
+        """`parts` share a layout. Raises what the model raises: pass that to `diagnose`.
+
+        `turns` has one for each part, if they are sessions' steps.
+        """
+        target = parts[0].layout.target
+        self._method = self.method_of(target) if target else self.methods[""]
+        if target and target.state:
+            return self._step(parts, rows, turns or [], target)
         flight = self.within_memory(parts, rows)
-        return self.marked(flight, parts) if self._lengths else flight
+        return self.marked(flight, parts) if self._method.lengths else flight
+
+    def method_of(self, target: Target | None) -> Method:
+        """It becomes the one in hand."""
+        if (method := self.methods.get(target.method if target else "")) is None:
+            raise Refused(Fault("ValueError", f"the engine has no such method: {target}"))
+        self._method = method
+        return method
+
+    def _step(self, parts: list[Rows], rows: int, turns: list[Any], target: Target) -> Flight:
+        """Never in parts: after running out of memory, the scheduler halves it by session."""
+        states = self._states = States(
+            turns, target.axis, self._device, self.model.floats == "bfloat16"
+        )
+        try:
+            flight = self._launch(parts[0].layout, parts, rows)
+            size = self.size_for(rows) if self.fixed_sizes else rows
+            if target not in self._settled and states.may_be_confused(size) and not target.reads:
+                flight = flight.result()
+                self._settle_axis(parts, size, target)
+            return flight if target.reads else self.marked(flight, parts)
+        except (RuntimeError, ValueError, IndexError):  # as a wrong shape gives
+            self._advice = f"\n{states.advice()}"
+            raise
+        finally:
+            self._states = None
+
+    def _settle_axis(self, parts: list[Rows], size: int, target: Target) -> None:
+        """Two sessions of a two-layer LSTM would pass with axis=0, and get each other's layers."""
+        other = 2 if size != 2 else 3
+        outcome = self.probe(parts[0].slice(0, 1).repeated(other))
+        if isinstance(outcome, Exception):
+            raise outcome
+        if len(self._settled) >= _MAX_KNOWN:
+            self._settled.clear()
+        self._settled.add(target)
 
     def marked(self, flight: Flight, parts: list[Rows]) -> Flight:
-        if not self._lengths:
+        if not (lengths := self._method.lengths):
             return flight
-        return Relabelled(flight, self._lengths.marked(flight.layout, parts, self.probe))
+        return Relabelled(flight, lengths.marked(flight.layout, parts, self.probe))
 
     def within_memory(self, parts: list[Rows], rows: int) -> Flight:
         layout = parts[0].layout
@@ -88,12 +152,10 @@ class Batches:
             last = next(part for part in reversed(parts) if part.count)
             parts = [*parts, last.slice(last.count - 1, last.count).repeated(size - rows)]
         flight = self.pipeline.launch(parts, rows, size)
-        if self._axes.doubt is None:
+        if (axes := self._method.axes).doubt is None:
             return flight
         output, batch = flight.result(), Rows.joined(parts)
-        self._axes.settle(
-            lambda n: self.probe(batch.slice(0, min(n, size)).repeated(n).slice(0, n))
-        )
+        axes.settle(lambda n: self.probe(batch.slice(0, min(n, size)).repeated(n).slice(0, n)))
         return output
 
     def probe(self, rows: Rows) -> Layout | Exception:
@@ -102,7 +164,7 @@ class Batches:
             try:
                 pairs = zip(rows.arrays(), rows.layout.leaves, strict=True)
                 inputs = [tensors.wrap(x.copy(), leaf.dtype).to(self._device) for x, leaf in pairs]
-                output = self._output_for(rows.layout, inputs, rows.count, None)
+                output = self._output_for(rows.layout, inputs, rows.count, probing=True)
                 return outputs.flatten(output, rows.count)[0]
             except Exception as error:
                 return error.with_traceback(None)
@@ -126,50 +188,75 @@ class Batches:
     def _forward(
         self, layout: Layout, inputs: list[torch.Tensor], size: int
     ) -> tuple[Layout, list[torch.Tensor]]:
-        output = self._output_for(layout, inputs, size, self.compiled)
+        output, axes = self._output_for(layout, inputs, size), self._method.axes
+        if (target := layout.target) and target.reads:
+            return outputs.flatten(output, size)
         if self._options.ragged:
             packed, matrix = ragged.pack(output, size)
             return packed, [torch.from_numpy(matrix)]
         try:
             found = outputs.flatten(output, size)
         except MisalignedError as error:
-            self._axes.refused(error)
+            axes.refused(error)
             raise
-        self._axes.note(found[0], size)
+        axes.note(found[0], size)
         return found
 
     def _output_for(
-        self, layout: Layout, inputs: list[torch.Tensor], size: int, compiled: Compiled | None
+        self, layout: Layout, inputs: list[torch.Tensor], size: int, probing: bool = False
     ) -> Any:
         if self.model.floats == "bfloat16":  # callers have made every cast that NumPy can make
             inputs = [x.bfloat16() if x.is_floating_point() else x for x in inputs]
         batch = inputs[0] if layout.bare else layout.build(inputs)
-        call: Any = self.model.call
-        if compiled:
-            call = functools.partial(compiled, layout=layout, inputs=inputs, size=size)
+        positional, named = (
+            (batch.positional, batch.named) if type(batch) is Args else ((batch,), {})
+        )
+        if (target := layout.target) is None:
+            call = self.model.calls[""]
+        else:
+            model = self.frozen.model(target.weights) if target.weights else self.model
+            call = model.calls[target.method]
+            if states := self._states:
+                if target.reads:
+                    return states.rows_first(size)
+                output = self._call(call, (*positional, states.gathered(size)), named)
+                y, state = states.split(output, size)
+                if not probing:
+                    states.keep(state, size)
+                return y
+        eager = probing or (target and target.weights)
+        if (compiled := self._method.compiled) and not eager and compiled.takes(layout):
+            return self._call(compiled, (Args(positional, named), layout, inputs, size), {})
+        return self._call(call, positional, named)
+
+    def _call(self, call: Callable[..., Any], positional: tuple[Any, ...], named: Any) -> Any:
         try:
             if self._options.autocast is None:
-                return call(batch)
+                return call(*positional, **named)
             dtype = tensors.DTYPES[self._options.autocast]
             # A cached cast would outlive an update, and be baked into a graph.
             with torch.autocast(self._device.type, dtype, cache_enabled=False):
-                return call(batch)
+                return call(*positional, **named)
         finally:
             if torch.is_grad_enabled():  # the model switched it on, and not off again
                 torch.set_grad_enabled(False)
 
     def diagnose(self, error: BaseException) -> Fault:
         """Whether a failed launch was the batch's fault, or the end of the device."""
+        advice, self._advice = self._advice, ""
         try:
             self.pipeline.drain()
         except BrokenError as fatal:
             return Fault.of(fatal)
+        if isinstance(error, Refused):
+            return error.fault
         if isinstance(error, MisalignedError):  # a private class
             error = ValueError(*error.args).with_traceback(error.__traceback__)
-        return Fault.of_model(error)
+        fault = Fault.of_model(error)
+        return msgspec.structs.replace(fault, message=fault.message + advice)
 
     def close(self) -> None:
-        vars(self).pop("model", None)
-        self.compiled = None
+        for name in "model", "frozen", "methods", "_method":
+            vars(self).pop(name, None)
         self.pipeline.close()
         del self.pipeline  # which refers back to this object

@@ -15,9 +15,11 @@ from typing import Any
 
 import torch
 
+from prefetch._data.arguments import Args
 from prefetch._data.layout import Layout
 
 _MAX_SEEN = 4096
+_MOST_CONSTANTS = 8
 _MOST_COMPILATIONS = 256
 _one_at_a_time = threading.Lock()
 _keeper_lock = threading.Lock()
@@ -72,8 +74,8 @@ def _start_keeper() -> None:
     installed.wait()
 
 
-def _template(call: Callable[[Any], Any], batch: Any) -> Any:
-    return call(batch)
+def _template(call: Callable[..., Any], positional: Any, named: Any) -> Any:
+    return call(*positional, **named)
 
 
 class Compiled:
@@ -83,7 +85,7 @@ class Compiled:
     rather than once per size.
     """
 
-    def __init__(self, call: Callable[[Any], Any], arguments: dict[str, Any], max_batch: int):
+    def __init__(self, call: Callable[..., Any], arguments: dict[str, Any], max_batch: int):
         _name_the_user()
         with _one_at_a_time:  # importing dynamo from two threads is no safer than running it
             from torch._dynamo.callback import callback_handler
@@ -104,12 +106,19 @@ class Compiled:
         self._marks = arguments.get("dynamic") is not False
         self._seen: set[tuple[bytes, int]] = set()
         self._warmed: set[bytes] = set()
+        self._constants: set[object] = {()}
 
     @property
     def compilations(self) -> int:
         return _on_this_thread.count
 
-    def __call__(self, batch: Any, layout: Layout, inputs: list[torch.Tensor], size: int) -> Any:
+    def takes(self, layout: Layout) -> bool:
+        """New constants may each cost a compilation, so only the first few get one."""
+        if len(self._constants) < _MOST_CONSTANTS:
+            self._constants.add(layout.constants)
+        return layout.constants in self._constants
+
+    def __call__(self, batch: Args, layout: Layout, inputs: list[torch.Tensor], size: int) -> Any:
         function = self._flexible
         if size == self._max_batch and layout.code in self._warmed:
             function = self._exact
@@ -117,9 +126,9 @@ class Compiled:
             for tensor in inputs:
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
         if (layout.code, size) in self._seen:
-            return function(self._call, batch)
+            return function(self._call, batch.positional, batch.named)
         with _compiling():
-            output = function(self._call, batch)
+            output = function(self._call, batch.positional, batch.named)
         if len(self._seen) >= _MAX_SEEN:
             self._seen.clear()
         self._seen.add((layout.code, size))
@@ -132,6 +141,7 @@ class Compiled:
     def warm(self, layout: Layout) -> None:
         if layout.code not in self._warmed:
             self._warmed.add(layout.code)
+            self._constants.add(layout.constants)
             self._seen.discard((layout.code, self._max_batch))
 
 

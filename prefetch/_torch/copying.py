@@ -19,8 +19,8 @@ _FIXED = tuple, functools.partial, types.MethodType  # copied, but not to be cha
 class Copy:
     """Keep it for as long as its model: weak references may lead to what only it holds."""
 
-    def __init__(self, model: Any, forward: Any) -> None:
-        """The model is a module, or a method of one."""
+    def __init__(self, model: Any, functions: dict[str, Any]) -> None:
+        """The model is a module, or a method of one. The functions may lead to it too."""
         self.leaks: list[str] = []  # the names of what still leads to the original
         memo: dict[int, Any] = {}
         self.model = _deep_copy(model, memo)
@@ -39,7 +39,10 @@ class Copy:
         for value in new.values():
             self._mend(value)
         self.model = self._redirected("the model", self.model)
-        self.forward = self._redirected("forward=", forward)
+        self.functions = {
+            name: self._redirected(f"method {name!r}" if name else "forward=", function)
+            for name, function in functions.items()
+        }
         del self._holders
 
     def _mend(self, value: Any) -> None:
@@ -119,7 +122,9 @@ class Copy:
 
     def _view(self, owner: Any, names: Names) -> Any:
         """An object that shares all its attributes with `owner`, but for those that are rebuilt."""
+        redirected = dict(vars(type(owner)).get(holders.REDIRECTED, {}))
         members = {"__del__": lambda _: None, "__module__": type(owner).__module__}
+        members |= {holders.REDIRECTED: redirected}
         base = object if type(owner) is types.SimpleNamespace else type(owner)  # can't share a dict
         kind = type(type(owner).__name__, (base,), members)
         view: Any = object.__new__(kind)
@@ -127,6 +132,7 @@ class Copy:
         object.__setattr__(view, "__dict__", vars(owner))
         for name, value in holders.attributes_of(owner, names).items():
             if (made := self._rebuilt(value, names)) is not value:
+                redirected[name] = made
                 setattr(kind, name, property(lambda _, made=made: made))  # type: ignore[misc]
         return view
 

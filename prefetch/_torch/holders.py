@@ -14,6 +14,7 @@ from torch import nn
 
 Names = frozenset[str]  # the attributes that some code can ask for
 
+REDIRECTED = "_prefetch_redirected"  # in a view's class: the attributes that it does not share
 _MOST_ITEMS = 256  # of one container: a replay buffer holds no module
 _MOST_STEPS = 20_000
 _ALWAYS = frozenset(["__call__", "__getattr__", "__getitem__", "__wrapped__"])
@@ -113,7 +114,9 @@ def globals_of(function: Any) -> dict[str, Any]:
     return {
         name: value
         for name, value in named.items()
-        if type(value) is not types.FunctionType or value.__globals__ is scope or value.__closure__
+        if type(value) is not types.FunctionType
+        or value.__closure__
+        or value.__globals__.get("__name__") == scope.get("__name__")
     }
 
 
@@ -127,7 +130,7 @@ def has_attributes(value: Any) -> bool:
 def attributes_of(value: Any, names: Names) -> dict[str, Any]:
     if not has_attributes(value):
         return {}
-    own = vars(value)
+    own = vars(value) | vars(type(value)).get(REDIRECTED, {})
     found = {name: own[name] for name in names if name in own}
     for table in ("_modules", "_parameters", "_buffers") if isinstance(value, nn.Module) else ():
         if type(own.get(table)) is dict:

@@ -1,7 +1,7 @@
 """For `unpad=True`: marks the output leaves whose size equals the padded length only by chance.
 
-What follows the length shows at a second one. Where none has come yet, a row that ends in filler
-is run without its last place. That is still a valid sample, which an invented one might not be.
+What follows the length shows at a second one. Where none has come yet, a row with filler is run
+with one place of that less. That is still a valid sample, which an invented one might not be.
 """
 
 from collections.abc import Callable, Iterator
@@ -30,19 +30,20 @@ class _Seen(msgspec.Struct):
 
 
 class Lengths:
-    def __init__(self, pad: padding.Pad, warn: Callable[[str], None]) -> None:
-        self._pad, self._warn = pad, warn
+    def __init__(self, pad: padding.Pad, left: bool, warn: Callable[[str], None]) -> None:
+        self._pad, self._left, self._warn = pad, left, warn
         self._seen: dict[Tree, _Seen] = {}
 
     def marked(
         self, output: Layout, parts: list[Rows], probe: Callable[[Rows], Layout | Exception]
     ) -> Layout:
         """`probe` runs the model on some rows."""
-        fills = padding.fills_by_leaf(self._pad, parts[0].layout.tree)
+        if not (fills := padding.fills_by_leaf(self._pad, parts[0].layout.tree)):
+            return output
         length = parts[0].layout.leaves[next(iter(fills))].shape[0]
         seen, long = self._note(output, length), [size == length for size in _sizes(output)]
         unknown = any(long) and not (seen.fixed or seen.probed)
-        if unknown and (rows := _shortened(parts, fills)):
+        if unknown and (rows := _shortened(parts, fills, self._left)):
             seen.probed = True
             if isinstance(shorter := probe(rows), Layout):
                 self._note(shorter, length - 1)
@@ -68,15 +69,18 @@ def _sizes(layout: Layout) -> list[int | None]:
     return [leaf.shape[0] if leaf.shape else None for leaf in layout.leaves]
 
 
-def _shortened(parts: list[Rows], fills: dict[int, float]) -> Rows | None:
+def _shortened(parts: list[Rows], fills: dict[int, float], left: bool) -> Rows | None:
+    end, rest = (0, slice(1, None)) if left else (-1, slice(-1))
     for part in parts:
         arrays = part.arrays()
         for row in range(part.count):
-            if all(_is_filler(arrays[index][row, -1], fill) for index, fill in fills.items()):
-                cut = [a[row, :-1] if n in fills else a[row, ...] for n, a in enumerate(arrays)]
+            if all(_is_filler(arrays[index][row, end], fill) for index, fill in fills.items()):
+                cut = [a[row, rest] if n in fills else a[row, ...] for n, a in enumerate(arrays)]
                 pairs = zip(part.layout.leaves, cut, strict=True)
                 leaves = tuple(Leaf(leaf.dtype, array.shape) for leaf, array in pairs)
-                return Rows.copied(layout_of(part.layout.tree, leaves), cut, 1, None)
+                return Rows.copied(
+                    layout_of(part.layout.tree, leaves, part.layout.target), cut, 1, None
+                )
     return None
 
 

@@ -1,10 +1,14 @@
 """One replica of the user's model: where it comes from, and its forward pass."""
 
+import contextlib
+import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import nn
 
 from prefetch._data import weights
@@ -22,26 +26,34 @@ _SHARED = (
 
 class Model:
     def __init__(self, model: Any, options: Options, device: torch.device, adopt: bool) -> None:
-        forward = options.forward
         self.warnings: list[str] = []
         self._copy: Copy | None = None
+        entries = {"": options.forward} | options.methods
         if options.factory:
             with torch.enable_grad():
                 model = check_model("what factory() returns", options.factory())
         elif not adopt and weights.module_of(model) is not None:
-            self._copy = Copy(model, forward)
-            model, forward = self._copy.model, self._copy.forward
+            self._copy = Copy(model, entries)
+            model, entries = self._copy.model, self._copy.functions
             self.warnings += [f"prefetch: {self._leak}"] if self._leak else []
         self.module: nn.Module | None = weights.module_of(model)
         if self.module is not None:
             loading.set_mode(self.module, False)
             self.module.to(device)
-        self.call: Callable[[Any], Any] = model
-        if forward is not None:
-            self.call = lambda batch: forward(model, batch)
+        # By the method's name; the model's own call has none.
+        self.calls = {name: _call_of(model, entry) for name, entry in entries.items()}
         self.floats = self._first_float() if options.dtype == "auto" else options.dtype
         # The ids of the weights, where another engine may have adopted them too.
         self.adopted = frozenset(() if self._copy else map(id, _state_of(self.module)))
+        methods = {name: entries[name] for name in options.methods}
+        options = replace(options, factory=None, forward=entries[""], methods=methods)
+        self._recipe = model, options, device
+
+    def copied(self) -> "Model":
+        """With the weights as they are now."""
+        made = Model(*self._recipe, adopt=False)
+        made.updatable()
+        return made
 
     @property
     def _leak(self) -> str | None:
@@ -59,6 +71,18 @@ class Model:
         if self._leak:
             raise RuntimeError(self._leak)
         return self.module
+
+
+def _call_of(model: Any, entry: Any) -> Callable[..., Any]:
+    if entry is None:
+        return model  # type: ignore[no-any-return]
+    if not isinstance(entry, str):
+        return functools.partial(entry, model)
+    owner = model if (module := weights.module_of(model)) is None else module
+    with contextlib.suppress(AttributeError):
+        if callable(method := operator.attrgetter(entry)(owner)):
+            return method  # type: ignore[no-any-return]
+    raise ValueError(f"methods= names {entry!r}, but {type(owner).__name__} has no such method")
 
 
 def _state_of(module: nn.Module | None) -> Iterator[torch.Tensor]:

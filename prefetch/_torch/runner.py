@@ -1,5 +1,6 @@
 """A replica as its worker sees it: it is loaded, and performs operations between two batches."""
 
+import functools
 import logging
 import random
 import time
@@ -9,7 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from prefetch._data.messages import GetShapes, Operation, StartProfile, StopProfile, Update, Warmup
+from prefetch._data.errors import BrokenError
+from prefetch._data.messages import (
+    Freeze,
+    GetShapes,
+    Operation,
+    Release,
+    StartProfile,
+    StopProfile,
+    Update,
+    Warmup,
+)
 from prefetch._data.options import Options
 from prefetch._data.rows import Rows
 from prefetch._system.pool import Pool
@@ -18,6 +29,7 @@ from prefetch._torch.batches import Batches
 from prefetch._torch.capture import take_workspace
 from prefetch._torch.compiler import Compiled, make_safe_to_leave
 from prefetch._torch.cuda import CudaPipeline
+from prefetch._torch.frozen import FrozenModels
 from prefetch._torch.model import Model
 from prefetch._torch.outputs import Output
 from prefetch._torch.placement import usable_device
@@ -49,8 +61,10 @@ class Runner:
             with batches.pipeline.turns:
                 self.model = batches.model = Model(model, options, device, adopt)
             batches.pipeline.drain()  # the caller may train on as soon as the constructor returns
-            if options.compile is not None:
-                batches.compiled = Compiled(self.model.call, options.compile, options.max_batch)
+            batches.frozen = FrozenModels(self.model, functools.partial(_load, options.key, device))
+            for name, method in batches.methods.items() if options.compile is not None else ():
+                arguments = options.compile or {}
+                method.compiled = Compiled(self.model.calls[name], arguments, options.max_batch)
             make_safe_to_leave()  # the user's model may be a compiled one, too
         except BaseException:
             batches.close()
@@ -65,16 +79,19 @@ class Runner:
 
     @property
     def recompiles(self) -> int:
-        compiled = self._batches.compiled
+        compiled = self._batches.methods[""].compiled  # it counts for the whole thread
         return compiled.compilations - self._warmup_compilations if compiled else 0
 
-    def perform(self, op: Operation) -> Any:
+    def perform(self, op: Operation | Release, version: int) -> Any:
         match op:
-            case Update():
+            case Update() | Freeze():
                 try:
-                    return self._update(op)
+                    return self._update(op) if isinstance(op, Update) else self._freeze(op, version)
                 finally:
                     self._batches.pipeline.drain()  # the snapshot is freed next, on another stream
+            case Release():
+                with self._batches.pipeline.turns:
+                    self._batches.frozen.release(op.tokens)
             case Warmup():
                 return self._warm_up(op.row.singles()[0])
             case GetShapes():
@@ -89,21 +106,28 @@ class Runner:
                 self._stop_profile(op.path)
         return None
 
+    def _freeze(self, freeze: Freeze, version: int) -> list[str]:
+        with self._batches.pipeline.turns:
+            return self._batches.frozen.hold(freeze, version)
+
     def _update(self, update: Update) -> list[str]:
         """Returns warnings."""
         module, pipeline = self.model.updatable(), self._batches.pipeline
         graphed = isinstance(pipeline, CudaPipeline) and pipeline.has_graphs()
-        warnings: list[str] = []
+        compiled = [x.compiled for x in self._batches.methods.values() if x.compiled]
+        with pipeline.turns:
+            warnings = self._batches.frozen.part_from_the_live_model(not update.already_loaded)
         if update.already_loaded:
             refilled = not loading.acts_on_its_mode(module)
         else:
-            tables = Tables(module) if graphed or self._batches.compiled else None
+            tables = Tables(module) if graphed or compiled else None
             with pipeline.turns:
-                warnings, changed = loading.load(module, update, self._options.key, self._device)
+                more, changed = loading.load(module, update, self._options.key, self._device)
+            warnings += more
             refilled = tables is None or tables.refill(self._derive, pipeline.turns)
             refilled &= not changed
-        if self._batches.compiled and not refilled:
-            self._batches.compiled.forget_sizes()
+        for each in () if refilled else compiled:
+            each.forget_sizes()
         if isinstance(pipeline, CudaPipeline) and graphed and not refilled:
             pipeline.drop_graphs()
             warnings.append(_GRAPHS_DROPPED)
@@ -111,6 +135,7 @@ class Runner:
 
     def _derive(self) -> None:
         for row in self._batches.examples.values():
+            self._batches.method_of(row.layout.target)
             self._batches.probe(row)
 
     def _stop_profile(self, path: str | None) -> None:
@@ -121,7 +146,7 @@ class Runner:
     def _warm_up(self, row: Rows) -> list[str]:
         """Returns warnings."""
         batches, layout, before = self._batches, row.layout, self.recompiles
-        pipeline, compiled = batches.pipeline, batches.compiled
+        pipeline, compiled = batches.pipeline, batches.method_of(layout.target).compiled
         batches.examples.setdefault(layout.code, row)
         if compiled:
             compiled.warm(layout)
@@ -165,6 +190,14 @@ class Runner:
         self._stop_profile(None)
         del self.model
         self._batches.close()
+
+
+def _load(key: bytes, device: torch.device, model: Model, update: Update) -> list[str]:
+    """Into a new copy, so that a failure breaks nothing."""
+    try:
+        return loading.load(model.updatable(), update, key, device).warnings
+    except BrokenError as error:
+        raise ValueError(f"the weights can't be loaded: {error.__cause__}") from None
 
 
 def _seed(seed: int) -> None:

@@ -10,7 +10,17 @@ import msgspec
 
 from prefetch._data.errors import Fault
 from prefetch._data.layout import Layout, layout_from
-from prefetch._data.messages import Command, Message, Reply, Request, ToEngine, Update, Warmup
+from prefetch._data.messages import (
+    STEP,
+    Command,
+    Freeze,
+    Message,
+    Reply,
+    Request,
+    ToEngine,
+    Update,
+    Warmup,
+)
 from prefetch._data.stats import Stats
 from prefetch._system.memory import Block
 
@@ -146,7 +156,11 @@ def _layout(_: Any, code: bytes) -> Layout:
 
 def is_sound(message: Any) -> bool:
     if type(message) is Request:
-        keys = message.keys
+        keys, step, initial = message.keys, message.step, message.initial
+        if step is not None and len(step) - STEP.size not in (0, message.rows.count):
+            return False
+        if initial is not None and not (initial.is_sound() and initial.count == 1):
+            return False
         return message.rows.is_sound() and (keys is None or len(keys) == message.rows.count)
     if type(message) is Reply:
         if message.parts:
@@ -155,7 +169,7 @@ def is_sound(message: Any) -> bool:
     match message:
         case Command(_, Warmup(row)):
             return row.is_sound() and row.count == 1
-        case Command(_, Update(_, weights)):
+        case Command(_, Update(_, weights) | Freeze(_, _, Update(_, weights))):
             return all(weight.is_sound() for weight in weights.values())
     return True
 

@@ -10,6 +10,8 @@ import socket
 import time
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from prefetch._data.layout import Layout
 from prefetch._data.messages import Reply, Request
 from prefetch._data.rows import Rows
@@ -65,9 +67,10 @@ class Shortcut:
 
     def exchange(self, request: Request) -> Reply | None:
         """Every request here has the id 0."""
-        rows, keys = request.rows, request.keys
-        kind = rows.layout, rows.count, list(map(len, keys)) if keys else None
-        if rows.count * rows.layout.row_bytes > _LARGEST_SAMPLE:
+        rows, keys = request.rows, [request.step] if request.step else request.keys
+        kind = rows.layout, rows.count, request.independent, list(map(len, keys)) if keys else None
+        # A session lasts as long as the connection that brought its initial state.
+        if rows.count * rows.layout.row_bytes > _LARGEST_SAMPLE or request.initial:
             return None
         if not self.open or self.last_hint > self.last_answered:
             return None
@@ -80,7 +83,7 @@ class Shortcut:
             if routine:
                 endpoint.io.write_all(routine.request.fill([*rows.leaves, *(keys or ())]))
             else:
-                endpoint.send([Request(0, rows, keys)], False)
+                endpoint.send([replace(request, id=0)], False)
                 endpoint.flush()
             while not (self._readable.poll(_SLICE) or self._finished):
                 pass
@@ -122,7 +125,8 @@ class Shortcut:
 
     def _learn(self, kind: object, request: Request, reply: Reply) -> None:
         """Only from the second of two calls alike, since that takes longer than a call."""
-        asked, keys, answer = request.rows, request.keys or [], reply.rows
+        asked, answer = request.rows, reply.rows
+        keys = [request.step] if request.step else request.keys or []
         outcome = answer and (answer.layout, reply.version)
         repeated = (kind, outcome) == (self._kind, self._outcome)
         self._kind, self._outcome, self._routine = kind, outcome, None
@@ -135,7 +139,9 @@ class Shortcut:
 
         def build_request(blanks: list[bytes]) -> Request:
             rows = Rows(asked.layout, asked.count, tuple(blanks[:leaves]))
-            return Request(0, rows, blanks[leaves:] or None)
+            if request.step:
+                return replace(request, id=0, rows=rows, step=blanks[-1])
+            return replace(request, id=0, rows=rows, keys=blanks[leaves:] or None)
 
         def build_reply(blanks: list[bytes]) -> Reply:
             return Reply(0, Rows(answer.layout, answer.count, tuple(blanks)), reply.version)

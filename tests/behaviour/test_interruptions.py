@@ -62,6 +62,15 @@ def chunks(handle, x):
     actions.reset()
 
 
+def many(handle, x):
+    assert [y[0, 0] for y in handle.infer_many([sample(x), sample(x, 3)])] == [x, x]
+
+
+def frozen(handle, x):
+    with handle.frozen() as old:
+        assert old.proxy()(sample(x))[0, 0] == x
+
+
 def update(handle, _):
     assert handle.version < handle.update(weights(1)) <= handle.version
 
@@ -86,8 +95,8 @@ def on_a_loop(handle, x):
 
 
 CALLS = [infer, infer_in_time, infer_twice, infer_rows, infer_large, submit, cancel, hint]
-CALLS += [stream, chunks, update, stats, on_a_loop]
-ROWS = {infer_rows: 2, stream: 2, on_a_loop: 2}
+CALLS += [many, frozen, stream, chunks, update, stats, on_a_loop]
+ROWS = {infer_rows: 2, many: 2, stream: 2, on_a_loop: 2}
 
 
 @pytest.fixture(scope="module")
@@ -125,6 +134,20 @@ def test_what_a_handler_raises_reaches_the_caller_and_harms_nothing(handle, call
             assert moment.where is None, f"swallowed at {moment.where}"
         assert_at_rest(handle, moment.where)
         assert handle.stats().rows - before <= ROWS.get(call, 1) + 1, f"twice at {moment.where}"
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_an_interrupted_step_has_not_advanced_the_state(start_once, first):
+    engine = start_once(lambda x, state: (state + x, state + x))
+    session, total = engine.session(0), 0
+    for moment in moments():
+        if first:
+            session, total = engine.session(0), 0
+        with contextlib.suppress(KeyboardInterrupt):
+            moment.run(lambda s=session: s.step(100), raising(KeyboardInterrupt))
+            total += 100
+        total += 1
+        assert session.step(1, timeout=PATIENCE) == total, moment.where
 
 
 @pytest.mark.parametrize("call", CALLS)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import prefetch
-from tests.support import DIE, PATIENCE, Probe, rows, sample, until, weights
+from tests.support import DIE, PATIENCE, RAISE, Counted, Probe, rows, sample, until, weights
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(300)]
 
@@ -72,6 +72,59 @@ def test_a_replica_restarts_with_the_current_weights(engine_on, gate):
     gate.open()
     assert (future.result(PATIENCE * 3)[0], future.version, len(pids(gate))) == (25, 2, 2)
     assert engine.update(weights(4)) == 3 and engine.infer(sample(1))[0] == 4
+
+
+def test_a_restarted_replica_has_the_frozen_weights_and_says_that_a_session_is_lost(
+    engine_on, gate
+):
+    engine = engine_on(Probe(gate), methods={"sum": lambda m, x, state: (m(x) + state,) * 2})
+    handles = [engine.frozen()]
+    engine.update(weights(2))
+    handles += [engine.frozen(), engine.frozen(weights(7))]
+    engine.update(weights(3))
+    handles += [engine.frozen(), engine]
+    session, unused = (engine.method("sum").session(sample(0)) for _ in range(2))
+    assert session.step(sample(1))[0] == 3
+    os.kill(gate.pid, signal.SIGKILL)
+    assert [handle.infer(sample(1))[0] for handle in handles] == [1, 2, 7, 3, 3]
+    for reset in False, True:
+        with pytest.raises(prefetch.BrokenError, match="state was lost"):
+            session.step(sample(1), reset=reset)
+    engine.update(weights(4))
+    assert [handle.infer(sample(1))[0] for handle in handles] == [1, 2, 7, 3, 4]
+    assert unused.step(sample(1))[0] == 4
+
+
+def test_sessions_spread_over_the_replicas_and_stay_there(engine_on, gate):
+    engine = engine_on(Probe(gate), replicas=2, forward=lambda m, x, state: (m(x) + state,) * 2)
+    sessions = [engine.session(sample(0)) for _ in range(4)]
+    for total in 1, 2, 3:
+        assert [session.step(sample(1))[0] for session in sessions] == [total] * 4
+    assert len(pids(gate)) == 2
+
+
+def test_infer_many_names_a_failure_among_keys_of_two_homes(engine_on):
+    engine = engine_on(Probe(), replicas=2, cache="1MiB")
+    with pytest.raises(prefetch.ModelError, match="at index 9"):
+        engine.infer_many(rows(*range(9), RAISE, *range(9, 20)))
+    assert [y[0] for y in engine.infer_many(rows(*range(30)))] == list(range(30))
+
+
+def test_a_killed_actors_frozen_copy_is_freed_when_its_lease_ends(engine_on, gate):
+    import ray
+
+    @ray.remote(num_cpus=0)
+    class Actor:
+        def freeze(self, client):
+            self.frozen = client.frozen({"scale": np.float32(2), "shift": np.float32(0)})
+
+    engine = engine_on(Counted(gate), methods=["copies"])
+    own, actor = engine.frozen(weights(3)), Actor.remote()
+    ray.get(actor.freeze.remote(engine.client()))
+    assert engine.proxy().copies([0]) == 3
+    ray.kill(actor)
+    until(lambda: engine.proxy().copies([0]) == 2, patience=120)
+    assert own.infer(sample(1))[0] == 3
 
 
 def test_a_sample_that_kills_replicas_fails_alone(engine_on):

@@ -135,3 +135,22 @@ def test_a_uid_without_a_name_compiles_into_the_cache_folder(tmp_path):
     process = python(NAMELESS, under=unshare, env=env)
     assert output_of(process, patience=500).split() == ["nameless", "0.0"]
     assert any(tmp_path.rglob("*.so"))
+
+
+def test_methods_and_constants_compile_but_not_without_bound():
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    def named(_, x, name):
+        return x * len(name)
+
+    options = {"compile": {"backend": backend}, "max_batch": 1, "methods": {"named": named}}
+    with prefetch.Engine(torch.nn.Identity(), device="cpu", **options) as engine:
+        assert [engine.proxy().named([1.0], "a" * n)[0] for n in range(40)] == list(range(40))
+        assert len(graphs) == 7
+        engine.warmup(prefetch.args([1.0], "b" * 50), method="named")
+        assert engine.proxy().named([2.0], "b" * 50) == 100 and len(graphs) == 8
+        assert engine.frozen().proxy().named([2.0], "a") == 2 and len(graphs) == 8

@@ -7,17 +7,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prefetch._data.layout import layout_from
-from prefetch._data.messages import Cancel, Command, GetStats, Promote, Request, Target
+from prefetch._data.messages import STEP, Cancel, Command, GetStats, Promote, Request
 from prefetch._data.rows import Rows
 from prefetch._transport import frames
 from prefetch._transport.stencil import Stencil
 from tests.logic.support import LAYOUTS, rows_of
 
 REQUESTS = st.builds(
-    lambda id, count, target: Request(id, rows_of([id] * count), target=target),
+    lambda id, count, step: Request(id, rows_of([id] * count), step=step),
     st.integers(0, 255),
     st.sampled_from([0, 1, 2048, 40_000]),
-    st.sampled_from([None, Target("value", 3, 4)]),
+    st.sampled_from([None, STEP.pack(b"token", 3, 4)]),
 )
 OTHERS = st.sampled_from([Cancel(1), Promote([1, 2]), Command(3, GetStats())])
 MESSAGES = st.lists(REQUESTS | OTHERS, max_size=6)

@@ -9,7 +9,8 @@ import msgspec
 import pytest
 
 import prefetch
-from prefetch._data.messages import Command, Target, Update
+from prefetch._data.layout import Target, layout_of
+from prefetch._data.messages import STEP, Command, Update
 from prefetch._data.rows import Rows
 from prefetch._data.weights import Weight
 from prefetch._system.memory import Segment, memfd
@@ -27,7 +28,7 @@ def client():
         assert client.infer(sample(1))[0] == 1
         yield client
         assert client.infer(sample(2))[0] == 2
-        assert (client.stats().requests, client.version) == (2, 0)
+        assert (client.stats().rows, client.version) == (2, 0)
 
 
 def connect(client):
@@ -111,9 +112,17 @@ def test_memory_that_could_crash_the_engine_is_refused(client, sealed, start):
     os.close(descriptor)
 
 
-@pytest.mark.parametrize("target", [Target("act"), Target(weights=1), Target(session=1)])
-def test_a_request_for_what_the_engine_lacks_is_refused(client, target):
+@pytest.mark.parametrize(
+    ("target", "step", "message"),
+    [
+        (Target("act"), None, "no such method"),
+        (Target(weights=b"none"), None, "frozen handle was closed"),
+        (Target(state=b"any"), STEP.pack(b"none", 1, 2), "state was lost"),
+    ],
+)
+def test_a_request_for_what_the_engine_lacks_is_refused(client, target, step, message):
+    layout = layout_of(CALL.rows.layout.tree, CALL.rows.layout.leaves, target)
     with admitted(client) as sock:
-        sock.sendall(frame_of(CALL, target=target))
+        sock.sendall(frame_of(CALL, rows=Rows(layout, 1, CALL.rows.leaves), step=step))
         (reply,) = frames.Splitter(frames.decoder(frames.FROM_ENGINE)).feed(sock.recv(4096))
-    assert reply.fault.message == f"this engine has no {target}"
+    assert message in reply.fault.message

@@ -73,6 +73,17 @@ def test_actor_learner_learns():
     assert figures(r"mean return (\d+) after", out)[0] >= 100  # random play gets 22
 
 
+def test_muzero_plans_better_once_it_has_learnt():
+    out = example("muzero", "--training-steps", 400, "--waves", 8).stdout
+    untrained, trained = figures(r"([\d.]+) moves", out)
+    assert trained < 0.6 * untrained
+
+
+def test_the_league_learns():
+    out = example("league", "--goal", 0.85, "--seconds", 90).stdout
+    assert figures(r"(\d+)% right moves after", out)[0] >= 85  # random play gets 50
+
+
 def test_control_draws_both_timelines(tmp_path):
     pytest.importorskip("gymnasium")
     out = example("control", "--ticks", 70, "--png", tmp_path / "control.png").stdout

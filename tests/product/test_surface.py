@@ -8,23 +8,34 @@ import prefetch
 from tests.product.support import run
 from tests.support import Probe, sample
 
-SHARED = {
+HANDLE = {
+    "infer_many": "(samples, *, keys=None, timeout=None)",
+    "ainfer_many": "(samples, *, keys=None)",
+    "session": "(state, *, batched=False, axis=0)",
+    "proxy": "(*, batched=False)",
+    "method": "(name)",
+    "frozen": "(weights=None)",
     "infer": "(x, *, batched=False, key=None, timeout=None)",
     "ainfer": "(x, *, batched=False, key=None)",
     "submit": "(x, *, batched=False, key=None, timeout=None)",
     "prefetch": "(x, *, batched=False, key=None)",
     "stream": "(source, *, capacity=None, batched=False, prepare=None, max_staleness=None)",
     "chunks": "(*, refill_at='auto', delay=None, blend=1.0, prepare=None, batched=False)",
-    "update": "(weights, *, strict=True)",
-    "aupdate": "(weights, *, strict=True)",
     "version": None,
     "stats": "()",
+}
+SHARED = HANDLE | {
+    "update": "(weights, *, strict=True)",
+    "aupdate": "(weights, *, strict=True)",
     "close": "()",
     "aclose": "()",
 }
 MEMBERS = {
-    "Engine": SHARED | {"warmup": "(x)", "client": "()", "profile": "(path)"},
+    "Engine": SHARED | {"warmup": "(x, *, method=None)", "client": "()", "profile": "(path)"},
     "Client": SHARED,
+    "Handle": HANDLE,
+    "Session": {"step": "(x, *, reset=None, timeout=None)", "astep": "(x, *, reset=None)"}
+    | {"close": "()", "state": None, "version": None},
     "Stream": {"get": "(timeout=None)", "aget": "()", "items": "()", "close": "()"}
     | dict.fromkeys(["ready", "waits", "wait_time"]),
     "ActionQueue": {"step": "(obs, timeout=None)", "astep": "(obs)", "reset": "(mask=None)"}
@@ -39,8 +50,16 @@ def spelling(function):
 
 
 def test_names():
-    assert set(prefetch.__all__) == {*MEMBERS, *ERRORS, "Future", "Item", "Latency", "Stats"}
-    assert all(vars(getattr(prefetch, name))["__doc__"] for name in prefetch.__all__)
+    assert set(prefetch.__all__) == {
+        *MEMBERS,
+        *ERRORS,
+        "Future",
+        "Item",
+        "Latency",
+        "Stats",
+        "args",
+    }
+    assert all(getattr(prefetch, name).__doc__ for name in prefetch.__all__)
     assert all(issubclass(getattr(prefetch, name), prefetch.Error) for name in ERRORS)
     assert prefetch.Item._fields == ("index", "input", "output", "version", "error")
     assert prefetch.Stats.__struct_fields__ == (
@@ -54,7 +73,7 @@ def test_constructor():
         "(model=None, *, copy=True, forward=None, example=None, device='auto', max_batch=64, "
         "max_pending=4096, cache=0, isolate=False, seed=None, dtype='auto', autocast=None, "
         "compile=False, cuda_graphs=False, pad=None, unpad=False, threads=None, "
-        "factory=None, ragged=False)"
+        "factory=None, ragged=False, methods=(), pad_side='right')"
     )
 
 

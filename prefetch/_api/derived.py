@@ -1,0 +1,79 @@
+"""The handles that `method` and `frozen` return."""
+
+from typing import Any
+
+from prefetch._api import updates
+from prefetch._api.closing import Closing
+from prefetch._api.handle import Handle
+from prefetch._calls.line import Lease, Line, Weights
+from prefetch._data.messages import Freeze
+from prefetch._system import process
+
+
+class Derived(Handle):
+    def __init__(self, root: Handle, method: str, weights: Weights | None) -> None:
+        """`root` is an engine or a client."""
+        self._root, self._method, self._weights = root, method, weights
+        self._info, self._key = root._info, root._key
+
+    def _connect(self) -> Line:
+        dispatcher = (self._root._line or self._root._connect()).dispatcher
+        process.fork_aware.add(self)
+        self._line = Line(dispatcher, self._method, self._weights)
+        return self._line
+
+    def _after_fork(self) -> None:
+        self._line = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._root, self._method, self._weights)
+
+    def __repr__(self) -> str:
+        said = [f"method {self._method!r}"] * bool(self._method)
+        if weights := self._weights:
+            said.append("closed" if weights.closed else f"frozen at version {weights.version}")
+        return f"<prefetch.Handle {', '.join(said)}>"
+
+
+class Frozen(Derived, Closing):
+    _weights: Weights
+
+    def close(self) -> None:
+        """Free its weights, unless another handle has them. Idempotent, and it does not wait."""
+        self._weights.closed = True
+        if self._weights.lease:
+            self._weights.lease.end()
+
+
+def method_of(handle: Handle, name: str) -> Handle:
+    if name not in (known := handle._info.methods):
+        raise ValueError(f"the engine has no method {name!r}; its methods= are {list(known)}")
+    root, _, weights = _origin(handle)
+    return Derived(root, name, weights)
+
+
+def frozen_of(handle: Handle, given: Any) -> Frozen:
+    process.refuse_to_block()
+    root, method, older = _origin(handle)
+    line = handle._line or handle._connect()
+    line.check()
+    dispatcher, lease = line.dispatcher, Lease(line.dispatcher)
+    (token,) = lease.tokens
+    if given is None:
+        freeze = Freeze(token, older.name if older else b"")
+    else:
+        freeze = Freeze(token, token, updates.snapshot(dispatcher, given, True, handle._key))
+    try:
+        ticket = dispatcher.command(freeze)
+        version = updates.version_from(ticket.group.until(lambda: ticket.reply), stacklevel=4)
+    except BaseException:
+        lease.end()
+        raise
+    version = older.version if older and given is None else version
+    return Frozen(root, method, Weights(freeze.name_at(version), version, token, lease))
+
+
+def _origin(handle: Handle) -> tuple[Handle, str, Weights | None]:
+    if isinstance(handle, Derived):
+        return handle._root, handle._method, handle._weights
+    return handle, "", None

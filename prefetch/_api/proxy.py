@@ -1,0 +1,55 @@
+"""What stands in for a model."""
+
+from typing import TYPE_CHECKING, Any, Self
+
+from prefetch._data.arguments import CONSTANTS, Args
+from prefetch._data.messages import Request
+from prefetch._data.results import arrays_of, present, result_of
+from prefetch._system.process import refuse_to_block, this_thread
+
+if TYPE_CHECKING:
+    from prefetch._api.handle import Handle
+
+
+class Proxy:
+    """Its calls, and those of its attributes, run on the engine. Made by `Handle.proxy`."""
+
+    def __init__(self, handle: "Handle", batched: bool, path: str = "") -> None:
+        """`path` is a method's name, or its start."""
+        self._base, self._batched, self._path = handle, batched, path
+        is_method = path in handle._info.methods
+        self._handle = handle.method(path) if is_method else None if path else handle
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        handle = self._handle or self._base.method(self._path)
+        line = handle._line or handle._connect()
+        alone = len(args) == 1 and not kwargs and type(args[0]) not in CONSTANTS
+        message, form = line.request_for(
+            args[0] if alone else Args(args, kwargs), self._batched, None
+        )
+        if isinstance(message, Request):
+            if this_thread.inside:
+                refuse_to_block()
+            message = line.dispatcher.call(message, None)
+        if message.rows and message.rows.layout.has_own_mappings:
+            return present(*arrays_of(message, form, line.info), form, own_mappings=True)
+        return result_of(message, form, line.info)
+
+    def eval(self) -> Self:
+        """The engine's model is in eval mode already."""
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        path, known = f"{self._path}.{name}".lstrip("."), self._base._info.methods
+        if not any(f"{method}.".startswith(f"{path}.") for method in known):
+            raise AttributeError(
+                f"a proxy has no {path!r}: it can call only the model and the engine's methods=, "
+                f"which are {list(known)}"
+            )
+        return vars(self).setdefault(name, Proxy(self._base, self._batched, path))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Proxy, (self._base, self._batched, self._path)
+
+    def __repr__(self) -> str:
+        return f"<prefetch proxy for {self._path or 'the model'} of {self._base!r}>"

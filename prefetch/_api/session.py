@@ -1,0 +1,185 @@
+"""A recurrent model's state, kept with the engine.
+
+The engine keeps both the state that a step starts from and the one that it ends with. Each step
+names the one to start from, and that is the last whose result has reached the caller.
+"""
+
+import itertools
+from typing import Any, NamedTuple, Self
+
+import msgspec
+import numpy as np
+
+from prefetch._calls.line import Lease, Line
+from prefetch._calls.together import acall_all, call_all
+from prefetch._data import checks, results
+from prefetch._data import tree as trees
+from prefetch._data.errors import Fault, InputError
+from prefetch._data.layout import Leaf, Target, layout_of
+from prefetch._data.messages import DIRECT, STEP, TOKEN_SIZE, Part, Reply, Request
+from prefetch._data.rows import Rows
+from prefetch._data.samples import Form
+from prefetch._data.states import InitialState
+
+_BUSY = "a session takes one step at a time; give each thread or task a session of its own"
+
+
+class _Runs(NamedTuple):
+    """Its rows in runs of at most a batch, each of which is a session to the engine."""
+
+    bounds: list[int]
+    initial: list[Rows]
+    lease: Lease
+    target: Target
+    encode: Any
+
+
+class Session:
+    """Steps a recurrent model, whose state stays on the engine's device. Made by `Handle.session`.
+
+    A step that returns has advanced the state exactly once, and one that raises has not.
+    """
+
+    def __init__(self, line: Line, owner: object, state: Any, batched: bool, axis: int) -> None:
+        line.check()
+        self._line, self._owner = line, owner  # which keeps the engine open
+        self._batched = checks.flag("batched", batched)
+        self._axis = checks.count("axis", axis, least=0)
+        self._initial: InitialState | None = InitialState(state, batched, self._axis, line.info)
+        self._runs: _Runs | None = None  # made at the first step, which shows the rows
+        self._serials = itertools.count(1)
+        self._base = 0  # the serial of the last step that returned
+        self._version: int | None = None
+        self._stepping: dict[int, object] = {}  # a lock that knows its holder, under the key 0
+
+    @property
+    def version(self) -> int | None:
+        """The version of the weights that took the last step; `None` before the first."""
+        return self._version
+
+    @property
+    def state(self) -> Any:
+        """A copy of the present state."""
+        while True:
+            initial, base, runs = self._check(), self._base, self._runs
+            if not (base and runs):
+                return initial.value()
+            target = msgspec.structs.replace(runs.target, reads=True)
+            nothing = Rows(
+                layout_of(trees.LEAF, (Leaf("uint8", (0,)),), target), runs.bounds[-1], (b"",)
+            )
+            requests = self._requests(runs, nothing, base, 0, b"")
+            reply = _joined(requests, call_all(self._line.dispatcher, requests, None))
+            if reply.rows or base == self._base:  # or else another thread has stepped on
+                layout, arrays = results.arrays_of(reply, initial.form, self._line.info)
+                moved = [np.moveaxis(x, 0, initial.given_axis).copy() for x in arrays]
+                return results.present(layout, moved, initial.form)
+
+    def step(self, x: Any, *, reset: Any = None, timeout: float | None = None) -> Any:
+        """The model's `y` for `x`. `reset` (a bool, or a mask if batched) first restores the
+        initial state.
+        """
+        stepping, claim, serial = self._stepping, object(), next(self._serials)
+        try:
+            if stepping.setdefault(0, claim) is not claim:
+                raise RuntimeError(_BUSY)
+            requests, form = self._prepared(x, reset, serial)
+            replies = call_all(self._line.dispatcher, requests, checks.seconds(timeout))
+            result, version = self._outcome(requests, replies, form)
+            self._base, self._version = serial, version  # from here on, no call lets Ctrl-C in
+            return result
+        finally:
+            if 0 in stepping and stepping[0] is claim:
+                del stepping[0]
+
+    async def astep(self, x: Any, *, reset: Any = None) -> Any:
+        """`step` for asyncio and trio. One that is cancelled has not advanced the state."""
+        stepping, claim, serial = self._stepping, object(), next(self._serials)
+        try:
+            if stepping.setdefault(0, claim) is not claim:
+                raise RuntimeError(_BUSY)
+            requests, form = self._prepared(x, reset, serial)
+            replies = await acall_all(self._line.dispatcher, requests)
+            result, version = self._outcome(requests, replies, form)
+            self._base, self._version = serial, version
+            return result
+        finally:
+            if 0 in stepping and stepping[0] is claim:
+                del stepping[0]
+
+    def close(self) -> None:
+        """Free the state. Idempotent, and it does not wait."""
+        self._initial = None
+        if runs := self._runs:
+            runs.lease.end()
+        self._runs = self._owner = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Session can't be pickled or copied; start one from its .state instead")
+
+    def __repr__(self) -> str:
+        return f"<prefetch.Session {'open' if self._initial else 'closed'}>"
+
+    def _check(self) -> InitialState:
+        if (initial := self._initial) is None:
+            raise Fault.released("session").exception()
+        self._line.check()
+        return initial
+
+    def _prepared(self, x: Any, reset: Any, serial: int) -> tuple[list[Request], Form]:
+        initial, runs = self._check(), self._runs
+        if runs is None:
+            runs = self._runs = self._cut(initial, self._line.encode(x, self._batched)[0].count)
+        rows, form = runs.encode(x, self._batched)
+        if rows.count != runs.bounds[-1]:
+            raise InputError(f"sample has {rows.count} rows, but the state has {runs.bounds[-1]}")
+        mask = b"" if reset is None or reset is False else self._mask(reset, rows.count)
+        return self._requests(runs, rows, self._base, serial, mask), form
+
+    def _cut(self, initial: InitialState, count: int) -> _Runs:
+        line, longest = self._line, self._line.info.max_batch
+        digest, states = initial.cut(count, longest)
+        target = msgspec.structs.replace(line.target, state=digest, axis=self._axis)
+        encode = line.dispatcher.encoder.for_target(target).encode
+        lease = Lease(line.dispatcher, len(states))
+        return _Runs([*range(0, count, longest), count], states, lease, target, encode)
+
+    def _mask(self, reset: Any, count: int) -> bytes:
+        if reset is True:
+            return b"\1" * count
+        mask = checks.mask("reset", reset, {(), (count,)} if self._batched else {()})
+        return np.broadcast_to(mask, count).tobytes() if mask.any() else b""
+
+    def _requests(
+        self, runs: _Runs, rows: Rows, base: int, serial: int, mask: bytes
+    ) -> list[Request]:
+        requests, next_id = [], self._line.dispatcher.next_id
+        for run, token in enumerate(runs.lease.tokens):
+            start, stop = runs.bounds[run], runs.bounds[run + 1]
+            step = STEP.pack(token, base, serial) + mask[start:stop]
+            initial = None if base else runs.initial[run]
+            own = rows.slice(start, stop)
+            requests.append(Request(next_id(), own, None, DIRECT, False, step, initial))
+        return requests
+
+    def _outcome(
+        self, requests: list[Request], replies: list[Reply], form: Form
+    ) -> tuple[Any, int]:
+        reply = replies[0] if len(replies) == 1 else _joined(requests, replies)
+        if self._initial is None:  # the release may have overtaken a first step
+            self._line.dispatcher.release([x.step[:TOKEN_SIZE] for x in requests if x.step])
+            self._check()
+        return results.result_of(reply, form, self._line.info), self._line.version_of(reply.version)
+
+
+def _joined(requests: list[Request], replies: list[Reply]) -> Reply:
+    if failed := next((reply for reply in replies if reply.fault), None):
+        return failed
+    parts = [Part(run, reply.rows, reply.version) for run, reply in enumerate(replies)]
+    return Reply.assembled(requests[0], parts)

@@ -1,0 +1,88 @@
+"""Finds a named tuple's or a dataclass's class by its name and fields. Nothing is imported."""
+
+import collections
+import dataclasses
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+Fields = tuple[str | int, ...]
+Identity = tuple[str, str, Fields]  # with the module and the name
+
+_classes: dict[Identity, Any] = {}
+forget = _classes.clear  # at each new engine or client: a notebook defines its classes again
+
+
+def fields_of(kind: type[Any]) -> Fields | None:
+    if dataclasses.is_dataclass(kind):
+        return tuple([field.name for field in dataclasses.fields(kind)])
+    return getattr(kind, "_fields", None)
+
+
+def note(kind: type[Any]) -> None:
+    """Of classes with one name, the one that was last seen in use is meant."""
+    if fields := fields_of(kind):
+        _classes[kind.__module__, kind.__name__, fields] = kind
+
+
+def named_tuple(module: str, name: str, fields: Fields, values: Iterable[Any]) -> Any:
+    """In the user's own class if this process has it, else in one like it."""
+    if (kind := _classes.get(identity := (module, name, fields))) is None:
+        kind = _classes[identity] = _newest(tuple, identity) or _like_a_tuple(*identity)
+    return tuple.__new__(kind, values)
+
+
+def dataclass(module: str, name: str, fields: Fields, values: Iterable[Any]) -> Any:
+    """The same. Its `__post_init__` has run on these values before, so it does not run again."""
+    if (kind := _classes.get(identity := (module, name, fields))) is None:
+        kind = _classes[identity] = _newest(object, identity) or _like_a_dataclass(*identity)
+    made = object.__new__(kind)
+    for field, value in zip(fields, values, strict=True):
+        object.__setattr__(made, str(field), value)
+    return made
+
+
+def mapping(module: str, name: str, items: dict[Any, Any]) -> Any:
+    """For a mapping that is also a dataclass. It stays a dict if this process lacks the class."""
+    if (identity := (module, name, ())) not in _classes and module in sys.modules:
+        _classes[identity] = _newest(object, identity)
+    return kind(**items) if (kind := _classes.get(identity)) else items
+
+
+def _newest(base: type[Any], identity: Identity) -> Any:
+    module, name, fields = identity
+    found = [
+        kind
+        for kind in _descendants(base, set())
+        if kind.__name__ == name and kind.__module__ == module
+        if (own := fields_of(kind)) and own == (fields or own)
+    ]
+    real = [kind for kind in found if not hasattr(kind, "_looks_alike")]
+    return (real or found)[-1] if found else None
+
+
+def _descendants(base: type[Any], seen: set[int]) -> Iterator[type[Any]]:
+    """The older first."""
+    for kind in type.__subclasses__(base):
+        if id(kind) not in seen:
+            seen.add(id(kind))
+            yield kind
+            yield from _descendants(kind, seen)
+
+
+def _like_a_tuple(module: str, name: str, fields: Fields) -> Any:
+    make: Any = collections.namedtuple
+    kind = make(name, [str(field) for field in fields], rename=True, module=module)
+    kind.__reduce__ = lambda self: (named_tuple, (module, name, fields, tuple(self)))
+    kind._looks_alike = True
+    return kind
+
+
+def _like_a_dataclass(module: str, name: str, fields: Fields) -> Any:
+    def reduce(self: Any) -> Any:
+        return dataclass, (module, name, fields, [getattr(self, str(field)) for field in fields])
+
+    members = {"__reduce__": reduce, "_looks_alike": True}
+    kind = dataclasses.make_dataclass(name, [str(field) for field in fields], namespace=members)
+    kind.__module__ = module
+    return kind

@@ -1,0 +1,114 @@
+"""The states of one batch's sessions: gathered for the pass, and dealt out again after it."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from prefetch._data import tree as trees
+from prefetch._data.tree import Unusable
+from prefetch._torch import tensors
+
+if TYPE_CHECKING:
+    from prefetch._core.holdings import Turn
+
+_split_copy: Any = torch.split_with_sizes_copy  # whose stub says that it returns nothing
+
+
+class States:
+    def __init__(self, turns: "list[Turn]", axis: int, device: torch.device, halve: bool) -> None:
+        """`halve` says that the model takes bfloat16, which callers can't cast to."""
+        self._turns, self._axis, self._device, self._halve = turns, axis, device, halve
+        self._layout = turns[0].given.layout
+        self._counts = [turn.count for turn in turns]
+
+    def gathered(self, size: int) -> Any:
+        """For a pass of `size` rows, in memory that the model may change."""
+        return self._layout.build(self._columns(size))
+
+    def rows_first(self, size: int) -> Any:
+        return self._layout.build([x.movedim(self._axis, 0) for x in self._columns(size)])
+
+    def _columns(self, size: int) -> list[torch.Tensor]:
+        axis, spare, joined = self._axis, size - sum(self._counts), []
+        for column in zip(*map(self._before, self._turns), strict=True):
+            if spare > 0:
+                column += (column[-1].narrow(axis, -1, 1),) * spare
+            whole = column[0].clone() if len(column) == 1 else torch.cat(column, axis)
+            joined.append(whole.narrow(axis, 0, size).contiguous() if spare < 0 else whole)
+        return joined
+
+    def _before(self, turn: "Turn") -> list[torch.Tensor]:
+        if turn.before is turn.initial or (turn.reset and 0 not in turn.reset):
+            return self._initial(turn)
+        before = self._here(turn.before.tensors)
+        if not turn.reset:
+            return before
+        mask = torch.from_numpy(np.frombuffer(turn.reset, np.uint8) != 0)
+        mask = mask.to(self._device, non_blocking=True)
+        return [
+            torch.where(mask.view(-1, *[1] * (x.ndim - self._axis - 1)), first, x)
+            for first, x in zip(self._initial(turn), before, strict=True)
+        ]
+
+    def _initial(self, turn: "Turn") -> list[torch.Tensor]:
+        if turn.initial.tensors is None:
+            pairs = zip(turn.given.arrays(), turn.given.layout.leaves, strict=True)
+            made = [tensors.wrap(array[0].copy(), leaf.dtype) for array, leaf in pairs]
+            made = [x.bfloat16() if self._halve and x.is_floating_point() else x for x in made]
+            turn.initial.tensors = [x.to(self._device) for x in made]
+        return self._here(turn.initial.tensors)
+
+    def _here(self, state: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Another replica may have taken the last step."""
+        return state if state[0].device == self._device else [x.to(self._device) for x in state]
+
+    def split(self, output: Any, size: int) -> tuple[Any, list[torch.Tensor]]:
+        """What the model has returned, as `y` and the new state's leaves. Or `ValueError`."""
+        if not isinstance(output, (tuple, list)) or len(output) != 2:
+            raise ValueError(f"in a session, the model must return (y, state); got {type(output)}")
+        y, state = output
+        given, axis = self._layout, self._axis
+        if type(state) is torch.Tensor:
+            tree, found = trees.LEAF, [state]
+        elif type(state) is tuple and set(map(type, state)) == {torch.Tensor}:
+            tree, found = trees.Tree("tuple"), list(state)
+        else:
+            try:
+                tree, found = trees.flatten(state, sample=True)
+            except Unusable as problem:
+                raise ValueError(problem.describe("the new state")) from None
+        shapes = [getattr(leaf, "shape", None) if torch.is_tensor(leaf) else leaf for leaf in found]
+        wanted = [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for x in given.leaves]
+        renamed = "dict" in (tree.kind, given.tree.kind) and tree.keys != given.tree.keys
+        if renamed or not all(map(torch.is_tensor, found)) or shapes != wanted:
+            got = [tuple(x.shape) if torch.is_tensor(x) else type(x).__name__ for x in found]
+            names = f" named {list(tree.keys)}" * renamed
+            raise ValueError(f"the new state must be like the old, but it has leaves {got}{names}")
+        return y, found
+
+    def keep(self, found: list[torch.Tensor], size: int) -> None:
+        """Each session gets memory of its own: a view would keep the whole batch's alive."""
+        axis, rows = self._axis, sum(self._counts)
+        own = [x.narrow(axis, 0, rows) for x in found] if rows < size else found
+        if len(self._turns) == 1:
+            self._turns[0].after.tensors = [x.clone() for x in own]
+            return
+        columns = [_split_copy(x, self._counts, axis) for x in own]
+        for turn, state in zip(self._turns, zip(*columns, strict=True), strict=True):
+            turn.after.tensors = state
+
+    def may_be_confused(self, size: int) -> bool:
+        """Whether the model could take another axis for the rows."""
+        axis, leaves = self._axis, self._layout.leaves
+        return size > 1 and any(size in x.shape[:axis] + x.shape[axis + 1 :] for x in leaves)
+
+    def advice(self) -> str:
+        axis, leaves = self._axis, self._layout.leaves
+        shapes = [
+            ", ".join(map(str, [*x.shape[:axis], "rows", *x.shape[axis + 1 :]])) for x in leaves
+        ]
+        return (
+            f"The session's state reaches the model as ({'), ('.join(shapes)}). Check the initial "
+            "state's shapes, and axis=, which is 1 for nn.LSTM and nn.GRU."
+        )

@@ -1,0 +1,58 @@
+"""Sessions and leases as plain state."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from prefetch._core.holdings import Holdings, Turn
+from prefetch._data.messages import STEP, Freeze, Update
+from prefetch._ray.leases import LEASE, Leases
+from tests.logic.support import request_for
+
+TOKEN, PEER = b"t" * 16, object()
+
+
+@given(st.lists(st.sampled_from(["returns", "is abandoned", "is delayed", "a late one comes"])))
+def test_only_steps_that_return_count_whatever_comes_late(events):
+    holdings, late, base, returned = Holdings(), [], 0, ()
+
+    def run(base, serial):
+        request = request_for([0], initial=None if base else request_for([0]).rows)
+        turn = holdings.begin(PEER, request, STEP.pack(TOKEN, base, serial))
+        if isinstance(turn, Turn):
+            turn.after.tensors = (*(turn.before.tensors or ()), serial)
+            return turn.after.tensors
+        return None
+
+    for serial, event in enumerate([*events, "returns"], 1):
+        if event == "is delayed":
+            late.append((base, serial))
+        elif event == "a late one comes":
+            run(*late.pop(0)) if late else None
+        else:
+            assert run(base, serial) == (*returned, serial)
+            if event == "returns":
+                base, returned = serial, (*returned, serial)
+
+
+def test_a_peers_end_releases_its_own_and_names_the_frozen():
+    holdings, other = Holdings(), object()
+    holdings.begin(PEER, request_for([0], initial=request_for([0]).rows), STEP.pack(TOKEN, 0, 1))
+    holdings.hold(PEER, b"mine")
+    holdings.hold(other, b"theirs")
+    assert holdings.release(holdings.held_by(PEER)) == [b"mine"]
+    assert holdings.begin(PEER, request_for([0]), STEP.pack(TOKEN, 1, 2)).type == "Lost"
+    assert holdings.release([b"mine", b"theirs"]) == [b"theirs"]
+
+
+def test_weights_are_kept_for_a_restart_until_their_last_lease_ends():
+    leases, first, second = Leases(), Update(False, {}), Update(True, {})
+    name = Freeze(b"").name_at(3)
+    for now, token, weights in (0, b"a", first), (10, b"b", second):
+        leases.renew([token], now)
+        leases.freeze(token, name, weights)
+    assert leases.to_restore(3) == [Freeze(b"a", name), Freeze(b"b", name)]
+    leases.release(leases.expired(LEASE + 5))
+    assert leases.to_restore(4) == [Freeze(b"b", name, first)]
+    leases.release([b"b"])
+    leases.freeze(b"c", name, None)
+    assert leases.to_restore(4) == []
