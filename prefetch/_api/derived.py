@@ -60,7 +60,7 @@ def frozen_of(handle: Handle, given: Any) -> Frozen:
     dispatcher, lease = line.dispatcher, Lease(line.dispatcher)
     (token,) = lease.tokens
     if given is None:
-        freeze = Freeze(token, older.name if older else b"")
+        freeze = Freeze(token, older.name if older else token if line.info.adopted else b"")
     else:
         freeze = Freeze(token, token, updates.snapshot(dispatcher, given, True, handle._key))
     try:

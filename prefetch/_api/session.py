@@ -73,6 +73,7 @@ class Session:
             if reply.rows or base == self._base:  # or else another thread has stepped on
                 layout, arrays = results.arrays_of(reply, initial.form, self._line.info)
                 moved = [np.moveaxis(x, 0, initial.given_axis).copy() for x in arrays]
+                initial.warn_if_ambiguous(moved, stacklevel=3)
                 return results.present(layout, moved, initial.form)
 
     def step(self, x: Any, *, reset: Any = None, timeout: float | None = None) -> Any:
@@ -113,6 +114,7 @@ class Session:
         if runs := self._runs:
             runs.lease.end()
         self._runs = self._owner = None
+        self._line = Line(self._line.dispatcher)  # the old one may keep frozen weights
 
     def __enter__(self) -> Self:
         return self
@@ -171,11 +173,11 @@ class Session:
     def _outcome(
         self, requests: list[Request], replies: list[Reply], form: Form
     ) -> tuple[Any, int]:
-        reply = replies[0] if len(replies) == 1 else _joined(requests, replies)
+        line, reply = self._line, replies[0] if len(replies) == 1 else _joined(requests, replies)
         if self._initial is None:  # the release may have overtaken a first step
-            self._line.dispatcher.release([x.step[:TOKEN_SIZE] for x in requests if x.step])
+            line.dispatcher.release([x.step[:TOKEN_SIZE] for x in requests if x.step])
             self._check()
-        return results.result_of(reply, form, self._line.info), self._line.version_of(reply.version)
+        return results.result_of(reply, form, line.info), line.version_of(reply.version)
 
 
 def _joined(requests: list[Request], replies: list[Reply]) -> Reply:

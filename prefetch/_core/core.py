@@ -103,6 +103,7 @@ class Core:
                 tuple(self._first_times([x for worker in self._workers for x in worker.warnings])),
                 tuple(options.methods),
                 options.pads_left,
+                not options.copy,
             )
             siblings.enrol(self, frozenset().union(*[each.adopted for each in self._workers]))
             self._control.start()

@@ -84,10 +84,8 @@ class State:
                     message = self._in_order(message, rows)
                 if message.step is None:
                     scheduler.admit(peer, message, sent)
-                elif isinstance(turn := self._holdings.begin(peer, message, message.step), Fault):
-                    self.reply((peer, message.id), fault=turn)
                 else:
-                    scheduler.admit(peer, message, sent, turn)
+                    self._admit_step(peer, message, message.step, sent)
                 continue
             match message:
                 case Cancel(number):
@@ -110,6 +108,14 @@ class State:
                     scheduler.cancel_all(peer)
                     self._release(self._holdings.held_by(peer))
         self.pacer.arrived(requests)
+
+    def _admit_step(self, peer: Peer, request: Request, step: bytes, sent: float) -> None:
+        if request.initial:
+            request = msgspec.structs.replace(request, initial=self._ordered(request.initial))
+        if isinstance(turn := self._holdings.begin(peer, request, step), Fault):
+            self.reply((peer, request.id), fault=turn)
+        else:
+            self.scheduler.admit(peer, request, sent, turn)
 
     def _add_barrier(self, asker: Asker, operation: Operation | Release) -> None:
         self.barriers.append(Perform(asker, operation, set(range(self._replicas))))

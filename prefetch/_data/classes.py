@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 Fields = tuple[str | int, ...]
-Identity = tuple[str, str, Fields]  # with the module and the name
+Identity = tuple[str, str, Fields]  # with the module and the qualified name
 
 _classes: dict[Identity, Any] = {}
 forget = _classes.clear  # at each new engine or client: a notebook defines its classes again
@@ -22,7 +22,8 @@ def fields_of(kind: type[Any]) -> Fields | None:
 def note(kind: type[Any]) -> None:
     """Of classes with one name, the one that was last seen in use is meant."""
     if fields := fields_of(kind):
-        _classes[kind.__module__, kind.__name__, fields] = kind
+        for name in kind.__qualname__, kind.__name__:  # pickling by value keeps only the second
+            _classes[kind.__module__, name, fields] = kind
 
 
 def named_tuple(module: str, name: str, fields: Fields, values: Iterable[Any]) -> Any:
@@ -54,11 +55,16 @@ def _newest(base: type[Any], identity: Identity) -> Any:
     found = [
         kind
         for kind in _descendants(base, set())
-        if kind.__name__ == name and kind.__module__ == module
+        if kind.__name__ == _short(name) and kind.__module__ == module
         if (own := fields_of(kind)) and own == (fields or own)
     ]
     real = [kind for kind in found if not hasattr(kind, "_looks_alike")]
-    return (real or found)[-1] if found else None
+    exact = [kind for kind in real if kind.__qualname__ == name]
+    return (exact or real or found)[-1] if found else None
+
+
+def _short(name: str) -> str:
+    return name.rpartition(".")[2]
 
 
 def _descendants(base: type[Any], seen: set[int]) -> Iterator[type[Any]]:
@@ -72,9 +78,9 @@ def _descendants(base: type[Any], seen: set[int]) -> Iterator[type[Any]]:
 
 def _like_a_tuple(module: str, name: str, fields: Fields) -> Any:
     make: Any = collections.namedtuple
-    kind = make(name, [str(field) for field in fields], rename=True, module=module)
+    kind = make(_short(name), [str(field) for field in fields], rename=True, module=module)
     kind.__reduce__ = lambda self: (named_tuple, (module, name, fields, tuple(self)))
-    kind._looks_alike = True
+    kind._looks_alike, kind.__qualname__ = True, name
     return kind
 
 
@@ -83,6 +89,6 @@ def _like_a_dataclass(module: str, name: str, fields: Fields) -> Any:
         return dataclass, (module, name, fields, [getattr(self, str(field)) for field in fields])
 
     members = {"__reduce__": reduce, "_looks_alike": True}
-    kind = dataclasses.make_dataclass(name, [str(field) for field in fields], namespace=members)
-    kind.__module__ = module
+    kind = dataclasses.make_dataclass(_short(name), list(map(str, fields)), namespace=members)
+    kind.__module__, kind.__qualname__ = module, name
     return kind

@@ -37,7 +37,7 @@ class ModelError(Error):
             self.add_note(traceback.rstrip())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ModelError, (self.kind, self.message, self.traceback)
+        return ModelError, (self.kind, self.message, self.traceback), {"args": self.args}
 
 
 class ClosedError(Error):
@@ -97,7 +97,7 @@ class Fault(msgspec.Struct, frozen=True, array_like=True):
 
     @classmethod
     def released(cls, what: str) -> Self:
-        return cls("Released", f"the {what} was closed, or its maker has gone; make a new one")
+        return cls("Released", f"the {what} was closed, or its maker dropped it or has gone")
 
     @classmethod
     def lost_session(cls) -> Self:

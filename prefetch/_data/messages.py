@@ -39,6 +39,7 @@ class Info(msgspec.Struct, frozen=True):
     warnings: tuple[str, ...] = ()  # from loading the model
     methods: tuple[str, ...] = ()
     pads_left: bool = False
+    adopted: bool = False  # the user has the module too, and may change it with no update
 
 
 class Message(msgspec.Struct, frozen=True, array_like=True, tag=True, omit_defaults=True, gc=False):
@@ -72,7 +73,8 @@ class Update(Message, frozen=True):
 class Freeze(Message, frozen=True):
     """Keep some weights under `name` until `token` is released. Replies as `Update` does.
 
-    They are those that have the name already; or `update`'s; or else the present ones.
+    They are those that have the name already; or `update`'s; or else the present ones, which are
+    copied at once if the name is the token.
     """
 
     token: bytes

@@ -18,16 +18,37 @@ _SHORTEST = 16
 def fills_by_leaf(pad: Pad, tree: Tree, all_needed: bool = False) -> dict[int, float]:
     paths = list(trees.paths(tree))
     if isinstance(pad, dict):
-        places = {trees.dotted(path): index for index, path in enumerate(paths)}
-        for index, path in enumerate(paths if tree.kind == "args" else ()):
-            if path[0] == 0 and path[1:]:  # the first argument stands where a whole sample does
-                places.setdefault(trees.dotted(path[1:]), index)
+        places = _places(tree)
         if all_needed and (missing := pad.keys() - places.keys()):
-            raise Unusable(f"lacks {sorted(missing)}, which `pad` names; it has {list(places)}")
+            own = list(map(trees.dotted, paths))
+            raise Unusable(f"lacks {sorted(missing)}, which `pad` names; it has {own}")
         return {places[name]: fill for name, fill in pad.items() if name in places}
     if pad is None or len(paths) > 1:
         raise Unusable(f"has {len(paths)} leaves, so `pad` must name them: pad={{name: fill}}")
     return {0: pad}
+
+
+def _places(tree: Tree) -> dict[str, int]:
+    """By name. The first argument stands where a whole sample does, and the reverse."""
+    paths = list(trees.paths(tree))
+    places = {trees.dotted(path): index for index, path in enumerate(paths)}
+    for index, path in enumerate(paths):
+        if tree.kind != "args":
+            places.setdefault(trees.dotted((0, *path)), index)
+        elif path[0] == 0 and path[1:]:
+            places.setdefault(trees.dotted(path[1:]), index)
+    return places
+
+
+def doubt_about(pad: Pad, tree: Tree) -> str | None:
+    """With `methods`, a name that a sample lacks may be another method's, or a forgotten mask."""
+    missing = sorted(pad.keys() - _places(tree).keys()) if isinstance(pad, dict) else []
+    if not missing or not fills_by_leaf(pad, tree):
+        return None
+    return (
+        f"prefetch: this sample is padded, but lacks {missing}, which `pad` names too. If that is "
+        "its mask, pass it, or the model takes the filler for data."
+    )
 
 
 def pad(

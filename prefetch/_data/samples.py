@@ -1,5 +1,6 @@
 """From a user's sample to rows."""
 
+import warnings
 from typing import Any
 
 import msgspec
@@ -45,6 +46,7 @@ class Encoder:
         self._target = target
         self._numbers = NumberWatch()
         self._others: dict[Target, Encoder] = {}
+        self._doubts: set[str] = set()  # that have been warned of
         self._key_order = KeyOrder()  # the engine has one too, but each Ray replica its own
         # The layout, the count, the form, and whether `tobytes` is all that the leaves need.
         self._shortcuts: dict[Any, tuple[Layout, int, Form, bool]] = {}
@@ -56,6 +58,7 @@ class Encoder:
                 self._others.clear()
             other = Encoder(self._info, self._pool, target)
             other._key_order, other._numbers = self._key_order, self._numbers
+            other._doubts = self._doubts
             self._others[target] = other
         return other
 
@@ -156,6 +159,10 @@ class Encoder:
 
         axis = 1 if batched else 0
         lengths = None if info.pad is None else padding.pad(info, tree, names, arrays, axis)
+        doubt = info.methods and padding.doubt_about(info.pad, tree)
+        if doubt and doubt not in self._doubts:
+            self._doubts.add(doubt)
+            warnings.warn(doubt, RuntimeWarning, stacklevel=6)
         shapes = [array.shape[axis:] for array in arrays]
         layout = layout_of(tree, tuple(map(Leaf, names, shapes)), self._target)
         layout = self._key_order.applied(layout) if layout.has_keys else layout

@@ -23,7 +23,7 @@ class InitialState:
             raise InputError(str(error).replace("sample", "state", 1)) from None
         self.form = Form(batched, form.tensors)
         self.given_axis = 0  # where the user has put the rows
-        self._rows, self._axis = rows, axis
+        self._rows, self._axis, self._ambiguous = rows, axis, False
         self._arrays = [array[0, ...] if batched else array for array in rows.arrays()]
         for path, array in zip(trees.paths(rows.layout.tree), self._arrays, strict=True):
             if array.ndim <= axis:
@@ -59,11 +59,18 @@ class InitialState:
                 f"the sample has {count} rows, but the state is {self._rows.layout}; with "
                 "batched=True, each of its leaves starts with an axis of the rows"
             )
-        if set(fits) != {fits[0]} and any((x != x.swapaxes(0, axis)).any() for x in arrays):
-            warnings.warn(
-                f"prefetch: axes 0 and {axis} of the state both have {count} rows. The first is "
-                "taken for the batch axis, as in any sample.",
-                RuntimeWarning,
-                stacklevel=6,
-            )
+        self._ambiguous = len(set(fits)) > 1
+        self.warn_if_ambiguous(arrays, stacklevel=7)
         return fits[0]
+
+    def warn_if_ambiguous(self, arrays: list[Array], stacklevel: int) -> None:
+        """Once, for a value of the state in which it matters which axis has the rows."""
+        axis = self._axis
+        if self._ambiguous and any((x != x.swapaxes(0, axis)).any() for x in arrays):
+            self._ambiguous = False
+            warnings.warn(
+                f"prefetch: axes 0 and {axis} of the state both have {len(arrays[0])} rows. The "
+                "first is taken for the batch axis, as in any sample.",
+                RuntimeWarning,
+                stacklevel=stacklevel,
+            )

@@ -136,12 +136,12 @@ def _walk(value: Any, nodes: list[Any], sample: bool, depth_left: int) -> Tree:
         raise
     if isinstance(value, Mapping):
         if is_dataclass and not sample and set(keys) <= set(classes.fields_of(kind) or ()):
-            return Tree("dict", tuple(children), keys, kind.__module__, kind.__name__)
+            return Tree("dict", tuple(children), keys, kind.__module__, kind.__qualname__)
         return Tree("dict", tuple(children), keys, order=order)
     if keys:
         classes.note(kind)
         form: Any = "named" if isinstance(value, tuple) else "dataclass"
-        return Tree(form, tuple(children), keys, kind.__module__, kind.__name__)
+        return Tree(form, tuple(children), keys, kind.__module__, kind.__qualname__)
     return Tree("tuple" if isinstance(value, tuple) else "list", tuple(children))
 
 

@@ -33,26 +33,27 @@ class MisalignedError(ValueError):
 
 class Axes:
     def __init__(self, max_batch: int) -> None:
-        self.doubt: tuple[Layout, int] | None = None  # about the last pass
+        self.doubt: tuple[bytes, Layout, int] | None = None  # about the last pass
         self._sizes: dict[bytes, int] = {}  # by layout: the one batch size seen, or `_SETTLED`
         self._max_batch = max_batch
         self._verdicts: dict[tuple[bytes, int], str] = {}
         self._refused_sizes: set[int] = set()  # of first axes
 
-    def note(self, layout: Layout, size: int) -> None:
+    def note(self, asked: Layout, layout: Layout, size: int) -> None:
         """Raises `ValueError` for an output that was found out before."""
-        if (seen := self._sizes.get(layout.code, size)) != size:
+        key = layout.code + asked.scope if asked.constants else layout.code
+        if (seen := self._sizes.get(key, size)) != size:
             if seen != _SETTLED:
-                self._sizes[layout.code] = _SETTLED
-        elif verdict := self._verdicts.get((layout.code, size)):
+                self._sizes[key] = _SETTLED
+        elif verdict := self._verdicts.get((key, size)):
             raise ValueError(verdict)
         else:
             for table in self._sizes, self._verdicts:
                 if len(table) >= _MAX_KNOWN:
                     table.clear()
-            self._sizes[layout.code] = size
+            self._sizes[key] = size
             if self._is_doubtful(layout, size):
-                self.doubt = layout, size
+                self.doubt = key, layout, size
 
     def refused(self, error: MisalignedError) -> None:
         """Halving the batch will go looking for that size."""
@@ -69,7 +70,7 @@ class Axes:
         """`probe` runs the model at a size. Raises `ValueError` if the doubt was right."""
         if self.doubt is None:
             return
-        (layout, size), self.doubt = self.doubt, None
+        (key, layout, size), self.doubt = self.doubt, None
         # One row is the last choice: many a model squeezes it away.
         other = 2 if size != 2 else 3 if self._max_batch > 2 else 1
         outcome, verdict = probe(other), None
@@ -79,9 +80,9 @@ class Axes:
         if isinstance(outcome, MisalignedError) and outcome.shape[:1] == (size,):
             verdict = verdict or f"the batch is not the first axis: with {other} rows, {outcome}"
         if verdict:
-            self._verdicts[layout.code, size] = verdict
+            self._verdicts[key, size] = verdict
             raise ValueError(verdict)
-        self._sizes[layout.code] = _SETTLED
+        self._sizes[key] = _SETTLED
 
 
 def _lists_of(length: int, tree: Tree, place: Path = ()) -> Iterator[Path]:

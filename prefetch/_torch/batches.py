@@ -98,7 +98,7 @@ class Batches:
                 flight = flight.result()
                 self._settle_axis(parts, size, target)
             return flight if target.reads else self.marked(flight, parts)
-        except (RuntimeError, ValueError, IndexError):  # as a wrong shape gives
+        except (RuntimeError, ValueError, IndexError, TypeError):  # as a wrong shape or place gives
             self._advice = f"\n{states.advice()}"
             raise
         finally:
@@ -165,7 +165,8 @@ class Batches:
                 pairs = zip(rows.arrays(), rows.layout.leaves, strict=True)
                 inputs = [tensors.wrap(x.copy(), leaf.dtype).to(self._device) for x, leaf in pairs]
                 output = self._output_for(rows.layout, inputs, rows.count, probing=True)
-                return outputs.flatten(output, rows.count)[0]
+                flatten = ragged.pack if self._options.ragged else outputs.flatten
+                return flatten(output, rows.count)[0]
             except Exception as error:
                 return error.with_traceback(None)
 
@@ -199,7 +200,7 @@ class Batches:
         except MisalignedError as error:
             axes.refused(error)
             raise
-        axes.note(found[0], size)
+        axes.note(layout, found[0], size)
         return found
 
     def _output_for(

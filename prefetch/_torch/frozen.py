@@ -33,8 +33,10 @@ class FrozenModels:
             if live.module is not None or freeze.update:
                 live.updatable()
             if freeze.update:
-                warnings = self._load(model := live.copied(), freeze.update)
+                warnings = self._load(model := _copy_of(live), freeze.update)
                 self._models[name] = model
+            elif name == freeze.token:
+                self._models[name] = live if live.module is None else _copy_of(live)
             elif name == Freeze(b"").name_at(version):
                 self._models[name] = live
         self.model(name)
@@ -48,7 +50,7 @@ class FrozenModels:
             return []
         try:
             if in_time:
-                self._models[name] = self._live.copied()
+                self._models[name] = _copy_of(self._live)
                 return []
             why = _OVERWRITTEN
         except BrokenError:
@@ -67,3 +69,11 @@ class FrozenModels:
         del freed
         if any(module() is not None for module in modules):  # it refers to itself
             gc.collect()
+
+
+def _copy_of(model: Model) -> Model:
+    try:
+        return model.copied()
+    except TypeError as error:  # whose advice is for the start of an engine
+        why = error.__cause__ or error
+        raise TypeError(f"frozen() needs a model that copy.deepcopy takes: {why}") from None

@@ -32,21 +32,21 @@ class _Seen(msgspec.Struct):
 class Lengths:
     def __init__(self, pad: padding.Pad, left: bool, warn: Callable[[str], None]) -> None:
         self._pad, self._left, self._warn = pad, left, warn
-        self._seen: dict[Tree, _Seen] = {}
+        self._seen: dict[tuple[Tree, Tree], _Seen] = {}  # by the sample's and the output's
 
     def marked(
         self, output: Layout, parts: list[Rows], probe: Callable[[Rows], Layout | Exception]
     ) -> Layout:
         """`probe` runs the model on some rows."""
-        if not (fills := padding.fills_by_leaf(self._pad, parts[0].layout.tree)):
+        if not (fills := padding.fills_by_leaf(self._pad, asked := parts[0].layout.tree)):
             return output
         length = parts[0].layout.leaves[next(iter(fills))].shape[0]
-        seen, long = self._note(output, length), [size == length for size in _sizes(output)]
+        seen, long = self._note(asked, output, length), [n == length for n in _sizes(output)]
         unknown = any(long) and not (seen.fixed or seen.probed)
         if unknown and (rows := _shortened(parts, fills, self._left)):
             seen.probed = True
             if isinstance(shorter := probe(rows), Layout):
-                self._note(shorter, length - 1)
+                self._note(asked, shorter, length - 1)
             if not seen.fixed:
                 paths = zip(trees.paths(output.tree), long, strict=True)
                 self._warn(_UNSURE.format([trees.dotted(path) for path, cut in paths if cut]))
@@ -55,11 +55,11 @@ class Lengths:
             return output
         return layout_of(_with_marks(output.tree, iter(by_chance)), output.leaves)
 
-    def _note(self, output: Layout, length: int) -> _Seen:
-        if (seen := self._seen.get(output.tree)) is None:
+    def _note(self, asked: Tree, output: Layout, length: int) -> _Seen:
+        if (seen := self._seen.get((asked, output.tree))) is None:
             if len(self._seen) >= _MAX_KNOWN:
                 self._seen.clear()
-            seen = self._seen[output.tree] = _Seen(length, _sizes(output))
+            seen = self._seen[asked, output.tree] = _Seen(length, _sizes(output))
         elif seen.fixed is None and length != seen.length:
             seen.fixed = [now == then for now, then in zip(_sizes(output), seen.sizes, strict=True)]
         return seen

@@ -72,7 +72,7 @@ class States:
         if type(state) is torch.Tensor:
             tree, found = trees.LEAF, [state]
         elif type(state) is tuple and set(map(type, state)) == {torch.Tensor}:
-            tree, found = trees.Tree("tuple"), list(state)
+            tree, found = trees.Tree("tuple", (trees.LEAF,) * len(state)), list(state)
         else:
             try:
                 tree, found = trees.flatten(state, sample=True)
@@ -80,10 +80,10 @@ class States:
                 raise ValueError(problem.describe("the new state")) from None
         shapes = [getattr(leaf, "shape", None) if torch.is_tensor(leaf) else leaf for leaf in found]
         wanted = [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for x in given.leaves]
-        renamed = "dict" in (tree.kind, given.tree.kind) and tree.keys != given.tree.keys
-        if renamed or not all(map(torch.is_tensor, found)) or shapes != wanted:
+        rearranged = tree != given.tree and _skeleton(tree) != _skeleton(given.tree)
+        if rearranged or not all(map(torch.is_tensor, found)) or shapes != wanted:
             got = [tuple(x.shape) if torch.is_tensor(x) else type(x).__name__ for x in found]
-            names = f" named {list(tree.keys)}" * renamed
+            names = f" named {[trees.dotted(x) for x in trees.paths(tree)]}" * rearranged
             raise ValueError(f"the new state must be like the old, but it has leaves {got}{names}")
         return y, found
 
@@ -109,6 +109,14 @@ class States:
             ", ".join(map(str, [*x.shape[:axis], "rows", *x.shape[axis + 1 :]])) for x in leaves
         ]
         return (
-            f"The session's state reaches the model as ({'), ('.join(shapes)}). Check the initial "
-            "state's shapes, and axis=, which is 1 for nn.LSTM and nn.GRU."
+            f"The session's state reaches the model as ({'), ('.join(shapes)}), in the last "
+            "positional argument. Check the initial state's shapes, and axis=, which is 1 for "
+            "nn.LSTM and nn.GRU."
         )
+
+
+def _skeleton(tree: trees.Tree) -> object:
+    """Tuples, lists and named tuples are alike, since models turn one into another."""
+    if not tree.children:
+        return tree.kind == "leaf"
+    return tree.keys if tree.kind in ("dict", "dataclass") else (), *map(_skeleton, tree.children)

@@ -204,6 +204,59 @@ def test_padding_applies_to_each_method_where_its_leaves_are(start, side):
     assert_array_equal(engine.infer(sample(1)), sample(1))
 
 
+def test_a_padded_sample_without_its_mask_warns_once():
+    model, pad = lambda ids, mask=None: ids[:, 0], {"ids": 0, "mask": 0}
+    with prefetch.Engine(model, methods={"other": model}, pad=pad, device="cpu") as engine:
+        with pytest.warns(RuntimeWarning, match=r"lacks \['mask'\]") as caught:
+            assert [engine.proxy()(ids=[n]) for n in (1, 2)] == [1, 2]
+        assert len(caught) == 1
+
+
+def test_pad_names_a_lone_argument_by_its_place():
+    with prefetch.Engine(lambda x, k=1: x.sum(1) * k, pad={"0": 1}, device="cpu") as engine:
+        assert [engine.proxy()([0]), engine.proxy()([0], 2)] == [15, 30]
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_what_unpad_learns_of_one_constant_does_not_hold_for_another(first):
+    def model(x, pool):
+        hidden = x[:, :, None].expand(-1, -1, 16)
+        return hidden.sum(1) if pool else hidden
+
+    with prefetch.Engine(model, pad=0, unpad=True, device="cpu") as engine:
+        for pool in first, not first:
+            assert engine.proxy()(np.ones(5), pool).shape == ((16,) if pool else (5, 16))
+
+
+def test_what_one_constant_shows_of_the_batch_axis_does_not_hold_for_another():
+    def model(x, layers_first):
+        return torch.stack([x, -x], 0 if layers_first else 1)
+
+    with prefetch.Engine(model, device="cpu") as engine:
+        engine.proxy(batched=True)(rows(1, 2), False)
+        with pytest.raises(prefetch.ModelError, match="not the first axis"):
+            engine.proxy(batched=True)(rows(1, 2), True)
+
+
+class Actor:
+    @dataclasses.dataclass
+    class Out:
+        y: torch.Tensor
+
+
+class Critic:
+    @dataclasses.dataclass
+    class Out:
+        y: torch.Tensor
+
+
+def test_nested_classes_of_one_name_are_told_apart(start):
+    methods = {"actor": lambda _, x: Actor.Out(x), "critic": lambda _, x: Critic.Out(x)}
+    net = start(Probe(), methods=methods, cache="1MB").proxy()
+    kinds = [type(call(sample(1))) for call in (net.actor, net.critic, net.actor)]
+    assert kinds == [Actor.Out, Critic.Out, Actor.Out]
+
+
 # ---- Proxies
 
 
@@ -269,8 +322,9 @@ async def test_ainfer_many(agent):
 
 
 def test_infer_many_names_the_first_that_fails(agent):
-    with pytest.raises(prefetch.ModelError, match=r"at index 1: .*KeyError"):
+    with pytest.raises(prefetch.ModelError, match=r"at index 1: .*KeyError") as caught:
         agent.infer_many([sample(1), sample(RAISE, 3), sample(RAISE), sample(2, 3)])
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
     with pytest.raises(prefetch.InputError, match="at index 2: sample is a str"):
         agent.infer_many([1, 2, "three"])
     with pytest.raises(ValueError, match="got 1 for 2"):

@@ -110,7 +110,7 @@ def test_every_kind_of_model_freezes(name):
 def test_weights_that_can_not_be_copied_break_their_handle_and_not_the_update():
     model = Probe()
     model.lock = threading.Lock()
-    with prefetch.Engine(model, copy=False) as engine, engine.frozen() as frozen:
+    with prefetch.Engine(factory=lambda: model) as engine, engine.frozen() as frozen:
         with pytest.warns(RuntimeWarning, match="could not be copied"):
             engine.update(weights(2))
         with pytest.raises(prefetch.BrokenError, match="could not be copied"):
@@ -125,3 +125,13 @@ def test_every_replica_freezes(gate):
         gate.wait_for_pass(2)
         gate.open()
         assert [future.result()[0] for future in futures] == [1, 2]
+
+
+def test_an_adopted_module_that_is_trained_in_place_leaves_each_handle_as_it_was():
+    model, handles = Probe(), []
+    with prefetch.Engine(model, copy=False, device="cpu") as engine:
+        for _ in range(2):
+            handles.append(engine.frozen())
+            model.scale.data += 1
+        engine.update(model)
+        assert [each.infer(sample(1))[0] for each in (*handles, engine)] == [1, 2, 3]

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch import nn
 
 import prefetch
-from tests.support import RAISE, Probe, rows, sample, until, weights
+from tests.support import RAISE, Counted, Probe, rows, sample, until, weights
 
 
 class Summing(Probe):
@@ -192,7 +192,7 @@ def test_two_rows_of_two_layers_are_not_taken_for_each_other():
         (lambda x, state: (x, state["h"]), "must be like the old"),
         (lambda x, state: (x, {"c": state["h"]}), r"named \['c'\]"),
         (lambda x, state: (x, {"h": state["h"][:, :1]}), r"has leaves \[\(1, 1\)\]"),
-        (lambda x, state: (x @ torch.ones(3), state), r"as \(rows, 2\). Check the initial state"),
+        (lambda x, state: (x @ torch.ones(3), state), r"as \(rows, 2\).*Check the initial state"),
     ],
 )
 def test_a_model_that_does_not_fit_its_state(model, message):
@@ -211,3 +211,48 @@ def test_a_state_that_can_not_be_used():
             engine.session((sample(0), 0.0), axis=1)
         with pytest.raises(prefetch.InputError, match="starts with an axis of the rows"):
             engine.session(sample(0), batched=True).step(rows(1, 2, 3))
+
+
+@pytest.mark.parametrize(
+    ("state", "change"),
+    [
+        ((sample(0), {"a": sample(1), "b": sample(2)}), lambda s: (s[0], {"z": s[0], "b": s[0]})),
+        ((sample(0), None), lambda s: s[::-1]),
+    ],
+)
+def test_a_state_may_not_be_rearranged_at_any_depth(state, change):
+    engine = prefetch.Engine(lambda x, s: (x, change(s)), device="cpu")
+    with engine, pytest.raises(prefetch.ModelError, match="like the old"):
+        engine.session(state).step(sample(1))
+
+
+def test_a_states_keys_reach_the_model_in_the_first_order():
+    with prefetch.Engine(lambda x, s: (torch.cat(list(s.values()), 1), s), device="cpu") as engine:
+        for state in {"b": [2.0], "a": [1.0]}, {"a": [1.0], "b": [2.0]}:
+            assert engine.session(state).step(sample(0)).tolist() == [2, 1]
+
+
+def test_a_ragged_model_has_sessions_at_every_batch_size():
+    def model(x, state):
+        return [row[: int(row[0])] for row in x], state + 1
+
+    with prefetch.Engine(model, ragged=True, device="cpu") as engine:
+        for count in 1, 2, 3:
+            session = engine.session(np.zeros((count, 2)), batched=True)
+            assert list(map(len, session.step(rows(2, 1, 0)[:count]))) == [2, 1, 0][:count]
+
+
+def test_reading_a_state_whose_rows_could_be_on_two_axes_warns():
+    with prefetch.Engine(nn.GRU(2, 3, num_layers=2, batch_first=True), device="cpu") as engine:
+        session = engine.session(np.zeros((2, 2, 3)), batched=True, axis=1)
+        session.step(rows(1, 2)[:, None])
+        with pytest.warns(RuntimeWarning, match="first is taken for the batch"):
+            assert session.state.shape == (2, 2, 3)
+
+
+def test_a_closed_session_lets_go_of_its_frozen_weights(gate):
+    with prefetch.Engine(Counted(gate), methods=["copies"], device="cpu") as engine:
+        with engine.frozen(weights(2)).session(sample(0)) as session:
+            assert engine.proxy().copies(sample(0))[0] == 2
+        until(lambda: engine.proxy().copies(sample(0))[0] == 1)
+        assert "closed" in repr(session)
