@@ -145,6 +145,14 @@ def compiled_forward():
 
 
 @kind
+def closure_on_a_compiled_part():
+    model = Wrapper()
+    fast = torch.compile(model.inner, backend="eager")
+    model.forward = lambda x: fast(x)
+    return model
+
+
+@kind
 def compiled_in_place():
     model = Wrapper()
     model.compile(backend="eager")

@@ -7,7 +7,7 @@ from typing import Any
 from prefetch._calls.dispatcher import Dispatcher
 from prefetch._data import checks, packing
 from prefetch._data import weights as state_dicts
-from prefetch._data.messages import Learner, Reply, Update
+from prefetch._data.messages import Reply, Update
 
 
 def snapshot(dispatcher: Dispatcher, weights: Any, strict: bool, key: bytes | None) -> Update:
@@ -18,12 +18,7 @@ def snapshot(dispatcher: Dispatcher, weights: Any, strict: bool, key: bytes | No
     learner = None
     if state_dicts.module_of(weights) is weights and not hasattr(weights, "flatten_keys"):
         snapshots = importlib.import_module("prefetch._torch.snapshots")
-        buffers = {name: x._buffers[own] for name, x, own in snapshots.transient_buffers(weights)}
-        buffers = {name: x for name, x in buffers.items() if state_dicts.is_dense(name, x)}
-        digests = {name: snapshots.digest(x) for name, x in snapshots.attributes(weights).items()}
-        learner = Learner(
-            getattr(weights, "training", False), list(buffers.keys() - dense), digests
-        )
+        learner, buffers = snapshots.beyond_its_state(weights, dense)
         dense = buffers | dense
     return Update(strict, dispatcher.channel.snapshot(dense), packed, learner)
 

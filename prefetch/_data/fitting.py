@@ -93,6 +93,11 @@ def _unwrapped(name: str) -> str:
     return ".".join([*(owner for owner in owners if owner != "module"), last])
 
 
+def place_of(module: str) -> str:
+    """A submodule's name, the same inside any wrappers. A wrapper has that of what it wraps."""
+    return ".".join(x for x in module.split(".") if x not in ("module", "_orig_mod"))
+
+
 def listed(names: Iterable[str]) -> str:
     return _some(map(repr, sorted(names)), ", ")
 

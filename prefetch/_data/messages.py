@@ -52,9 +52,9 @@ class Message(msgspec.Struct, frozen=True, array_like=True, tag=True, omit_defau
 class Learner(msgspec.Struct, frozen=True, array_like=True):
     """What a module shows beyond its state dict."""
 
-    training: bool
+    training: dict[str, bool]  # by each module's place
     transient: list[str]  # the non-persistent buffers among the weights
-    attributes: dict[str, str]  # digests of the plain tensors; empty for `None`
+    attributes: dict[str, str]  # digests of the plain tensors and arrays; empty for `None`
 
 
 class Update(Message, frozen=True):

@@ -34,6 +34,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     methods: dict[str, str | Callable[..., Any]]  # a path in the model, or a function
     pads_left: bool
     key: bytes  # seals the pickles in the owner's updates
+    leaks: tuple[str, ...] = ()  # code that pickling has parted from the module's weights
 
     @classmethod
     def checked(cls, model: Any, **given: Any) -> Self:
@@ -77,6 +78,10 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         if options.unpad and options.ragged:
             raise ValueError("unpad can't go with ragged=True; cut each element in the model")
         return options
+
+    def functions(self) -> dict[str, Any]:
+        """By what a message calls them."""
+        return {"forward=": self.forward} | {f"method {x!r}": f for x, f in self.methods.items()}
 
     def summary(self, model: Any) -> str:
         model = self.factory or model

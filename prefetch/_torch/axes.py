@@ -38,6 +38,7 @@ class Axes:
         self._max_batch = max_batch
         self._verdicts: dict[tuple[bytes, int], str] = {}
         self._refused_sizes: set[int] = set()  # of first axes
+        self._batched: set[Tree] = set()  # whose leaves have all shown that they follow the rows
 
     def note(self, asked: Layout, layout: Layout, size: int) -> None:
         """Raises `ValueError` for an output that was found out before."""
@@ -48,12 +49,14 @@ class Axes:
         elif verdict := self._verdicts.get((key, size)):
             raise ValueError(verdict)
         else:
-            for table in self._sizes, self._verdicts:
+            for table in self._sizes, self._verdicts, self._batched:
                 if len(table) >= _MAX_KNOWN:
                     table.clear()
             self._sizes[key] = size
             if self._is_doubtful(layout, size):
                 self.doubt = key, layout, size
+            else:
+                self._batched.add(layout.tree)
 
     def refused(self, error: MisalignedError) -> None:
         """Halving the batch will go looking for that size."""
@@ -64,6 +67,8 @@ class Axes:
         if layout.tree.children and any(True for _ in _lists_of(size, layout.tree)):
             return self._max_batch > 1
         shapes = [leaf.shape for leaf in layout.leaves]
+        if size > 1 and len(shapes) > 1 and layout.tree not in self._batched:
+            return True  # one may have no batch axis, as a policy's log_std
         return size > 1 and (size in self._refused_sizes or any(size in each for each in shapes))
 
     def settle(self, probe: Callable[[int], Layout | Exception]) -> None:
@@ -83,10 +88,11 @@ class Axes:
             self._verdicts[key, size] = verdict
             raise ValueError(verdict)
         self._sizes[key] = _SETTLED
+        self._batched.add(layout.tree)
 
 
 def _lists_of(length: int, tree: Tree, place: Path = ()) -> Iterator[Path]:
-    if tree.kind == "list" and len(tree.children) == length:
+    if tree.kind in ("list", "tuple") and len(tree.children) == length:
         yield place
     for step, child in zip(tree.keys or range(len(tree.children)), tree.children, strict=True):
         yield from _lists_of(length, child, (*place, step))

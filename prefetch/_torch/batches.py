@@ -57,7 +57,9 @@ class Batches:
         self.examples: dict[bytes, Rows] = {}  # a row of each warmed-up layout
         self.row_limits = memory.RowLimits()
         self.profiling = False
-        lengths = functools.partial(Lengths, options.pad, options.pads_left, warn)
+        lengths = functools.partial(
+            Lengths, options.pad, options.pads_left, device.type == "cpu", warn
+        )
         self.methods = {
             name: Method(Axes(options.max_batch), lengths() if options.unpad is True else None)
             for name in ("", *options.methods)

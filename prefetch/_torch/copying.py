@@ -1,5 +1,6 @@
 """A true copy of a module: closures, hooks and weak references lead to the copy, too."""
 
+import contextlib
 import copy
 import functools
 import types
@@ -10,7 +11,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from prefetch._data.weights import module_of
-from prefetch._torch import holders
+from prefetch._torch import holders, live
 from prefetch._torch.holders import Holders, Names
 
 _FIXED = tuple, functools.partial, types.MethodType  # copied, but not to be changed in place
@@ -38,6 +39,10 @@ class Copy:
         self._holders = Holders([x for x, _ in parts], lambda value: id(value) in new)
         for value in new.values():
             self._mend(value)
+        hooks = copy.deepcopy(holders.python_hooks(original), memo)
+        for table in hooks.values():
+            self._mend(table)
+        holders.add_hooks(module, hooks)
         self.model = self._redirected("the model", self.model)
         self.functions = {
             name: self._redirected(f"method {name!r}" if name else "forward=", function)
@@ -54,11 +59,12 @@ class Copy:
                     slots[key] = mended
 
     def _redirected(self, name: str, value: Any) -> Any:
-        try:
-            return self._rebuilt(value, frozenset())
-        except Exception:
-            self.leaks.append(name)
-            return value
+        with contextlib.suppress(Exception):
+            made = self._rebuilt(value, frozenset())
+            if made is value or not self._holders.holds(made):
+                return made
+        self.leaks.append(name)
+        return value
 
     def _rebuilt(self, value: Any, names: Names) -> Any:
         """Only the way to the module is new. All else that the value holds stays shared."""
@@ -89,7 +95,13 @@ class Copy:
             return holders.weak_like(value)(rebuilt(holders.target_of(value)))
         if issubclass(kind, tuple):
             return tuple.__new__(kind, map(rebuilt, value))
-        if kind in (list, set, frozenset):
+        if kind in (list, dict, live.LiveList, live.LiveDict):
+            made = self._made[id(value)] = live.over(value)
+            live.fill(
+                made, [(x, rebuilt(x)) for x in (value.values() if _is_dict(value) else value)]
+            )
+            return made
+        if kind in (set, frozenset):
             return kind(map(rebuilt, value))
         if _is_dict(value):
             made = self._made[id(value)] = copy.copy(value)
@@ -105,6 +117,8 @@ class Copy:
         own = {name: types.CellType() for name, value in cells.items() if leads(value)}
         closure = zip(code.co_freevars, function.__closure__ or (), strict=True)
         named = [name for name, value in holders.globals_of(function).items() if leads(value)]
+        if named and holders.globals_in(code, "STORE_GLOBAL"):
+            raise TypeError("it would write to its own globals, and not to the program's")
         made = self._made[id(function)] = types.FunctionType(
             code,
             _Globals(scope) if named else scope,

@@ -1,5 +1,6 @@
 """Finds what leads to a module's parts by a way that `deepcopy` and pickle don't follow."""
 
+import dis
 import functools
 import inspect
 import itertools
@@ -9,15 +10,18 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 Names = frozenset[str]  # the attributes that some code can ask for
 
+BOOKKEEPING = frozenset(vars(nn.Module()))  # the attributes that every module has
 REDIRECTED = "_prefetch_redirected"  # in a view's class: the attributes that it does not share
 _MOST_ITEMS = 256  # of one container: a replay buffer holds no module
 _MOST_STEPS = 20_000
-_ALWAYS = frozenset(["__call__", "__getattr__", "__getitem__", "__wrapped__"])
+_ALWAYS = frozenset(["__call__", "__getattr__", "__getitem__", "__wrapped__", "forward"])
+_CODE = types.ModuleType, type, types.FunctionType, types.BuiltinFunctionType
 
 
 class Holders:
@@ -28,17 +32,36 @@ class Holders:
         self._ends = ends
 
     def holds(self, value: Any, names: Names = frozenset()) -> bool:
-        seen: set[tuple[int, Names]] = set()
+        for held, _ in self._walk(value, names):
+            if id(held) in self._parts or memory_of(held) in self._memory:
+                return True
+        return False
+
+    def is_cut_off_by_pickle(self, value: Any) -> bool:
+        """Pickle keeps an object's identity, but neither shared memory nor a global's value."""
+        for held, names in self._walk(value, frozenset()):
+            if id(held) not in self._parts and (
+                memory_of(held) in self._memory or (_goes_apart(held) and self.holds(held, names))
+            ):
+                return True
+        return False
+
+    def _walk(self, value: Any, names: Names) -> Iterator[tuple[Any, Names]]:
+        seen: dict[tuple[int, Names], Any] = {}  # with the value, so that its id stays its own
         steps = deque([(value, names)])
         while steps and len(seen) < _MOST_STEPS:
             value, names = steps.popleft()
-            if id(value) in self._parts or memory_of(value) in self._memory:
-                return True
-            if (id(value), names) not in seen and not self._ends(value):
-                seen.add((id(value), names))
+            yield value, names
+            if not ((id(value), names) in seen or id(value) in self._parts or self._ends(value)):
+                seen[id(value), names] = value
                 names = names_through(value, names)
                 steps.extend((held, names) for held in _held_by(value, names))
-        return False
+
+
+def _goes_apart(value: Any) -> bool:
+    if issubclass(type(value), type):
+        return value.__module__ != "__main__" and "<locals>" not in value.__qualname__
+    return issubclass(type(value), (torch.jit.ScriptModule, types.ModuleType))
 
 
 def parts_of(module: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -61,7 +84,7 @@ def names_through(value: Any, names: Names) -> Names:
         return names | _names_in(value.__code__)
     if kind is types.MethodType or kind is functools.partial:
         return names_through(value.__func__ if kind is types.MethodType else value.func, names)
-    if not has_attributes(value):
+    if not (has_attributes(value) or hasattr(kind, "__slots__")):
         return names
     found, unread = set(names | _ALWAYS), [*names, *_ALWAYS]
     while unread:
@@ -80,6 +103,13 @@ def _names_in(code: types.CodeType) -> Names:
     return frozenset([*code.co_names, *texts]).union(*inner)
 
 
+@functools.lru_cache(1024)
+def globals_in(code: types.CodeType, operation: str = "LOAD_GLOBAL") -> Names:
+    inner = [globals_in(x, operation) for x in code.co_consts if isinstance(x, types.CodeType)]
+    own = [each.argval for each in dis.get_instructions(code) if each.opname == operation]
+    return frozenset(own).union(*inner)
+
+
 def _held_by(value: Any, names: Names) -> Iterable[Any]:
     kind = type(value)
     if kind is types.FunctionType:
@@ -93,10 +123,33 @@ def _held_by(value: Any, names: Names) -> Iterable[Any]:
         return value.func, value.args, value.keywords
     if is_weak(value):
         return [target_of(value)]
-    if issubclass(kind, (dict, list, tuple, set, frozenset)):
+    if issubclass(kind, (dict, list, tuple, set, frozenset, deque)):
         items = value.values() if issubclass(kind, dict) else value
         return list(itertools.islice(items, _MOST_ITEMS))
-    return attributes_of(value, names).values()
+    if kind is np.ndarray:
+        return [value.base]
+    if issubclass(kind, torch.jit.ScriptModule):
+        return [part for _, part in parts_of(value)]
+    own = attributes_of(value, names)
+    return [*own.values(), *_static_attributes(value, names - own.keys())]
+
+
+def _static_attributes(value: Any, names: Names) -> Iterator[Any]:
+    """Those in slots, in classes and in Python's modules, which no view can redirect."""
+    kind = type(value)
+    owners = value.__mro__ if issubclass(kind, type) else kind.__mro__
+    for owner in [value] if issubclass(kind, types.ModuleType) else owners[:-1]:
+        for name in () if _is_torchs(owner) else vars(owner).keys() & names:
+            member = vars(owner)[name]
+            if type(member) is types.MemberDescriptorType and "__slots__" in vars(owner):
+                yield getattr(value, name, None)
+            elif not issubclass(type(member), _CODE):
+                yield member
+
+
+def _is_torchs(owner: Any) -> bool:
+    home = vars(owner).get("__module__") or vars(owner).get("__name__")
+    return str(home).partition(".")[0] == "torch"
 
 
 def cells_of(function: Any) -> dict[str, Any]:
@@ -110,7 +163,7 @@ def globals_of(function: Any) -> dict[str, Any]:
     scope = function.__globals__
     if str(scope.get("__name__")).partition(".")[0] == "torch":
         return {}
-    named = {name: scope[name] for name in _names_in(function.__code__) if name in scope}
+    named = {name: scope[name] for name in globals_in(function.__code__) if name in scope}
     return {
         name: value
         for name, value in named.items()
@@ -136,6 +189,25 @@ def attributes_of(value: Any, names: Names) -> dict[str, Any]:
         if type(own.get(table)) is dict:
             found |= {table: own[table], **own[table]}
     return found
+
+
+def python_hooks(module: nn.Module) -> dict[tuple[str, str], dict[int, Any]]:
+    """Of its TorchScript parts, which lose them in a copy. By the part's and the table's name."""
+    return {
+        (name, table): hooks
+        for name, part in module.named_modules()
+        if isinstance(part, torch.jit.ScriptModule)
+        for table in BOOKKEEPING
+        if table.startswith("_forward_")
+        if (own := vars(part).get(table))
+        if (hooks := {n: x for n, x in own.items() if type(x) is not torch.jit.ScriptFunction})
+    }
+
+
+def add_hooks(module: nn.Module, hooks: dict[tuple[str, str], dict[int, Any]]) -> None:
+    parts = dict(module.named_modules())
+    for (name, table), own in hooks.items():
+        vars(parts[name])[table].update(own)
 
 
 def is_weak(value: Any) -> bool:

@@ -1,7 +1,7 @@
 """For `unpad=True`: marks the output leaves whose size equals the padded length only by chance.
 
-What follows the length shows at a second one. Where none has come yet, a row with filler is run
-with one place of that less. That is still a valid sample, which an invented one might not be.
+What follows the length shows at another one. A much shorter one is needed to call a leaf fixed,
+since models round lengths up and cut them off. Where none has come yet, a row is run at one.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,75 +17,75 @@ from prefetch._data.tree import Tree
 
 _MAX_KNOWN = 1024
 _UNSURE = (
-    "prefetch: unpad=True cuts the outputs {}, which have the padded length. The model failed at "
-    "another length, so that may be chance. Name the outputs to cut, as in unpad=['tokens']."
+    "prefetch: unpad=True cuts the outputs {}, which have the padded length. The model did not run "
+    "at a shorter one, so that may be chance. Name the outputs to cut, as in unpad=['tokens']."
 )
 
 
-class _Seen(msgspec.Struct):
-    length: int  # the first
-    sizes: list[int | None]  # of each leaf's first axis, at that length
-    fixed: list[bool] | None = None  # whether each had that size at a second length too
-    probed: bool = False
+Sizes = list[int | None]  # of each leaf's first axis
 
 
 class Lengths:
-    def __init__(self, pad: padding.Pad, left: bool, warn: Callable[[str], None]) -> None:
-        self._pad, self._left, self._warn = pad, left, warn
-        self._seen: dict[tuple[Tree, Tree], _Seen] = {}  # by the sample's and the output's
+    def __init__(
+        self, pad: padding.Pad, left: bool, on_host: bool, warn: Callable[[str], None]
+    ) -> None:
+        self._pad, self._left, self._on_host, self._warn = pad, left, on_host, warn
+        self._seen: dict[object, dict[int, Sizes | None]] = {}  # by length; `None` where it failed
 
     def marked(
         self, output: Layout, parts: list[Rows], probe: Callable[[Rows], Layout | Exception]
     ) -> Layout:
         """`probe` runs the model on some rows."""
-        if not (fills := padding.fills_by_leaf(self._pad, asked := parts[0].layout.tree)):
+        asked, row = parts[0].layout, next((part for part in parts if part.count), None)
+        if not (row and (fills := padding.fills_by_leaf(self._pad, asked.tree))):
             return output
-        length = parts[0].layout.leaves[next(iter(fills))].shape[0]
-        seen, long = self._note(asked, output, length), [n == length for n in _sizes(output)]
-        unknown = any(long) and not (seen.fixed or seen.probed)
-        if unknown and (rows := _shortened(parts, fills, self._left)):
-            seen.probed = True
-            if isinstance(shorter := probe(rows), Layout):
-                self._note(asked, shorter, length - 1)
-            if not seen.fixed:
-                paths = zip(trees.paths(output.tree), long, strict=True)
-                self._warn(_UNSURE.format([trees.dotted(path) for path, cut in paths if cut]))
-        by_chance = [is_long and fixed for is_long, fixed in zip(long, seen.fixed or ())]  # noqa: B905
-        if not any(by_chance):
+        length, sizes = asked.leaves[next(iter(fills))].shape[0], _sizes(output)
+        others = tuple([leaf for n, leaf in enumerate(asked.leaves) if n not in fills])
+        if len(self._seen) >= _MAX_KNOWN:
+            self._seen.clear()
+        seen = self._seen.setdefault((asked.tree, others, output.tree), {})
+        seen[length] = sizes
+        for other in self._lengths_to_try(length, others):
+            if other not in seen and any(_unchanged(seen, length)):
+                found = probe(_resized(row, fills, other, self._left))
+                seen[other] = None
+                if isinstance(found, Layout) and found.tree == output.tree:
+                    seen[other] = _sizes(found)
+        if not any(by_chance := _unchanged(seen, length)):
             return output
-        return layout_of(_with_marks(output.tree, iter(by_chance)), output.leaves)
+        if any(known and 2 * other <= length for other, known in seen.items()):
+            return layout_of(_with_marks(output.tree, iter(by_chance)), output.leaves)
+        paths = zip(trees.paths(output.tree), by_chance, strict=True)
+        self._warn(_UNSURE.format([trees.dotted(path) for path, cut in paths if cut]))
+        return output
 
-    def _note(self, asked: Tree, output: Layout, length: int) -> _Seen:
-        if (seen := self._seen.get((asked, output.tree))) is None:
-            if len(self._seen) >= _MAX_KNOWN:
-                self._seen.clear()
-            seen = self._seen[asked, output.tree] = _Seen(length, _sizes(output))
-        elif seen.fixed is None and length != seen.length:
-            seen.fixed = [now == then for now, then in zip(_sizes(output), seen.sizes, strict=True)]
-        return seen
+    def _lengths_to_try(self, length: int, others: tuple[Leaf, ...]) -> list[int]:
+        """On a GPU an index out of range is fatal: a position, or a length among the leaves."""
+        if self._on_host:
+            return [length // 2, 2 * length]
+        return [] if any("int" in leaf.dtype for leaf in others) else [length // 2]
 
 
-def _sizes(layout: Layout) -> list[int | None]:
+def _sizes(layout: Layout) -> Sizes:
     return [leaf.shape[0] if leaf.shape else None for leaf in layout.leaves]
 
 
-def _shortened(parts: list[Rows], fills: dict[int, float], left: bool) -> Rows | None:
-    end, rest = (0, slice(1, None)) if left else (-1, slice(-1))
-    for part in parts:
-        arrays = part.arrays()
-        for row in range(part.count):
-            if all(_is_filler(arrays[index][row, end], fill) for index, fill in fills.items()):
-                cut = [a[row, rest] if n in fills else a[row, ...] for n, a in enumerate(arrays)]
-                pairs = zip(part.layout.leaves, cut, strict=True)
-                leaves = tuple(Leaf(leaf.dtype, array.shape) for leaf, array in pairs)
-                return Rows.copied(
-                    layout_of(part.layout.tree, leaves, part.layout.target), cut, 1, None
-                )
-    return None
+def _unchanged(seen: dict[int, Sizes | None], length: int) -> list[bool]:
+    """For each leaf, whether it has had this size at every length."""
+    return [set(sizes) == {length} for sizes in zip(*filter(None, seen.values()), strict=True)]
 
 
-def _is_filler(values: np.ndarray, fill: float) -> bool:
-    return np.array_equal(values, np.full_like(values, fill), equal_nan=True)
+def _resized(rows: Rows, fills: dict[int, float], length: int, left: bool) -> Rows:
+    """Its first row, cut or filled on the padded side."""
+    arrays = [array[0, ...] for array in rows.arrays()]
+    for index, fill in fills.items():
+        old, filler = arrays[index], np.full_like(arrays[index], fill)
+        arrays[index] = np.r_[filler, old][-length:] if left else np.r_[old, filler][:length]
+    layout = rows.layout
+    leaves = tuple(
+        Leaf(x.dtype, array.shape) for x, array in zip(layout.leaves, arrays, strict=True)
+    )
+    return Rows.copied(layout_of(layout.tree, leaves, layout.target), arrays, 1, None)
 
 
 def _with_marks(tree: Tree, marks: Iterator[bool]) -> Tree:

@@ -14,7 +14,7 @@ from prefetch._data import fitting, packing, weights
 from prefetch._data.errors import BrokenError
 from prefetch._data.fitting import Entry
 from prefetch._data.layout import STORAGE, Array
-from prefetch._data.messages import Update
+from prefetch._data.messages import Learner, Update
 from prefetch._data.weights import Weight
 from prefetch._torch import snapshots, tensors
 from prefetch._torch.holders import memory_of
@@ -22,6 +22,10 @@ from prefetch._torch.holders import memory_of
 _NOT_LOADED = (
     "prefetch: update did not load {}, which the learner {}, so the engine may answer otherwise "
     "than the learner. Keep what the answers depend on in a buffer of a fixed shape."
+)
+_MERGES = (
+    "prefetch: this model's weights change with its mode, and a state dict does not say which mode "
+    "it was taken in, so it is loaded as eval mode's. Pass the module itself to update()."
 )
 
 
@@ -69,7 +73,7 @@ def load(module: nn.Module, update: Update, key: bytes, device: torch.device) ->
     try:
         with (
             torch.inference_mode() if inference else contextlib.nullcontext(),
-            deriving_anew(module, bool(update.learner and update.learner.training)),
+            deriving_anew(module, update.learner, warnings),
         ):
             module.load_state_dict(_completed(own, given), strict=False)
             resized = _load_transient(module, transient, device)
@@ -128,11 +132,11 @@ def _differences(
     module: nn.Module, update: Update, before: dict[str, Any], resized: list[str]
 ) -> list[str]:
     """What the model has just dropped or derived again is no difference."""
-    now = snapshots.attributes(module) | (buffers := _transients(module))
+    now = snapshots.attributes(module) | _transients(module)
     kept = {name: x for name, x in now.items() if x is not None and before.get(name) is x}
     found = {"has in another shape": [name for name in resized if name in kept]}
     if learner := update.learner:
-        found["lacks"] = list((buffers.keys() & kept) - update.weights.keys())
+        found["lacks"] = list(kept.keys() - update.weights.keys() - learner.attributes.keys())
         found["has with other values"] = [
             name
             for name, digest in learner.attributes.items()
@@ -145,30 +149,46 @@ def _differences(
 
 
 def acts_on_its_mode(module: nn.Module) -> bool:
-    kinds = {type(each) for each in module.modules()}
-    return any(
-        kind.train is not nn.Module.train or kind.eval is not nn.Module.eval for kind in kinds
-    )
+    return any(map(_has_its_own_modes, {type(each) for each in module.modules()}))
+
+
+def _has_its_own_modes(kind: type[nn.Module]) -> bool:
+    return kind.train is not nn.Module.train or kind.eval is not nn.Module.eval
 
 
 @contextlib.contextmanager
-def deriving_anew(module: nn.Module, from_training: bool) -> Iterator[None]:
+def deriving_anew(
+    module: nn.Module, learner: Learner | None, warnings: list[str]
+) -> Iterator[None]:
     """Takes the module through `train()`, where it drops what it has derived from its weights.
 
-    It loads in the learner's mode, since a module such as LoRA's keeps other weights in each.
+    It loads in the learner's modes, since a module such as LoRA's keeps other weights in each.
     """
     if not acts_on_its_mode(module):
         yield
         return
     modes = [(each, each.training) for each in module.modules()]
-    if from_training:
-        set_mode(module, True)
+    for name, each in module.named_modules() if learner else ():
+        wanted = learner and learner.training.get(fitting.place_of(name), False)
+        if _has_its_own_modes(type(each)) and each.training != wanted:
+            set_mode(each, bool(wanted))
     yield
-    if not from_training:
-        set_mode(module, True)
+    loaded = None if learner else _glimpse(module)
+    set_mode(module, True)
+    if loaded is not None and loaded != _glimpse(module):
+        warnings.append(_MERGES)
     set_mode(module, modes[0][1])
     for each, training in modes:
         each.training = training
+
+
+def _glimpse(module: nn.Module) -> str:
+    """Of one value in each matrix, which is enough to show a merge."""
+    matrices = [x for x in module.parameters() if type(x) is nn.Parameter and x.ndim > 1]
+    corners = [x[(0,) * x.ndim].float() for x in matrices if x.numel() and tensors.is_dense(x)]
+    return (
+        snapshots.digest(torch.stack([x.to(corners[0].device) for x in corners])) if corners else ""
+    )
 
 
 def set_mode(module: nn.Module, training: bool) -> None:

@@ -22,12 +22,17 @@ _SHARED = (
     "weights and can't be updated. Reach the module through `self` there, or pass factory= or "
     "copy=False."
 )
+_PARTED = (
+    "in another process, {} no longer reaches the model's weights, so the model can't be updated. "
+    "Reach the module through `self` there, or pass factory=."
+)
 
 
 class Model:
     def __init__(self, model: Any, options: Options, device: torch.device, adopt: bool) -> None:
         self.warnings: list[str] = []
         self._copy: Copy | None = None
+        self._parted = options.leaks
         entries = {"": options.forward} | options.methods
         if options.factory:
             with torch.enable_grad():
@@ -35,7 +40,7 @@ class Model:
         elif not adopt and weights.module_of(model) is not None:
             self._copy = Copy(model, entries)
             model, entries = self._copy.model, self._copy.functions
-            self.warnings += [f"prefetch: {self._leak}"] if self._leak else []
+        self.warnings += [f"prefetch: {self._leak}"] if self._leak else []
         self.module: nn.Module | None = weights.module_of(model)
         if self.module is not None:
             loading.set_mode(self.module, False)
@@ -57,6 +62,8 @@ class Model:
 
     @property
     def _leak(self) -> str | None:
+        if self._parted:
+            return _PARTED.format(", ".join(self._parted))
         leaks = self._copy and ", ".join(dict.fromkeys(self._copy.leaks))
         return _SHARED.format(leaks) if leaks else None
 

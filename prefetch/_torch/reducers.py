@@ -15,7 +15,7 @@ from torch.nn.utils import parametrize
 
 from prefetch._data.weights import module_of
 from prefetch._torch import holders
-from prefetch._torch.snapshots import BOOKKEEPING
+from prefetch._torch.holders import BOOKKEEPING
 
 _SCRIPTED = torch.jit.ScriptModule, torch.jit.ScriptFunction
 _TRANSFORMERS = "transformers.modeling_utils"
@@ -24,10 +24,22 @@ _TRANSFORMERS = "transformers.modeling_utils"
 class Reducers:
     def __init__(self, model: Any) -> None:
         parts = () if (module := module_of(model)) is None else holders.parts_of(module)
+        self._module = module
         self._holders = holders.Holders(part for _, part in parts)
         self._pretrained = getattr(sys.modules.get(_TRANSFORMERS), "PreTrainedModel", None)
         self._clones: dict[Any, Any] = {}
         self._exported: set[nn.Module] = set()
+
+    def leaks(self, functions: dict[str, Any]) -> tuple[str, ...]:
+        """The names of the code that would not lead to the unpickled module's weights."""
+        code = list(functions.items())
+        for part in self._module.modules() if self._module is not None else ():
+            for name, value in vars(part).items():
+                if name.startswith("_forward_") and isinstance(value, dict):
+                    code += [(getattr(x, "__qualname__", "a hook"), x) for x in value.values()]
+                elif callable(value) and not isinstance(part, _SCRIPTED):
+                    code.append((name, value))
+        return tuple({name: None for name, x in code if self._holders.is_cut_off_by_pickle(x)})
 
     def reduce(self, value: Any) -> Any:
         """Or `None`, where cloudpickle does right."""
@@ -38,7 +50,8 @@ class Reducers:
             return self._function(value)
         if issubclass(kind, _SCRIPTED):
             torch.jit.save(value, file := io.BytesIO())
-            return _scripted, (file.getvalue(),)
+            hooks = holders.python_hooks(value) if isinstance(value, nn.Module) else {}
+            return _scripted, (file.getvalue(),), hooks or None, None, None, holders.add_hooks
         if kind is torch.ScriptMethod:
             return getattr, (torch.jit._recursive.wrap_cpp_module(value.owner), value.name)
         if issubclass(kind, torch.fx.GraphModule):

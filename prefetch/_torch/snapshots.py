@@ -1,19 +1,28 @@
 """Reading a learner's state, on the caller's thread."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch import nn
 
-from prefetch._data import leaves, weights
+from prefetch._data import fitting, leaves, weights
+from prefetch._data.messages import Learner
 from prefetch._data.tree import Unusable
 from prefetch._data.weights import Weight
 from prefetch._system.pool import LARGE, Pool
 from prefetch._torch import tensors
+from prefetch._torch.holders import BOOKKEEPING, has_attributes
 
-BOOKKEEPING = frozenset(vars(nn.Module()))  # the attributes that every module has
+_DEEPEST = 3  # containers between a module and an array
+_MOST_ITEMS = 256
+_LARGEST_INNER = 1 << 20  # bytes; more is a buffer of data, too costly to read at each update
+# Classes whose tensors an update loads, or that hold only what the last pass or step has left. By
+# name, since RL libraries have distributions of their own.
+_NOT_LOOKED_INTO = frozenset(["Module", "Parameter", "Distribution", "Optimizer"])
 
 
 def snapshot(given: dict[str, Any], pool: Pool) -> dict[str, Any]:
@@ -44,24 +53,65 @@ def transient_buffers(module: nn.Module) -> Iterator[tuple[str, nn.Module, str]]
                 yield prefix + name, owner, name
 
 
-def attributes(module: nn.Module) -> dict[str, torch.Tensor | None]:
-    """The plain attributes that are tensors or `None`."""
-    found = {}
+def beyond_its_state(module: nn.Module, state: Iterable[str]) -> tuple[Learner, dict[str, Any]]:
+    """With the non-persistent buffers that can be sent. Other ones are compared, as attributes."""
+    buffers: dict[str, Any] = {name: x._buffers[key] for name, x, key in transient_buffers(module)}
+    sent = {name: x for name, x in buffers.items() if tensors.is_dense(x) and not x.is_meta}
+    rest = attributes(module) | {name: x for name, x in buffers.items() if name not in sent}
+    digests = {name: digest(x) for name, x in rest.items()}
+    modes = {fitting.place_of(n): getattr(x, "training", False) for n, x in module.named_modules()}
+    return Learner(modes, list(sent.keys() - state), digests), sent
+
+
+def attributes(module: nn.Module) -> dict[str, Any]:
+    """The plain attributes that are tensors, arrays or `None`, and small ones inside others."""
+    found: dict[str, Any] = {}
+    seen: set[int] = set()
     for prefix, owner in _owners(module):
-        own = vars(owner)
-        for name in own.keys() - BOOKKEEPING:
-            if own[name] is None or tensors.is_dense(own[name]):
+        for name, value in vars(owner).items():
+            if name in BOOKKEEPING or type(value) in (int, bool, float, str):
+                continue
+            if value is None or isinstance(value, (torch.Tensor, np.ndarray)):
                 # Before each pass, pruning and the older norms derive it from these.
                 derived = f"{name}_orig" in owner._parameters or f"{name}_g" in owner._parameters
                 if not derived:
-                    found[prefix + name] = own[name]
+                    found[prefix + name] = value
+            elif name != "_flat_weights":  # a recurrent layer derives those, too
+                found.update(_inner(prefix + name, value, seen, _DEEPEST))
     return found
 
 
-def digest(tensor: torch.Tensor | None) -> str:
-    if tensor is None:
+def _inner(name: str, value: Any, seen: set[int], depth: int) -> Iterator[tuple[str, Any]]:
+    if id(value) in seen or _NOT_LOOKED_INTO.intersection(x.__name__ for x in type(value).__mro__):
+        return
+    if type(value) is np.ndarray or (type(value) is torch.Tensor and tensors.is_dense(value)):
+        if value.nbytes <= _LARGEST_INNER:
+            yield name, value
+        return
+    items = value if type(value) in (list, tuple) or issubclass(type(value), dict) else None
+    items = vars(value) if items is None and has_attributes(value) else items
+    if depth and items and len(items) <= _MOST_ITEMS:
+        seen.add(id(value))
+        for key, item in list(items.items() if isinstance(items, dict) else enumerate(items)):
+            if type(item) not in (int, bool, float, str):
+                yield from _inner(f"{name}.{key}", item, seen, depth - 1)
+
+
+def digest(value: Any) -> str:
+    if value is None:
         return ""
-    name, array = tensors.read(tensor)
+    if (
+        isinstance(value, torch.Tensor)
+        and value.layout is not torch.strided
+        and not value.is_nested
+    ):
+        with contextlib.suppress(RuntimeError):
+            sparse = value.detach().to_sparse_coo().coalesce()
+            return digest(sparse.indices()) + digest(sparse.values())
+    try:
+        name, array = leaves.read(value)
+    except Unusable:
+        return f"unreadable {value.dtype}"
     return f"{name}{array.shape}{xxhash.xxh3_128_hexdigest(array.tobytes())}"
 
 

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from prefetch._torch.holders import has_attributes
-from prefetch._torch.snapshots import BOOKKEEPING
+from prefetch._torch.holders import BOOKKEEPING, has_attributes
 
 _DEEPEST = 3  # containers between a module and a tensor
 _MOST_ITEMS = 256

@@ -43,6 +43,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if "torch" in sys.modules:
             self._reducers = importlib.import_module("prefetch._torch.reducers").Reducers(model)
 
+    def with_leaks(self, options: Options) -> Options:
+        leaks = self._reducers.leaks(options.functions()) if self._reducers else ()
+        return msgspec.structs.replace(options, leaks=leaks)
+
     def reducer_override(self, obj: Any) -> Any:
         if self._reducers and (reduced := self._reducers.reduce(obj)):
             return reduced
@@ -130,7 +134,7 @@ def pack(model: Any, options: Options) -> PickledModel:
     file = io.BytesIO()
     pickler = _Pickler(file, model)
     try:
-        pickler.dump((model, options))
+        pickler.dump((model, pickler.with_leaks(options)))
     except Exception as error:
         reraise_interruption(error)
         what = "factory" if options.factory else "model"

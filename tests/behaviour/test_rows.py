@@ -166,12 +166,39 @@ def test_unpad_leaves_a_feature_axis_of_the_padded_length_alone(lengths, cache):
             assert result["pooled"].tolist() == [length] * 16
 
 
+@pytest.mark.parametrize(
+    ("model", "lengths", "expected"),
+    [
+        (lambda x: nn.functional.pad(x, (0, -x.shape[1] % 2)), [6, 15, 20], [6, 15, 20]),
+        (lambda x: nn.functional.pad(x, (0, -x.shape[1] % 16)), [5, 30], [5, 30]),
+        (lambda x: x[:, :16], [20, 5], [16, 5]),
+    ],
+    ids=["strided", "in windows", "truncating"],
+)
+def test_unpad_cuts_what_follows_the_length_only_roughly(model, lengths, expected):
+    with prefetch.Engine(model, pad=0, unpad=True, device="cpu") as engine:
+        assert [len(engine.infer(np.ones(length))) for length in lengths] == expected
+
+
 def test_unpad_warns_where_it_can_not_tell():
     with (
         prefetch.Engine(nn.Linear(16, 16), pad=0, unpad=True) as engine,
         pytest.warns(RuntimeWarning, match="Name the outputs to cut"),
     ):
         assert engine.infer(np.ones(5)).shape == (5,)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda x: {"value": x.sum(1), "log_std": torch.zeros(3)}, "log_std.*first axis"),
+        (lambda x: x.unbind(0), "ragged=True"),
+    ],
+)
+def test_the_first_batch_deals_out_no_leaf_that_has_its_size_by_chance(model, message):
+    engine = prefetch.Engine(model, device="cpu")
+    with engine, pytest.raises(prefetch.ModelError, match=message):
+        engine.infer_many(np.ones((3, 3)))
 
 
 # ---- Samples

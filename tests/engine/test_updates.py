@@ -3,6 +3,7 @@
 import concurrent.futures
 import decimal
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -202,3 +203,48 @@ def test_a_forward_that_holds_the_learner_runs_the_copy(isolate):
         assert engine.infer(sample(1))[0] == 1
         engine.update(weights(3))
         assert engine.infer(sample(1))[0] == 3 and learner.scale == 2
+
+
+@pytest.mark.parametrize("wrap", [nn.Sequential, nn.DataParallel])
+def test_each_part_loads_in_its_own_mode(wrap):
+    with prefetch.Engine(wrap(zoo.build("merged_in_eval", 0)), device="cpu") as engine:
+        engine.update(learner := wrap(zoo.build("merged_in_eval", 1).eval()))
+        check(engine, learner)
+
+
+def test_a_state_dict_of_a_model_that_merges_weights_warns():
+    with prefetch.Engine(zoo.build("table_in_eval", 0), device="cpu") as engine:
+        engine.update(zoo.build("table_in_eval", 1).state_dict())
+    engine = prefetch.Engine(model := zoo.build("merged_in_eval", 0), device="cpu")
+    with engine, pytest.warns(RuntimeWarning, match="Pass the module itself"):
+        engine.update(model.state_dict())
+
+
+HIDING_PLACES = {
+    "x.mean": lambda model, x: setattr(model, "x", types.SimpleNamespace(mean=x)),
+    "x.0": lambda model, x: setattr(model, "x", [x]),
+    "x": lambda model, x: setattr(model, "x", x.numpy()),
+    "sparse": lambda model, x: model.register_buffer("sparse", x.to_sparse(), persistent=False),
+}
+
+
+@pytest.mark.parametrize("name", HIDING_PLACES)
+def test_values_that_an_update_can_not_load_warn_only_if_they_differ(name):
+    def make(value):
+        HIDING_PLACES[name](model := Probe(), torch.full((2,), value))
+        return model
+
+    with prefetch.Engine(make(1.0), device="cpu") as engine:
+        engine.update(make(1.0))
+        with pytest.warns(RuntimeWarning, match=f"did not load '{name}'"):
+            engine.update(make(2.0))
+
+
+def test_state_that_can_not_be_read_is_no_error():
+    model = Probe()
+    model.bits = torch.zeros(2, dtype=torch.uint8).view(torch.bits8)
+    model.register_buffer("table", torch.ones(2), persistent=False)
+    with prefetch.Engine(model, device="cpu") as engine:
+        model.table = torch.empty(2, device="meta")
+        with pytest.warns(RuntimeWarning, match="did not load 'table',"):
+            assert engine.update(model) == 1

@@ -1,0 +1,109 @@
+"""What leads to the module is redirected to the copy, or reported. All else stays shared."""
+
+import collections
+import dataclasses
+import types
+
+import pytest
+import torch
+from torch import nn
+
+import prefetch
+from tests.support import either, sample
+
+
+def summing(weight):
+    model = nn.Linear(2, 1, bias=False)
+    nn.init.constant_(model.weight, weight)
+    return model
+
+
+@dataclasses.dataclass(slots=True)
+class Agent:
+    net: nn.Module
+
+    def act(self, _, x):
+        return self.net(x)
+
+
+def through(wrap, use):
+    def make(model):
+        holder = wrap(model)
+        return lambda _, x: use(holder)(x)
+
+    return make
+
+
+def as_an_attribute(owner, model):
+    owner.net = model
+    return lambda _, x: owner.net(x)
+
+
+ROUTES = {
+    "slots": lambda model: Agent(model).act,
+    "class": lambda model: as_an_attribute(type("Globals", (), {}), model),
+    "module": lambda model: as_an_attribute(types.ModuleType("registry"), model),
+    "deque": through(lambda model: collections.deque([model]), lambda x: x[0]),
+    "traced": through(lambda model: torch.jit.trace(model, torch.ones(1, 2)), lambda x: x),
+    "view": through(lambda model: model.weight.detach(), lambda w: lambda x: x @ w.T),
+    "array": through(lambda model: model.weight.detach().numpy(), lambda w: lambda x: x @ w.T),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("route", "isolate"), [*((name, False) for name in ROUTES), ("traced", True), ("view", True)]
+)
+def test_a_way_that_can_not_be_redirected_warns_and_refuses_updates(route, isolate):
+    forward = ROUTES[route](model := summing(1))
+    with pytest.warns(RuntimeWarning, match="forward=.*can't be updated"):
+        engine = prefetch.Engine(model, forward=forward, isolate=isolate, device="cpu")
+    with engine, pytest.raises(RuntimeError, match="can't be updated"):
+        assert engine.infer(sample(1)) == 2
+        engine.update(summing(3))
+
+
+def test_a_config_or_a_pool_that_holds_the_module_stays_the_programs():
+    model = summing(1)
+    config, pool = {"model": model, "gain": 1}, [model]
+
+    def forward(_, x):
+        return config["model"](x) * config["gain"] + sum(each(x) for each in pool)
+
+    with prefetch.Engine(model, forward=forward, device="cpu") as engine, engine.frozen() as old:
+        engine.update(summing(10))
+        config["gain"] = 2
+        pool.append(summing(100))
+        assert (engine.infer(sample(1)), old.infer(sample(1))) == (40 + 20 + 200, 4 + 2 + 200)
+
+
+COUNTING = """
+def forward(model, x):
+    global steps
+    steps += 1
+    return {} * steps
+"""
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_function_that_assigns_a_global_keeps_the_programs():
+    model = nn.ModuleDict({"head": summing(1)})
+    scope = {"__name__": "__main__", "head": model.head, "steps": 0}
+    exec(COUNTING.format("model.head(x)"), scope)
+    with prefetch.Engine(model, forward=scope["forward"], device="cpu") as engine:
+        assert (engine.infer(sample(1)), scope["steps"]) == (2, 1)
+    exec(COUNTING.format("head(x)"), scope)
+    with pytest.warns(RuntimeWarning, match="live weights"):
+        engine = prefetch.Engine(model, forward=scope["forward"], device="cpu")
+    with engine:
+        assert (engine.infer(sample(1)), scope["steps"]) == (4, 2)
+
+
+@either
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "error:prefetch")
+def test_a_traced_module_keeps_its_hooks(isolate):
+    model = torch.jit.trace(summing(1), torch.ones(1, 2))
+    model.register_forward_hook(lambda _, args, y: y + model.weight.sum() * 100)
+    with prefetch.Engine(model, isolate=isolate, device="cpu") as engine:
+        engine.update(summing(3))
+        assert engine.infer(sample(1)) == 606
