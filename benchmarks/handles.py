@@ -84,6 +84,13 @@ def by_hand(client: prefetch.Client) -> Call:
     return step
 
 
+def stateless(work: Work, seconds: float) -> float:
+    """The most that a session could do."""
+    with prefetch.Engine(work.model, **OPTIONS) as engine:
+        client = engine.client()
+        return callers.processes(work, lambda _: client.infer, seconds)
+
+
 def stepping(work: Work, way: Callable[[prefetch.Client], Call], seconds: float) -> float:
     with prefetch.Engine(Recurrent(work.model), **OPTIONS) as engine:
         client = engine.client()
@@ -122,9 +129,11 @@ def contests() -> Iterator[Contest]:
     many = partial(sixty_four, Work(*models.tiny(), 32))
     yield pair("infer_many", "rows/s", partial(many, True), "batched", partial(many, False), 0.5)
     for count in 1, 4, 16:
-        steps = partial(stepping, Work(*models.tiny(), count))
-        ours, theirs = partial(steps, in_a_session), partial(steps, by_hand)
+        work = Work(*models.tiny(), count)
+        ours, theirs = partial(stepping, work, in_a_session), partial(stepping, work, by_hand)
         yield pair(f"sessions in {count} processes", "steps/s", ours, "by hand", theirs, 2)
+        limit = partial(stateless, work)
+        yield pair(f"no state in {count} processes", "steps/s", limit, "by hand", theirs, None)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from prefetch._data import tree as trees
+from prefetch._data.arguments import Args
 from prefetch._data.tree import Tree
 
 Array = NDArray[Any]
@@ -38,6 +39,10 @@ class Target(msgspec.Struct, frozen=True, array_like=True):
     state: bytes = b""  # for a session's step: the digest of the layout of one row's state
     axis: int = 0  # of the rows in that state
     reads: bool = False  # the result is the state itself, and the model does not run
+
+
+class _Index(int):
+    pass
 
 
 class Layout:
@@ -69,6 +74,10 @@ class Layout:
         self.bare = self.fields[0] if self.fields and tree.kind == "leaf" else None
         flat = all(child.kind == "leaf" for child in tree.children)
         self.flat_dict = tree.kind == "dict" and flat and not tree.order
+        # Arguments that are leaves and constants, with each leaf's index in its place.
+        self._template: Args | None = None
+        if tree.kind == "args" and all(x.kind in ("leaf", "constant") for x in tree.children):
+            self._template = trees.unflatten(tree, map(_Index, range(len(leaves))))
 
     def __repr__(self) -> str:
         shown = [f"{dtype}{list(shape)}" for dtype, shape in self.leaves]
@@ -82,6 +91,20 @@ class Layout:
         if self.flat_dict:
             return dict(zip(self.tree.keys, values))  # noqa: B905 (a keyword doubles the cost)
         return trees.unflatten(self.tree, iter(values))
+
+    def arguments(self, values: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The same, as the model's positional and named arguments."""
+        if (template := self._template) is None:
+            batch = self.build(values)
+            return (list(batch.positional), batch.named) if type(batch) is Args else ([batch], {})
+        positional, named = list(template.positional), template.named.copy()
+        for place, given in enumerate(positional):
+            if type(given) is _Index:
+                positional[place] = values[given]
+        for name, given in template.named.items():
+            if type(given) is _Index:
+                named[name] = values[given]
+        return positional, named
 
 
 def _digest(value: Any) -> bytes:

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -210,10 +210,7 @@ class Batches:
     ) -> Any:
         if self.model.floats == "bfloat16":  # callers have made every cast that NumPy can make
             inputs = [x.bfloat16() if x.is_floating_point() else x for x in inputs]
-        batch = inputs[0] if layout.bare else layout.build(inputs)
-        positional, named = (
-            (batch.positional, batch.named) if type(batch) is Args else ((batch,), {})
-        )
+        positional, named = (inputs, {}) if layout.bare else layout.arguments(inputs)
         if (target := layout.target) is None:
             call = self.model.calls[""]
         else:
@@ -229,10 +226,10 @@ class Batches:
                 return y
         eager = probing or (target and target.weights)
         if (compiled := self._method.compiled) and not eager and compiled.takes(layout):
-            return self._call(compiled, (Args(positional, named), layout, inputs, size), {})
+            return self._call(compiled, (Args(tuple(positional), named), layout, inputs, size), {})
         return self._call(call, positional, named)
 
-    def _call(self, call: Callable[..., Any], positional: tuple[Any, ...], named: Any) -> Any:
+    def _call(self, call: Callable[..., Any], positional: Sequence[Any], named: Any) -> Any:
         try:
             if self._options.autocast is None:
                 return call(*positional, **named)
