@@ -80,8 +80,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         return options
 
     def functions(self) -> dict[str, Any]:
-        """By what a message calls them."""
-        return {"forward=": self.forward} | {f"method {x!r}": f for x, f in self.methods.items()}
+        """By the method's name. The model's own call has none."""
+        return {"": self.forward} | self.methods
 
     def summary(self, model: Any) -> str:
         model = self.factory or model
@@ -94,6 +94,11 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         if self.cache:
             parts.append(f"cache={self.cache:_}")
         return ", ".join(parts)
+
+
+def label_of(method: str) -> str:
+    """What a message calls one of `Options.functions`."""
+    return f"method {method!r}" if method else "forward="
 
 
 def check_model(name: str, model: Any) -> Any:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from prefetch._data.options import label_of
 from prefetch._data.weights import module_of
 from prefetch._torch import holders, live
 from prefetch._torch.holders import Holders, Names
@@ -45,8 +46,7 @@ class Copy:
         holders.add_hooks(module, hooks)
         self.model = self._redirected("the model", self.model)
         self.functions = {
-            name: self._redirected(f"method {name!r}" if name else "forward=", function)
-            for name, function in functions.items()
+            name: self._redirected(label_of(name), function) for name, function in functions.items()
         }
         del self._holders
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,9 +34,18 @@ class Loaded(NamedTuple):
     constants_changed: bool  # state that is no tensor, and so is baked into a graph
 
 
-def entries_of(module: nn.Module, state: dict[str, Any] | None = None) -> dict[str, Entry]:
-    entries, owners = {}, dict(module.named_modules())
-    for name, value in (module.state_dict() if state is None else state).items():
+def entries_of(module: nn.Module) -> dict[str, Entry]:
+    beside = snapshots.attributes(module), snapshots.transients(module)
+    return _entries(module, module.state_dict(), *beside)
+
+
+def _entries(
+    module: nn.Module, state: dict[str, Any], attributes: Iterable[str], transients: Iterable[str]
+) -> dict[str, Entry]:
+    entries = dict.fromkeys(attributes, Entry("attribute", None))
+    entries |= dict.fromkeys(transients, Entry("transient", None))
+    owners = dict(module.named_modules())
+    for name, value in state.items():
         if nn.parameter.is_lazy(value) or _is_an_observers(owners, name, value):
             entry = Entry("dense", None)
         elif weights.is_dense(name, value):
@@ -44,9 +53,7 @@ def entries_of(module: nn.Module, state: dict[str, Any] | None = None) -> dict[s
         else:
             entry = Entry("packed", packing.shape_of(name, value))
         entries[weights.plain_name(name)] = entry
-    transient = {name: Entry("transient", None) for name, *_ in snapshots.transient_buffers(module)}
-    attributes = {name: Entry("attribute", None) for name in snapshots.attributes(module)}
-    return attributes | transient | entries
+    return entries
 
 
 def _is_an_observers(owners: dict[str, nn.Module], name: str, value: Any) -> bool:
@@ -58,15 +65,15 @@ def _is_an_observers(owners: dict[str, nn.Module], name: str, value: Any) -> boo
 def load(module: nn.Module, update: Update, key: bytes, device: torch.device) -> Loaded:
     """Raises `ValueError` before anything has changed, or else `BrokenError`."""
     own = module.state_dict()
-    entries = entries_of(module, own)
-    update, warnings = fitting.fitted(entries, update)
+    attributes, buffers = snapshots.attributes(module), snapshots.transients(module)
+    update, warnings = fitting.fitted(_entries(module, own, attributes, buffers), update)
     names = {weights.plain_name(name): name for name in own}
     dense = {name: _as_tensor(value) for name, value in update.weights.items()}
     packed = {name: packing.unpack(name, x, key, device) for name, x in update.packed.items()}
     changed = any(_constants(own[names[name]]) != _constants(x) for name, x in packed.items())
     given = {names[name]: value for name, value in (dense | packed).items() if name in names}
     transient = {name: value for name, value in dense.items() if name not in names}
-    before = snapshots.attributes(module) | _transients(module)
+    before = attributes | buffers
     # A buffer that the model has rebound under inference mode can be changed only there.
     state: list[Any] = [*own.values(), *before.values()]
     inference = any(tensors.is_dense(x) and x.is_inference() for x in state)
@@ -105,10 +112,6 @@ def _completed(own: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
-def _transients(module: nn.Module) -> dict[str, torch.Tensor | None]:
-    return {name: owner._buffers[key] for name, owner, key in snapshots.transient_buffers(module)}
-
-
 def _load_transient(
     module: nn.Module, given: dict[str, torch.Tensor], device: torch.device
 ) -> list[str]:
@@ -132,7 +135,7 @@ def _differences(
     module: nn.Module, update: Update, before: dict[str, Any], resized: list[str]
 ) -> list[str]:
     """What the model has just dropped or derived again is no difference."""
-    now = snapshots.attributes(module) | _transients(module)
+    now = snapshots.attributes(module) | snapshots.transients(module)
     kept = {name: x for name, x in now.items() if x is not None and before.get(name) is x}
     found = {"has in another shape": [name for name in resized if name in kept]}
     if learner := update.learner:

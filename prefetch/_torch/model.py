@@ -33,7 +33,7 @@ class Model:
         self.warnings: list[str] = []
         self._copy: Copy | None = None
         self._parted = options.leaks
-        entries = {"": options.forward} | options.methods
+        entries = options.functions()
         if options.factory:
             with torch.enable_grad():
                 model = check_model("what factory() returns", options.factory())

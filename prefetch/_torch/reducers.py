@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from prefetch._data.options import label_of
 from prefetch._data.weights import module_of
 from prefetch._torch import holders
 from prefetch._torch.holders import BOOKKEEPING
@@ -32,7 +33,7 @@ class Reducers:
 
     def leaks(self, functions: dict[str, Any]) -> tuple[str, ...]:
         """The names of the code that would not lead to the unpickled module's weights."""
-        code = list(functions.items())
+        code = [(label_of(name), function) for name, function in functions.items()]
         for part in self._module.modules() if self._module is not None else ():
             for name, value in vars(part).items():
                 if name.startswith("_forward_") and isinstance(value, dict):

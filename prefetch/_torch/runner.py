@@ -135,7 +135,6 @@ class Runner:
 
     def _derive(self) -> None:
         for row in self._batches.examples.values():
-            self._batches.method_of(row.layout.target)
             self._batches.probe(row)
 
     def _stop_profile(self, path: str | None) -> None:

@@ -10,6 +10,7 @@ import torch
 
 _Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 
+_UNKNOWN = object()
 _FUNCTIONS = {
     "get_default_dtype": "set_default_dtype",
     "get_float32_matmul_precision": "set_float32_matmul_precision",
@@ -39,19 +40,22 @@ _ATTRIBUTES = [
 
 
 def read() -> dict[str, Any]:
-    values = {}
-    for name, (get, _) in _settings().items():
-        # This torch lacks it, or refuses the older question once the newer setting is in use.
-        with contextlib.suppress(AttributeError, RuntimeError):
-            values[name] = get()
-    return values
+    values = {name: _present(get) for name, (get, _) in _settings().items()}
+    return {name: value for name, value in values.items() if value is not _UNKNOWN}
 
 
 def apply(values: dict[str, Any]) -> None:
     """Only what differs, since some settings are slow or warn."""
-    for name, (_, put) in _settings().items():
-        if name in values and read().get(name, values[name]) != values[name]:
+    for name, (get, put) in _settings().items():
+        if name in values and _present(get) not in (values[name], _UNKNOWN):
             put(values[name])
+
+
+def _present(get: Callable[[], Any]) -> Any:
+    # This torch may lack it, or refuse the older question once the newer setting is in use.
+    with contextlib.suppress(AttributeError, RuntimeError):
+        return get()
+    return _UNKNOWN
 
 
 def _at(path: str) -> Any:

@@ -53,10 +53,14 @@ def transient_buffers(module: nn.Module) -> Iterator[tuple[str, nn.Module, str]]
                 yield prefix + name, owner, name
 
 
+def transients(module: nn.Module) -> dict[str, Any]:
+    return {name: owner._buffers[key] for name, owner, key in transient_buffers(module)}
+
+
 def beyond_its_state(module: nn.Module, state: Iterable[str]) -> tuple[Learner, dict[str, Any]]:
     """With the non-persistent buffers that can be sent. Other ones are compared, as attributes."""
-    buffers: dict[str, Any] = {name: x._buffers[key] for name, x, key in transient_buffers(module)}
-    sent = {name: x for name, x in buffers.items() if tensors.is_dense(x) and not x.is_meta}
+    buffers = transients(module)
+    sent = {name: x for name, x in buffers.items() if tensors.is_dense(x)}
     rest = attributes(module) | {name: x for name, x in buffers.items() if name not in sent}
     digests = {name: digest(x) for name, x in rest.items()}
     modes = {fitting.place_of(n): getattr(x, "training", False) for n, x in module.named_modules()}
