@@ -23,12 +23,19 @@ CALL = request_for([0])
 
 
 @pytest.fixture
-def client():
+def admitted_rows():
+    """Of the bad peer's: those that reach the scheduler."""
+    return 0
+
+
+@pytest.fixture
+def client(admitted_rows):
     with prefetch.Engine(Probe()) as engine, engine.client() as client:
         assert client.infer(sample(1))[0] == 1
         yield client
         assert client.infer(sample(2))[0] == 2
-        assert (client.stats().rows, client.version) == (2, 0)
+        stats = client.stats()
+        assert (stats.requests, stats.rows, client.version) == (2 + admitted_rows, 2, 0)
 
 
 def connect(client):
@@ -113,11 +120,21 @@ def test_memory_that_could_crash_the_engine_is_refused(client, sealed, start):
 
 
 @pytest.mark.parametrize(
-    ("target", "step", "message"),
+    ("target", "step", "admitted_rows", "message"),
     [
-        (Target("act"), None, "no such method"),
-        (Target(weights=b"none"), None, "frozen handle was closed"),
-        (Target(state=b"any"), STEP.pack(b"none", 1, 2), "state was lost"),
+        (Target("act"), None, 1, f"the engine has no such method: {Target('act')}"),
+        (
+            Target(weights=b"none"),
+            None,
+            1,
+            "the frozen handle was closed, or its maker dropped it or has gone",
+        ),
+        (
+            Target(state=b"any"),
+            STEP.pack(b"none", 1, 2),
+            0,
+            "the session's state was lost with its replica; start a new session",
+        ),
     ],
 )
 def test_a_request_for_what_the_engine_lacks_is_refused(client, target, step, message):
@@ -125,4 +142,4 @@ def test_a_request_for_what_the_engine_lacks_is_refused(client, target, step, me
     with admitted(client) as sock:
         sock.sendall(frame_of(CALL, rows=Rows(layout, 1, CALL.rows.leaves), step=step))
         (reply,) = frames.Splitter(frames.decoder(frames.FROM_ENGINE)).feed(sock.recv(4096))
-    assert message in reply.fault.message
+    assert reply.fault.message == message
