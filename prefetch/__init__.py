@@ -7,9 +7,11 @@ import logging
 
 from prefetch._api.actions import ActionQueue
 from prefetch._api.client import Client
+from prefetch._api.connected import connect
 from prefetch._api.engine import Engine
 from prefetch._api.future import Future
 from prefetch._api.handle import Handle
+from prefetch._api.serving import Server
 from prefetch._api.session import Session
 from prefetch._api.stream import Item, Stream
 from prefetch._data.arguments import args
@@ -39,10 +41,12 @@ __all__ = [
     "Item",
     "Latency",
     "ModelError",
+    "Server",
     "Session",
     "Stats",
     "Stream",
     "args",
+    "connect",
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

@@ -1,5 +1,8 @@
 """An engine's `stats()` for Prometheus. Needs the `prometheus` extra."""
 
+import contextlib
+import math
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Protocol
 
@@ -26,10 +29,13 @@ _COUNTERS = {
     "hints": ("hints", "Rows hinted."),
     "hints_used": ("hints_used", "Rows computed for a hint, and later hit."),
     "batches": ("batches", "Batches computed."),
+    "failed_passes": ("failed_passes", "Passes in which the model raised."),
     "recompiles": ("recompiles", "Compilations outside warm-up."),
 }
 _GAUGES = {
     "pending": ("pending_rows", "Rows waiting or running."),
+    "waiting": ("waiting_rows", "Rows of this process that wait for room."),
+    "running_for": ("running_seconds", "Time in the oldest unfinished pass."),
     "cache_bytes": ("cache_bytes", "Memory that the cache takes."),
     "version": ("weights_version", "Weight updates so far."),
 }
@@ -51,12 +57,28 @@ class Collector(_registry.Collector):
         self._engine = engine
         self._labels = dict(labels or {})
 
+    def describe(self) -> list[_core.Metric]:
+        """For the registry, which refuses a name twice: so only equal labels collide."""
+        own = _core.Metric("prefetch", "", "unknown")
+        own.name += str(sorted(self._labels.items()))
+        return [own, *([] if _registered() else self._metrics_of(Stats()))]
+
     def collect(self) -> Iterator[_core.Metric]:
-        """The metrics as they stand now."""
-        try:
-            stats = self._engine.stats()
-        except (ClosedError, BrokenError):  # other collectors' metrics should still be served
-            return
+        """The metrics as they stand now.
+
+        A metric may appear only once in a scrape, so a registry's first collector speaks for all.
+        """
+        everyone = collectors if self in (collectors := _registered()) else [self]
+        merged: dict[str, _core.Metric] = {}
+        for collector in everyone if self is everyone[0] else ():
+            # Where one can't be asked, the others' metrics should still be served.
+            with contextlib.suppress(ClosedError, BrokenError):
+                for metric in collector._metrics_of(collector._engine.stats()):
+                    if (first := merged.setdefault(metric.name, metric)) is not metric:
+                        first.samples += metric.samples
+        return iter(merged.values())
+
+    def _metrics_of(self, stats: Stats) -> Iterator[_core.Metric]:
         for table, kind, suffix in (_COUNTERS, "counter", "_total"), (_GAUGES, "gauge", ""):
             for field, (name, text) in table.items():
                 metric = _core.Metric(f"prefetch_{name}", text, kind)
@@ -70,5 +92,16 @@ class Collector(_registry.Collector):
                 ("0.99", latency.p99),
             ):
                 labels = self._labels | {"stage": stage, "quantile": quantile}
-                metric.add_sample(metric.name, labels, value)
+                metric.add_sample(metric.name, labels, value if stats.batches else math.nan)
         yield metric
+
+
+def _registered() -> list[Collector]:
+    """In the registry that has called our caller, which only its frame shows."""
+    frame = sys._getframe(1).f_back
+    for _ in range(2):
+        caller = frame and frame.f_locals.get("self")
+        if table := getattr(getattr(caller, "_registry", caller), "_collector_to_names", None):
+            return [each for each in table.copy() if isinstance(each, Collector)]
+        frame = frame and frame.f_back
+    return []

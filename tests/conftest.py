@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 
 import prefetch
-from tests.support import ROOT, Gate, until
+from tests.support import ROOT, SECRET, Gate, until
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -15,7 +15,7 @@ hypothesis.settings.load_profile("seeded")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
 
 APART = ["ray", "cuda"]  # marks of the tests that need a run of their own; the first one counts
-PORTS = ["in-process", "isolated", "client", pytest.param("ray", marks=pytest.mark.ray)]
+PORTS = ["in-process", "isolated", "client", "tcp", pytest.param("ray", marks=pytest.mark.ray)]
 
 
 def pytest_addoption(parser):
@@ -84,7 +84,11 @@ class Starter:
         else:
             engine = prefetch.Engine(model, isolate=self.port == "isolated", **options)
         self.engines.append(engine)
-        self._handles.append(engine.client() if self.port == "client" else engine)
+        if self.port == "tcp":
+            server = engine.serve("tcp://127.0.0.1:0", secret=SECRET, allow_update=True)
+            self._handles.append(prefetch.connect(server.address, secret=SECRET, reconnect=False))
+        else:
+            self._handles.append(engine.client() if self.port == "client" else engine)
         return self._handles[-1]
 
     def close(self):

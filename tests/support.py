@@ -16,6 +16,7 @@ import torch
 
 ROOT = Path(__file__).parent.parent
 PATIENCE = 30
+SECRET = "for the tests, on loopback"
 HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 either = pytest.mark.parametrize("isolate", [False, True], ids=["in-process", "isolated"])

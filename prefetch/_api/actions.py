@@ -4,7 +4,7 @@ import math
 import numbers
 import time
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -14,13 +14,16 @@ from prefetch._calls.loops import checkpoint
 from prefetch._calls.waiters import Signal, Ticket
 from prefetch._data import checks, leaves, results
 from prefetch._data import tree as trees
-from prefetch._data.errors import InputError, ModelError
+from prefetch._data.errors import Fault, InputError, ModelError
 from prefetch._data.layout import Layout, Leaf, layout_of
 from prefetch._data.messages import Reply, Request
 from prefetch._data.rows import Rows
 from prefetch._data.samples import Form
 from prefetch._data.tree import Unusable
 from prefetch._system.locks import new_reentrant_lock
+
+if TYPE_CHECKING:
+    from prefetch._api.handle import Handle
 
 RefillAt = int | float | Literal["auto"]
 Blend = float | Callable[[Any, Any], Any]
@@ -36,7 +39,7 @@ class ActionQueue:
     def __init__(
         self,
         line: Line,
-        owner: object,
+        handle: "Handle",
         refill_at: RefillAt,
         delay: int | None,
         blend: Blend,
@@ -49,13 +52,12 @@ class ActionQueue:
         checks.hook("prepare", prepare)
         self._prepare = prepare
         self._batched = checks.flag("batched", batched)
-        line.check()
-        self._line, self._dispatcher = line, line.dispatcher
-        self._owner = owner  # keeps the engine open
+        self._line, self._handle = line, handle  # which keeps the engine open
+        self._check()
         self._arrived = Signal()
         self._lock = new_reentrant_lock()  # guards the rest; the user's hooks run under it
         self._timeline: Timeline | None = None  # made at the first step, which shows its width
-        self._asked: dict[ChunkRequest, tuple[Ticket, Form]] = {}
+        self._asked: dict[ChunkRequest, tuple[Ticket, Form, Line]] = {}
         self._form: tuple[Layout, Form] | None = None  # of an action
         self._first_chunk = 0.0, 0.0, 0  # how long it took, and when and at which step it came
         self._version: int | None = None
@@ -67,7 +69,7 @@ class ActionQueue:
         with self._lock:
             horizons = {
                 request: shape[0]
-                for request, (ticket, _) in self._asked.items()
+                for request, (ticket, *_) in self._asked.items()
                 if ticket.reply and ticket.reply.rows
                 if (shape := ticket.reply.rows.layout.leaves[0].shape)
             }
@@ -136,19 +138,32 @@ class ActionQueue:
                 if self._timeline and not self._timeline.starting:
                     self._timeline.advance()
 
+    def _check(self) -> Fault | None:
+        """Why the engine is away, if it may come back. The actions in hand are good meanwhile."""
+        handle = self._handle
+        if self._line.dispatcher.fault and handle._reconnects:
+            self._line = handle._line or handle._connect()
+            return self._line.dispatcher.fault
+        self._line.check()
+        return None
+
     def _attempt(self, obs: Any) -> Any:
         """This step's action, or `None` if it has to wait."""
-        self._line.check()
+        if self._line.dispatcher.forked:  # and the lock may be held for good
+            self._line.check()
         with self._lock:
-            timeline = self._timeline
+            away, timeline = self._check(), self._timeline
             if timeline is None or (not self._asked and timeline.all_starting):
+                self._line.check()
                 timeline = self._start(obs)
             else:
                 self._take_in(timeline)
-                if request := timeline.wanted():
+                if not away and (request := timeline.wanted()):
                     self._send(timeline, request, *self._sample_for(obs, timeline))
             if any(map(timeline.needs, timeline.requests)):
                 return None
+            if away and not timeline.remaining:
+                raise away.exception()
             action, self._version = timeline.play()
             return self._present(action)
 
@@ -189,26 +204,33 @@ class ActionQueue:
         return min(math.ceil(took * pace), timeline.remaining)
 
     def _send(self, timeline: Timeline, request: ChunkRequest, rows: Rows, form: Form) -> None:
-        ticket = Ticket(self._dispatcher.next_id(), self._arrived)
+        dispatcher = self._line.dispatcher
+        ticket = Ticket(dispatcher.next_id(), self._arrived)
         try:
-            self._dispatcher.send(Request(ticket.id, rows), ticket, urgent=True)
-            self._asked[request] = ticket, form
+            dispatcher.send(Request(ticket.id, rows), ticket, urgent=True)
+            self._asked[request] = ticket, form, self._line
             timeline.ask(request)
         except BaseException:
-            self._dispatcher.abandon(ticket.id)
+            dispatcher.abandon(ticket.id)
             raise
 
     def _take_in(self, timeline: Timeline) -> None:
         for request in list(timeline.requests):
-            ticket, wanted = self._asked[request]
-            if (reply := ticket.reply) is None or not timeline.takes_in(request):
+            ticket, wanted, line = self._asked[request]
+            lost = (reply := ticket.reply) and reply.fault and reply.fault.fatal
+            back = not self._line.dispatcher.fault and line is not self._line
+            if lost and (timeline.remaining or back) and self._handle._reconnects:
+                timeline.drop(request)
+                self._forget_finished(timeline)
+                continue
+            if reply is None or not timeline.takes_in(request):
                 continue
             starts, form = timeline.all_starting, self._form
             try:
-                self._form, chunk = self._read_chunk(reply, wanted)
+                self._form, chunk = self._read_chunk(reply, wanted, line)
                 if timeline.any_held and form and form[0].tree != self._form[0].tree:
                     raise ValueError(f"the actions changed from {form[0]} to {self._form[0]}")
-                timeline.land(request, chunk, self._line.version_of(reply.version))
+                timeline.land(request, chunk, line.version_of(reply.version))
             except BaseException:
                 self._form = form
                 timeline.drop(request)
@@ -221,12 +243,15 @@ class ActionQueue:
 
     def _forget_finished(self, timeline: Timeline) -> None:
         for request in self._asked.keys() - timeline.requests:
-            self._dispatcher.abandon(self._asked.pop(request)[0].id)
+            ticket, _, line = self._asked.pop(request)
+            line.dispatcher.abandon(ticket.id)
 
     # ---- Between the timeline's arrays and the user's values
 
-    def _read_chunk(self, reply: Reply, form: Form) -> tuple[tuple[Layout, Form], Leaves]:
-        layout, arrays = results.arrays_of(reply, form, self._dispatcher.info)
+    def _read_chunk(
+        self, reply: Reply, form: Form, line: Line
+    ) -> tuple[tuple[Layout, Form], Leaves]:
+        layout, arrays = results.arrays_of(reply, form, line.info)
         horizons = {array.shape[1:2] for array in arrays}
         if layout.tree == trees.RAGGED:
             raise ValueError("chunks() needs actions of one shape, so not ragged=True")

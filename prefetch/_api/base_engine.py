@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+from prefetch._api.closing import shielded
 from prefetch._api.root import Root
 from prefetch._calls import trace
 from prefetch._calls.channel import Channel
 from prefetch._calls.dispatcher import Dispatcher
 from prefetch._calls.line import Line
+from prefetch._data import checks
 from prefetch._data.errors import Fault
 from prefetch._data.messages import StartProfile, StopProfile, Warmup
 from prefetch._system.finalizers import on_a_thread, when_collected
@@ -82,11 +84,22 @@ class BaseEngine(Root):
             if pid in _profiling and _profiling[pid] is claim:  # no call, so Ctrl-C can't stop it
                 del _profiling[pid]
 
-    def close(self) -> None:
+    def close(self, timeout: float | None = None) -> None:
         """Wait for the batch in flight, fail what waits with `ClosedError`, and release threads and
         buffers. Idempotent.
+
+        Past `timeout`, the calls in flight fail too: the model's process is killed, or its thread
+        in this one is left behind with a warning.
         """
-        self._dispatcher.close(Fault.closed())
+        self._dispatcher.close(Fault.closed(), checks.seconds(timeout))
+        self._after_closing()
+
+    async def aclose(self, timeout: float | None = None) -> None:
+        """`close` for asyncio and trio. It finishes even in a task that is being cancelled."""
+        await shielded(self.close, timeout)
+
+    def _after_closing(self) -> None:
+        pass
 
     def __repr__(self) -> str:
         fault = self._dispatcher.fault

@@ -160,7 +160,8 @@ class Buffer:
         for group in groups:
             layout, stop = group[0][0], start + len(group)
             # Joining large rows here would be a copy more, since the engine gathers them too.
-            step = self.longest_run if layout.row_bytes < LARGE else 1
+            room = self.dispatcher.info.room_for(layout)
+            step = min(self.longest_run, room) if layout.row_bytes < LARGE else 1
             for first in range(start, stop, step):
                 span = slice(first, min(first + step, stop))
                 count = kinds[first][1] if self.batched else span.stop - first

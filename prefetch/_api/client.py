@@ -15,7 +15,7 @@ from prefetch._system.threads import aside, refuse_green_threads
 
 
 class Client(Root):
-    """An engine's calls from any process of this user on this machine. Made by `Engine.client`.
+    """An engine's calls from another process. Made by `Engine.client` or `connect`.
 
     It is picklable, survives a fork, and holds a secret. Each process connects on first use. With
     NumPy samples it never imports torch.

@@ -1,7 +1,15 @@
 """`aclose`, `with` and `async with`, for whatever has a `close`."""
 
 import abc
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self
+
+
+async def shielded(function: Callable[..., object], *arguments: Any) -> None:
+    import anyio.to_thread
+
+    with anyio.CancelScope(shield=True):
+        await anyio.to_thread.run_sync(function, *arguments, limiter=anyio.CapacityLimiter(1))
 
 
 class Closing(abc.ABC):
@@ -10,10 +18,7 @@ class Closing(abc.ABC):
 
     async def aclose(self) -> None:
         """`close` for asyncio and trio. It finishes even in a task that is being cancelled."""
-        import anyio.to_thread
-
-        with anyio.CancelScope(shield=True):
-            await anyio.to_thread.run_sync(self.close, limiter=anyio.CapacityLimiter(1))
+        await shielded(self.close)
 
     def __enter__(self) -> Self:
         return self

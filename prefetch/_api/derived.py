@@ -6,7 +6,7 @@ from prefetch._api import updates
 from prefetch._api.closing import Closing
 from prefetch._api.handle import Handle
 from prefetch._calls.line import Lease, Line, Weights
-from prefetch._data.messages import Freeze
+from prefetch._data.messages import Freeze, Info
 from prefetch._system import process
 
 
@@ -14,16 +14,38 @@ class Derived(Handle):
     def __init__(self, root: Handle, method: str, weights: Weights | None) -> None:
         """`root` is an engine or a client."""
         self._root, self._method, self._weights = root, method, weights
-        self._info, self._key = root._info, root._key
+        self._key = root._key
+        self._last: Line | None = None
+
+    @property
+    def _info(self) -> Info:  # type: ignore[override]
+        return self._root._info
+
+    @property
+    def _reconnects(self) -> bool:
+        """Frozen weights go with the connection that holds them."""
+        return self._root._reconnects and not self._weights
 
     def _connect(self) -> Line:
-        dispatcher = (self._root._line or self._root._connect()).dispatcher
-        process.fork_aware.add(self)
-        self._line = Line(dispatcher, self._method, self._weights)
-        return self._line
+        dispatcher, weights = (self._root._line or self._root._connect()).dispatcher, self._weights
+        if (line := self._last) is None or line.dispatcher is not dispatcher:
+            if weights:
+                weights.check_kept_for(dispatcher)
+            if self._method:
+                _check_method(self._method, dispatcher.info)
+            process.fork_aware.add(self)
+            line = self._last = Line(dispatcher, self._method, weights)
+        if not self._reconnects:
+            self._line = line
+        return line
+
+    async def _aconnect(self) -> Line:
+        if not self._root._line:
+            await self._root._aconnect()
+        return self._connect()
 
     def _after_fork(self) -> None:
-        self._line = None
+        self._line = self._last = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._root, self._method, self._weights)
@@ -45,10 +67,15 @@ class Frozen(Derived, Closing):
             self._weights.lease.end()
 
 
+def _check_method(name: str, info: Info) -> None:
+    if name not in info.methods:
+        known = list(info.methods)
+        raise ValueError(f"the engine has no method {name!r}; its methods= are {known}")
+
+
 def method_of(handle: Handle, name: str) -> Handle:
-    if name not in (known := handle._info.methods):
-        raise ValueError(f"the engine has no method {name!r}; its methods= are {list(known)}")
     root, _, weights = _origin(handle)
+    _check_method(name, root._info)
     return Derived(root, name, weights)
 
 
@@ -70,7 +97,10 @@ def frozen_of(handle: Handle, given: Any) -> Frozen:
         lease.end()
         raise
     version = older.version if older and given is None else version
-    return Frozen(root, method, Weights(freeze.name_at(version), version, token, lease))
+    weights = Weights(freeze.name_at(version), version, token, line.info.identity, lease)
+    frozen = Frozen(root, method, weights)
+    frozen._connect()  # while this is the connection that holds it
+    return frozen
 
 
 def _origin(handle: Handle) -> tuple[Handle, str, Weights | None]:

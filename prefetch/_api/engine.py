@@ -1,12 +1,15 @@
 """The engine on this machine."""
 
+import os
 import socket
 import threading
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from prefetch._api.base_engine import BaseEngine
 from prefetch._api.client import Client
+from prefetch._api.serving import NEEDS_UNIX, Host, Opening, Server
 from prefetch._calls.channel import Invitation
 from prefetch._calls.waiters import relay
 from prefetch._data.options import Options, on_current_gpu
@@ -14,9 +17,11 @@ from prefetch._system.process import may_wait_for_threads, this_thread
 from prefetch._system.threads import aside, refuse_green_threads
 
 if TYPE_CHECKING:
+    import ssl
+
     import torch
 
-_NEEDS_UNIX = "needs Unix sockets, which this platform lacks; only the in-process engine works here"
+_LEFT_BEHIND = "prefetch: a pass outlasted close(), so the thread {} is left behind."
 
 
 class Engine(BaseEngine):
@@ -33,7 +38,8 @@ class Engine(BaseEngine):
         device: "auto" (the current CUDA device, or else the CPU), any torch device, or a list for
             one replica and one thread each.
         max_batch: The most rows in one forward pass.
-        max_pending: The most rows that one process may have waiting; beyond it callers wait.
+        max_pending: The most rows that one process may have waiting, or a size such as "1GiB" for
+            their bytes. Beyond it, callers wait.
         cache: The bytes for results kept by input: an int, or text such as "256MiB".
         isolate: Put the inference thread in a process of its own, out of reach of this one's GIL.
         seed: Seeds the model's random numbers. Needs `isolate`.
@@ -60,7 +66,7 @@ class Engine(BaseEngine):
         example: Any = None,
         device: "str | int | torch.device | Sequence[str | int | torch.device]" = "auto",
         max_batch: int = 64,
-        max_pending: int = 4096,
+        max_pending: int | str = 4096,
         cache: int | float | str = 0,
         isolate: bool = False,
         seed: int | None = None,
@@ -99,18 +105,20 @@ class Engine(BaseEngine):
             pad_side=pad_side,
         )
         if options.isolate and not hasattr(socket, "AF_UNIX"):
-            raise ValueError(f"isolate=True {_NEEDS_UNIX}")
+            raise ValueError(f"isolate=True {NEEDS_UNIX}")
         refuse_green_threads(sockets=options.isolate)
         self._summary = options.summary(model) + ", isolated" * options.isolate
         options, self._key = on_current_gpu(options), options.key
         self._lock = threading.Lock()  # never taken on the main thread
         self._invitation: Invitation | None = None
         self._server: Any = None
+        self._host: Host
+        self._openings: list[Opening] = []
         # Imported here: the core needs torch, and the child needs POSIX.
         if options.isolate:
             from prefetch._transport.spawn import spawn
 
-            channel, self._invitation = spawn(model, options)
+            channel, self._invitation, self._host = spawn(model, options)
             self._start(channel, example)
         else:
             from prefetch._core.channel import LocalChannel
@@ -128,7 +136,7 @@ class Engine(BaseEngine):
         """A picklable handle for other processes of this user on this machine."""
         self._dispatcher.check()
         if not hasattr(socket, "AF_UNIX"):
-            raise RuntimeError(f"client() {_NEEDS_UNIX}")
+            raise RuntimeError(f"client() {NEEDS_UNIX}")
         refuse_green_threads(sockets=True)
         return Client(self._invitation or aside(self._invite), self)
 
@@ -137,15 +145,38 @@ class Engine(BaseEngine):
             if self._invitation is None:
                 from prefetch._transport.server import Server
 
-                self._server = Server(self._core)
+                self._host = self._server = Server(self._core)
                 self._invitation = self._server.invitation
             return self._invitation
 
-    def close(self) -> None:
-        """Wait for the batch in flight, fail what waits with `ClosedError`, and release threads and
-        buffers. Idempotent.
+    def serve(
+        self,
+        address: str | os.PathLike[str],
+        *,
+        secret: str | bytes | None = None,
+        ssl: "ssl.SSLContext | None" = None,
+        allow_update: bool = False,
+    ) -> Server:
+        """Let other programs `prefetch.connect` to this engine.
+
+        Args:
+            address: A path, for programs of this user on this machine, or "tcp://host:port".
+            secret: At least 16 long. TCP needs one, by default `PREFETCH_SECRET`.
+            ssl: A server's context. Without it, traffic can be read and changed on the way.
+            allow_update: Let clients send weights.
         """
-        super().close()
-        forked = self._dispatcher.forked
-        if self._server and not (forked or this_thread.inside) and may_wait_for_threads():
+        opening = Opening(address, secret, ssl, allow_update)
+        self.client()  # which starts the server
+        opening.open(self._host, self._dispatcher)
+        self._openings = [each for each in (*self._openings, opening) if each.is_open]
+        return Server(opening, self)
+
+    def _after_closing(self) -> None:
+        if self._dispatcher.forked or this_thread.inside or not may_wait_for_threads():
+            return
+        if self._server:
             self._server.join()
+        for opening in self._openings:
+            aside(opening.close)
+        for name in self._core.take_stragglers() if "_core" in vars(self) else ():
+            warnings.warn(_LEFT_BEHIND.format(name), RuntimeWarning, stacklevel=3)

@@ -33,9 +33,17 @@ class Handle(abc.ABC):
     _key: bytes | None = None  # only the engine's owner has it
     _info: Info
 
+    @property
+    def _reconnects(self) -> bool:
+        """Whether it may get another line, after this one has broken."""
+        return False
+
     @abc.abstractmethod
     def _connect(self) -> Line:
         """The line, where `_line` is not set yet."""
+
+    async def _aconnect(self) -> Line:
+        return self._connect()
 
     def infer(
         self,
@@ -62,7 +70,7 @@ class Handle(abc.ABC):
 
     async def ainfer(self, x: Any, *, batched: bool = False, key: Keys | None = None) -> Any:
         """`infer` for asyncio and trio. A call cancelled while it waits never reaches the model."""
-        line = self._line or self._connect()
+        line = self._line or await self._aconnect()
         dispatcher = line.dispatcher
         message, form = line.request_for(x, batched, key)
         if not isinstance(message, Request):
@@ -94,7 +102,7 @@ class Handle(abc.ABC):
 
     async def ainfer_many(self, samples: Iterable[Any], *, keys: Keys | None = None) -> list[Any]:
         """`infer_many` for asyncio and trio."""
-        line = self._line or self._connect()
+        line = self._line or await self._aconnect()
         many = Many(line, samples, keys)
         return many.results(await acall_all(line.dispatcher, many.messages))
 
@@ -204,7 +212,7 @@ class Handle(abc.ABC):
     def version(self) -> int:
         """The number of updates so far; for a frozen handle, up to when it was made."""
         line = self._line or self._connect()
-        return line.weights.version if line.weights else line.dispatcher.channel.version
+        return line.weights.version if line.weights else line.dispatcher.version()
 
     def stats(self) -> Stats:
         """The engine's counters and latencies, over all its clients."""

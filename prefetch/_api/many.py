@@ -39,9 +39,10 @@ class Many:
             alike = type(first) is np.ndarray and len(set(map(_KIND, samples))) == 1
         except (AttributeError, TypeError):
             return False
-        if not alike or first.nbytes >= LARGE or count > info.max_pending or info.pad is not None:
+        if not alike or first.nbytes >= LARGE or info.pad is not None:
             return False
-        layout = self._encoded(0, first)[0].layout
+        if count > info.room_for(layout := self._encoded(0, first)[0].layout):
+            return False
         data = b"".join(map(np.ndarray.tobytes, samples))
         if first.dtype != layout.storage[0]:
             data = np.frombuffer(data, first.dtype).astype(layout.storage[0]).tobytes()
@@ -55,7 +56,7 @@ class Many:
             groups.setdefault(rows.layout, []).append(place)
         for layout, group in groups.items():
             # Joining large rows here would be a copy more, since the engine gathers them too.
-            step = self._line.info.max_pending if layout.row_bytes < LARGE else 1
+            step = self._line.info.room_for(layout) if layout.row_bytes < LARGE else 1
             for start in range(0, len(group), step):
                 places = group[start : start + step]
                 leaves = columns([encoded[place][0] for place in places])

@@ -52,8 +52,12 @@ class Channel(abc.ABC):
         """Begin to close. Takes no lock, so that a finalizer may call it."""
 
     @abc.abstractmethod
-    def close(self) -> None:
-        """Fail what waits, and wait for the batch in flight and for the channel's threads."""
+    def close(self, timeout: float | None = None) -> None:
+        """Fail what waits. Wait so long for the batch in flight, and for the channel's threads."""
+
+    def fresh_version(self) -> int | None:
+        """`None` where the engine must be asked, since `version` lags by the way from there."""
+        return self.version
 
     def recall(self, keys: list[bytes]) -> Reply | None:
         """The reply from the cache, if this thread can have it at once."""

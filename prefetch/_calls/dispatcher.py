@@ -5,11 +5,13 @@ There is no lock. Each step is one atomic change of a table, and whoever pops a 
 the same room. Only the clerk, a thread of the library's, admits the requests that had to be held.
 """
 
+import contextlib
 import itertools
 import sys
 import weakref
 from collections import deque
 from threading import get_ident
+from time import perf_counter
 from typing import Any, Protocol
 
 import msgspec
@@ -19,7 +21,7 @@ from prefetch._calls.channel import Channel
 from prefetch._calls.trace import Waits
 from prefetch._calls.waiters import RelayedWaiter, Signal, ThreadWaiter, Ticket, Waiter, wake
 from prefetch._data import classes
-from prefetch._data.errors import Fault
+from prefetch._data.errors import BrokenError, ClosedError, Fault
 from prefetch._data.messages import (
     DIRECT,
     Cancel,
@@ -47,6 +49,7 @@ class _Held(msgspec.Struct):
     request: Request
     waiter: Waiter
     admitted: Signal | None
+    since: float
 
 
 _NOBODY = Ticket(-1, Signal())
@@ -67,9 +70,11 @@ class Dispatcher:
         self.fault: Fault | None = None  # once set, no request is accepted
         self.forked = False
         self.waits: Waits | None = None  # while profiling
-        self._limit = channel.info.max_pending
+        self._limit = channel.info.pending_bytes or channel.info.max_pending
+        self._by_bytes = channel.info.pending_bytes > 0
+        self._heaviest = 1  # of the requests since one was last alone
         self._open: dict[int, Waiter] = {}
-        self._extra_rows: dict[int, int] = {}  # beyond one, of the open requests that have them
+        self._extra_weight: dict[int, int] = {}  # open requests' weights beyond one: rows, or bytes
         self._background: set[int] = set()  # the open requests that no reader waits for
         self._withdrawn: dict[int, int] = {}  # rows that the engine has yet to let go of
         self._commands: dict[int, Waiter] = {}
@@ -107,8 +112,8 @@ class Dispatcher:
         exchange, number = self.channel.exchange, request.id
         if exchange and timeout is None and not (self._open or self._held or self.waits):
             try:
-                if request.rows.count != 1:
-                    self._extra_rows[number] = request.rows.count - 1
+                if request.rows.count != 1 or self._by_bytes:
+                    self._extra_weight[number] = self._weight_of(request) - 1
                 self._open[number] = _NOBODY
                 reply = exchange(request) if len(self._open) == 1 else None
                 self._leave(number)
@@ -135,14 +140,16 @@ class Dispatcher:
         number, rows, is_background = request.id, request.rows.count, request.priority != DIRECT
         if self.waits:
             self.waits.begin(number, rows)
+        if self._by_bytes:
+            rows = self._weight_of(request)
         if rows != 1:
-            self._extra_rows[number] = rows - 1
+            self._extra_weight[number] = rows - 1
         if is_background:
             self._background.add(number)
         self._open[number] = waiter
         if self._held and (is_background or self._turns[DIRECT]):
             has_room = False
-        elif self._extra_rows or self._withdrawn:
+        elif self._extra_weight or self._withdrawn:
             has_room = self._has_room(rows)
         else:
             has_room = len(self._open) <= self._limit
@@ -151,7 +158,7 @@ class Dispatcher:
         elif has_room:
             self.channel.post(request, urgent)
         elif self._leave(number):
-            self._held[number] = _Held(request, waiter, admitted)
+            self._held[number] = _Held(request, waiter, admitted, perf_counter())
             self._turns[request.priority].append(number)
             self.clerk.call(self._admit)
 
@@ -161,7 +168,7 @@ class Dispatcher:
     def abandon(self, number: int) -> None:
         """Nobody waits for this request any more."""
         self._held.pop(number, None)
-        rows = 1 + self._extra_rows.pop(number, 0)
+        rows = 1 + self._extra_weight.pop(number, 0)
         self._background.discard(number)
         if self._open.pop(number, None) is not None and not self.forked:
             try:
@@ -189,17 +196,25 @@ class Dispatcher:
             self._background.difference_update(sent)
             self.channel.post(Promote(sent), True)
 
+    def _weight_of(self, request: Request) -> int:
+        rows = request.rows
+        weight = max(1, rows.count * rows.layout.row_bytes) if self._by_bytes else rows.count
+        self._heaviest = max(weight, self._heaviest if self._open else 1)
+        return weight
+
     def _has_room(self, rows: int) -> bool:
         """For a request that has entered. One that is larger than the limit is admitted alone."""
         if self._withdrawn and sum(self._withdrawn.copy().values()) > self._limit:
             return False
-        load = len(self._open) + sum(self._extra_rows.copy().values())
+        if self._by_bytes and len(self._open) * self._heaviest <= self._limit:
+            return True  # without a sum over what may be very many
+        load = len(self._open) + sum(self._extra_weight.copy().values())
         return load <= self._limit or load == rows
 
     def _leave(self, number: int) -> bool:
         """Whether the request was still open."""
-        if self._extra_rows:
-            self._extra_rows.pop(number, None)
+        if self._extra_weight:
+            self._extra_weight.pop(number, None)
         if self._background:
             self._background.discard(number)
         was_open = self._open.pop(number, None) is not None
@@ -219,23 +234,24 @@ class Dispatcher:
 
     def _admit_one(self, held: _Held) -> bool:
         """Whether it has left the held."""
-        number, rows = held.request.id, held.request.rows.count
-        self._extra_rows[number] = rows - 1
+        number, rows = held.request.id, self._weight_of(held.request)
+        self._extra_weight[number] = rows - 1
         if held.request.priority:
             self._background.add(number)
         self._open[number] = held.waiter
         fits = self.fault is not None or self._has_room(rows)
         if not fits or self._held.pop(number, None) is None:
             self._open.pop(number, None)
-            self._extra_rows.pop(number, None)
+            self._extra_weight.pop(number, None)
             self._background.discard(number)
             return fits
         if rows == 1:
-            self._extra_rows.pop(number, None)
+            self._extra_weight.pop(number, None)
         if self.fault:
             self.deliver([Reply(number, fault=self.fault)])
         else:
-            self.channel.post(request := held.request)
+            request = msgspec.structs.replace(held.request, waited=perf_counter() - held.since)
+            self.channel.post(request)
             # A cancellation or a promotion may have overtaken it.
             if number not in self._open:
                 self.channel.post(Cancel(number))
@@ -270,7 +286,16 @@ class Dispatcher:
             if not waiter.wait(_STATS_INSIDE if inside else None):
                 process.refuse_to_block()
         stats: Stats = (reply.fault and self.channel.last_stats()) or reply.outcome()
-        return stats
+        waiting = sum([held.request.rows.count for held in self._held.copy().values()])
+        return msgspec.structs.replace(stats, waiting=waiting)
+
+    def version(self) -> int:
+        if (version := self.channel.fresh_version()) is not None:
+            return version
+        if not (self.fault or process.this_thread.inside):
+            with contextlib.suppress(BrokenError, ClosedError):
+                return self.stats().version
+        return self.channel.version
 
     def _send_command(self, number: int, operation: Operation, waiter: Waiter) -> None:
         try:
@@ -294,9 +319,9 @@ class Dispatcher:
             else:
                 waiter.reply = reply
                 waiters.append(waiter)
-        if self._extra_rows or self._background:
+        if self._extra_weight or self._background:
             for reply in replies:
-                self._extra_rows.pop(reply.id, None)
+                self._extra_weight.pop(reply.id, None)
                 self._background.discard(reply.id)
         if waits := self.waits:
             waits.end(reply.id for reply in replies)
@@ -320,18 +345,18 @@ class Dispatcher:
 
     # ---- The end
 
-    def close(self, fault: Fault) -> None:
+    def close(self, fault: Fault, timeout: float | None = None) -> None:
         if self.forked:
             return
         if process.may_wait_for_threads():
-            aside(self._close, fault)
+            aside(self._close, fault, timeout)
         else:
             self._refuse_more(fault)
             self.channel.stop()
 
-    def _close(self, fault: Fault) -> None:
+    def _close(self, fault: Fault, timeout: float | None) -> None:
         self._refuse_more(fault)
-        self.channel.close()
+        self.channel.close(timeout)
         self._release_threads()
         threads.join([self.clerk, self.futures, self.callbacks, self.feeders], 0.3)
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from prefetch._calls.dispatcher import Dispatcher
-from prefetch._data.errors import Fault
+from prefetch._data.errors import BrokenError, Fault
 from prefetch._data.keys import Keys, cache_keys
 from prefetch._data.layout import Target
 from prefetch._data.messages import TOKEN_SIZE, Reply, Request
@@ -21,14 +21,14 @@ class Lease:
 
     def __init__(self, dispatcher: Dispatcher, count: int = 1) -> None:
         self.tokens = [os.urandom(TOKEN_SIZE) for _ in range(count)]
-        self._dispatcher = dispatcher
+        self.dispatcher = dispatcher
         self._unwatch: Callable[[], object] | None = when_collected(
             self, on_a_thread(dispatcher.release, self.tokens)
         )
 
     def end(self) -> None:
         if unwatch := self._unwatch:
-            self._dispatcher.release(self.tokens)
+            self.dispatcher.release(self.tokens)
             self._unwatch = None
             unwatch()
 
@@ -39,11 +39,19 @@ class Weights(msgspec.Struct, eq=False):
     name: bytes
     version: int
     token: bytes
+    engine: bytes  # its identity: another run has other weights under the same name
     lease: Lease | None = None  # only where it was made
     closed: bool = False
 
+    def check_kept_for(self, dispatcher: Dispatcher) -> None:
+        if self.engine != dispatcher.info.identity:
+            raise BrokenError("the engine that had these frozen weights has been restarted")
+        holder = self.lease.dispatcher if self.lease else dispatcher
+        if holder is not dispatcher and not holder.forked:
+            holder.check()
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Weights, (self.name, self.version, self.token, None, self.closed)
+        return Weights, (self.name, self.version, self.token, self.engine, None, self.closed)
 
 
 class Line:

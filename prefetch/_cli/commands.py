@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from prefetch._cli import demo, tune, views
+from prefetch._cli import demo, factories, tune, views
 
 
 def run_demo(arguments: Namespace) -> int:
@@ -40,12 +40,12 @@ def run_tune(arguments: Namespace) -> int:
     extras = [name for name in ("compile", "cuda_graphs") if getattr(arguments, name)]
     try:
         if arguments.cuda_graphs and not torch.cuda.is_available():
-            raise tune.UsageError("--cuda-graphs needs a CUDA device, and torch sees none")
+            raise factories.UsageError("--cuda-graphs needs a CUDA device, and torch sees none")
         with contextlib.redirect_stdout(sys.stderr):  # the user's prints must not spoil the JSON
-            model, example = tune.load(arguments.factory)
+            model, example = factories.load(arguments.factory)
             tuner = tune.Tuner(model, example, arguments.budget, arguments.work / 1000, extras)
             report = _with_progress(tuner)
-    except tune.UsageError as error:
+    except factories.UsageError as error:
         print(f"prefetch tune: {error}", file=sys.stderr)
         return 2
     if arguments.json:

@@ -6,6 +6,7 @@ import os
 import sys
 
 import prefetch
+from prefetch._cli import serve
 
 
 def _amount(text: str) -> float:
@@ -36,7 +37,13 @@ def _parser() -> argparse.ArgumentParser:
 
     about = "find the engine options that suit your model"
     tune = commands.add_parser("tune", help=about, description=about)
-    tune.add_argument("factory", help="package.module:factory, which returns (model, example)")
+    about = "serve a model at a path or over TCP, for prefetch.connect"
+    serving = commands.add_parser("serve", help=about, description=about)
+    serve.add_arguments(serving)
+    for command in tune, serving:
+        command.add_argument(
+            "factory", help="package.module:factory, which returns (model, example)"
+        )
     tune.add_argument(
         "--budget",
         type=_duration,
@@ -61,6 +68,8 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> int:
     arguments = _parser().parse_args()
     try:
+        if arguments.command == "serve":
+            return serve.run(arguments)
         from prefetch._cli import commands
 
         code = {"demo": commands.run_demo, "tune": commands.run_tune}[arguments.command](arguments)

@@ -1,10 +1,8 @@
 """`prefetch tune`: finds the engine options that suit a model, within a time budget."""
 
 import asyncio
-import importlib
 import os
 import statistics
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,15 +13,12 @@ import numpy as np
 
 import prefetch
 from prefetch._cli import workload
+from prefetch._cli.factories import UsageError, one_line
 from prefetch._data import leaves
 from prefetch._data import tree as trees
 
 _BATCH_SIZES = (64, 16, 256, 4)  # the default first
 _WORTH_IT = 1.05  # a change from the best so far has to gain this much, to beat the noise
-
-
-class UsageError(Exception):
-    """Its text is one line for the user."""
 
 
 class Trial(msgspec.Struct):
@@ -48,32 +43,6 @@ class Report(msgspec.Struct):
 
 def spell(options: dict[str, Any]) -> str:
     return ", ".join(f"{name}={value!r}" for name, value in options.items())
-
-
-def load(target: str) -> tuple[Any, Any]:
-    module_name, _, name = target.partition(":")
-    if not module_name or not name:
-        raise UsageError(f"expected package.module:factory, got {target!r}")
-    if module_name.endswith(".py") or os.sep in module_name:
-        dotted = module_name.removesuffix(".py").replace(os.sep, ".").strip(".")
-        raise UsageError(f"expected a module's name, not a path: try {dotted}:{name}")
-    sys.path.insert(0, os.getcwd())
-    try:
-        factory: Any = importlib.import_module(module_name)
-    except Exception as error:
-        raise UsageError(f"can't import {module_name}: {_one_line(error)}") from error
-    try:
-        for part in name.split("."):
-            factory = getattr(factory, part)
-    except AttributeError:
-        raise UsageError(f"{module_name} has no {name!r}") from None
-    try:
-        made = factory()
-    except Exception as error:
-        raise UsageError(f"{target}() failed: {_one_line(error)}") from error
-    if not (isinstance(made, (tuple, list)) and len(made) == 2 and callable(made[0])):
-        raise UsageError(f"{target}() must return (model, example), got {type(made).__name__}")
-    return made[0], made[1]
 
 
 class Tuner:
@@ -126,7 +95,7 @@ class Tuner:
                     answers = asyncio.run(self._load(engine, trial, seconds))
             trial.agrees = all(all(map(_same, self._reference, _leaves(x))) for x in answers)
         except (prefetch.Error, TypeError, ValueError) as error:
-            trial.results_per_second, trial.problem = 0.0, _one_line(error)
+            trial.results_per_second, trial.problem = 0.0, one_line(error)
         return trial
 
     def _repeatable_leaves(self, engine: prefetch.Engine) -> list[Any]:
@@ -168,7 +137,3 @@ def _same(expected: Any, got: Any) -> bool:
     if expected is None:
         return True
     return expected.shape == got.shape and np.allclose(got, expected, 1e-2, 1e-3, equal_nan=True)
-
-
-def _one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

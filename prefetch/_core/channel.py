@@ -44,8 +44,8 @@ class LocalChannel(Channel):
     def stop(self) -> None:
         self._core.stop()
 
-    def close(self) -> None:
-        self._core.close()
+    def close(self, timeout: float | None = None) -> None:
+        self._core.close(timeout)
 
     def updated(self) -> None:
         self._receiver.updated()

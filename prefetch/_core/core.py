@@ -8,6 +8,7 @@ what must not wait for a pass. Peers and listeners are always called outside it.
 import contextlib
 import itertools
 import logging
+import os
 import queue
 import sys
 import threading
@@ -24,6 +25,7 @@ from prefetch._core.scheduler import Replies, Scheduler
 from prefetch._core.state import Perform, Posted, Run, Sleep, State
 from prefetch._core.worker import Worker
 from prefetch._data import fitting
+from prefetch._data.classes import Identity
 from prefetch._data.errors import Fault
 from prefetch._data.messages import (
     HINT,
@@ -47,6 +49,7 @@ from prefetch._torch.outputs import Output
 
 _NEVER = sys.maxsize
 _MOST_UNCOUNTED_HITS = 4096
+_LAST_CHANCE = 0.25  # seconds for an idle thread to end, whatever the time-out
 _log = logging.getLogger("prefetch")
 
 
@@ -75,12 +78,14 @@ class Core:
         self._fault: Fault | None = None  # once set, no new batch starts
         self._lock = threading.Lock()
         self._scheduler = Scheduler(
-            options.max_batch, options.max_pending, options.cache, self.pool
+            options.max_batch, options.max_pending, options.cache, self.pool, options.pending_bytes
         )
         self._state = State(self._scheduler, options.max_batch, len(options.devices))
         self._listeners: list[Listener] = []
         self._workers: list[Worker] = []
         self._running = len(options.devices)
+        self._impatient = False  # with the workers
+        self._stragglers: list[str] = []
         self._gil_warned = options.isolate
         self._warned: dict[str, object] = {}
         self._errands: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -104,6 +109,8 @@ class Core:
                 tuple(options.methods),
                 options.pads_left,
                 not options.copy,
+                options.pending_bytes,
+                os.urandom(8),
             )
             siblings.enrol(self, frozenset().union(*[each.adopted for each in self._workers]))
             self._control.start()
@@ -117,6 +124,10 @@ class Core:
     @property
     def version(self) -> int:
         return self._scheduler.cache.version
+
+    @property
+    def vouched_for(self) -> frozenset[Identity]:
+        return self._state.vouched_for
 
     def listen(self, listener: Listener) -> None:
         """It may hear of the end twice."""
@@ -146,9 +157,9 @@ class Core:
             needs_control = type(message) is not Promote
         elif message.priority != HINT:
             needs_control = False
-        elif self._hinted_rows < self.info.max_pending:
+        elif self._hinted_rows < (most := self.info.room_for(message.rows.layout)):
             self._hinted_rows += message.rows.count or 1
-            needs_control = self._hinted_rows >= self.info.max_pending  # it drops what has no room
+            needs_control = self._hinted_rows >= most  # it drops what has no room
         else:
             return self._call_control()
         try:
@@ -169,11 +180,23 @@ class Core:
         self._errands.put(None)
         self._wake_workers()
 
-    def close(self) -> None:
-        """Fail what waits, and wait for the batch in flight."""
+    @property
+    def closing(self) -> bool:
+        return self._fault is not None
+
+    def close(self, timeout: float | None = None) -> None:
+        """Fail what waits, and wait for the batch in flight; or past `timeout`, fail that too."""
         self.stop()
         if threading.current_thread() not in [self._control, *(w.thread for w in self._workers)]:
+            self._control.join(timeout)
+            self._impatient = True
+            self._errands.put(None)
             self._control.join()
+
+    def take_stragglers(self) -> list[str]:
+        """The names of the inference threads that `close` has left behind, once."""
+        stragglers, self._stragglers = self._stragglers, []
+        return stragglers
 
     def at_exit(self) -> None:
         self.stop()
@@ -257,6 +280,8 @@ class Core:
         with self._changing():
             if fault.fatal:
                 self._fault = self._fault or fault
+            if batch and (fault.type == "BrokenError" or not fault.final):
+                self._scheduler.failed_passes += 1
             if fault.final:
                 self._scheduler.abort(batch, fault)
             else:
@@ -325,7 +350,7 @@ class Core:
     def _attend(self) -> None:
         """Cancels, counts, reports and refuses, however long a pass takes."""
         try:
-            while self._running:
+            while self._running and not self._impatient:
                 self._errands.get()
                 self._catch_up()
         except BaseException as error:
@@ -343,7 +368,10 @@ class Core:
         for listener in self._listeners:
             listener.ended(fault)
         for worker in self._workers:
-            worker.thread.join()
+            worker.thread.join(_LAST_CHANCE)
+            while worker.thread.is_alive() and not self._impatient:
+                worker.thread.join(_LAST_CHANCE)
+        self._stragglers = [each.thread.name for each in self._workers if each.thread.is_alive()]
         self.pool.close()
 
     def _catch_up(self) -> None:
@@ -358,8 +386,12 @@ class Core:
 
     def _completed(self, stats: Stats, samples: list[latency.Sample]) -> Stats:
         recompiles = sum(worker.recompiles for worker in self._workers)
+        starts = [since for worker in self._workers if (since := worker.running_since)]
         return msgspec.structs.replace(
-            stats, recompiles=recompiles, latency=latency.percentiles(samples)
+            stats,
+            recompiles=recompiles,
+            latency=latency.percentiles(samples),
+            running_for=perf_counter() - min(starts) if starts else 0.0,
         )
 
     # ---- Under the lock

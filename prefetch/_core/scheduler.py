@@ -19,7 +19,7 @@ from prefetch._core.holdings import Turn
 from prefetch._core.pieces import NOT_QUEUED, Asker, Assembly, Claim, Peer, Piece
 from prefetch._core.queues import ReadyQueues
 from prefetch._data.errors import Fault
-from prefetch._data.messages import DIRECT, HINT, Part, Reply, Request
+from prefetch._data.messages import DIRECT, HINT, Part, Reply, Request, room_for
 from prefetch._data.rows import Rows
 from prefetch._data.stats import Stats
 from prefetch._system.pool import Pool
@@ -31,7 +31,12 @@ _COUNT = attrgetter("rows.count")
 
 class Scheduler:
     def __init__(
-        self, max_batch: int, max_pending: int, cache: int, pool: Pool | None = None
+        self,
+        max_batch: int,
+        max_pending: int,
+        cache: int,
+        pool: Pool | None = None,
+        pending_bytes: int = 0,
     ) -> None:
         self.window = 1  # how many batches' worth of one large request may be queued or running
         self.cache = Cache(cache)  # replaced at each update, so it also says the version
@@ -39,13 +44,14 @@ class Scheduler:
         self.replies: Replies = defaultdict(list)  # for the caller to take and deliver
         self.retries: deque[list[Piece]] = deque()  # the halves of failed batches
         self._max_batch = max_batch
-        self._max_pending = max_pending
+        self._bounds = max_pending, pending_bytes
         self._pool = pool
         self._open: dict[Asker, Piece | Assembly] = {}
         self._computing: dict[bytes, Piece] = {}  # by key, waiting or running
         self._hinted: set[bytes] = set()  # among those
         self._pending = self._rows = self._batches = 0
         self._requests = self._hits = self._joined = self._hints = self._hints_used = 0
+        self.failed_passes = 0
 
     def stats(self) -> Stats:
         unclaimed = sum(len(piece.unclaimed_keys()) for piece in set(self._computing.values()))
@@ -60,6 +66,7 @@ class Scheduler:
             batches=self._batches,
             cache_bytes=self.cache.size,
             version=self.cache.version,
+            failed_passes=self.failed_passes,
         )
 
     # ---- What callers ask for
@@ -242,7 +249,8 @@ class Scheduler:
 
     def _hint(self, request: Request, sent: float) -> None:
         self._hints += request.rows.count
-        room = self._max_pending - len(self._computing) if self._pending < self._max_pending else 0
+        most = room_for(request.rows.layout, *self._bounds)
+        room = most - len(self._computing) if self._pending < most else 0
         new: dict[bytes, int] = {}
         for place, key in enumerate(request.keys or ()):
             if key in self._computing:

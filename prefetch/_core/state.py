@@ -15,6 +15,7 @@ from prefetch._core.holdings import Holdings
 from prefetch._core.pacer import Pacer
 from prefetch._core.pieces import Asker, Peer, Piece
 from prefetch._core.scheduler import Scheduler
+from prefetch._data.classes import Identity
 from prefetch._data.errors import Fault
 from prefetch._data.key_order import KeyOrder
 from prefetch._data.messages import (
@@ -70,6 +71,7 @@ class State:
         self.barriers: deque[Perform] = deque()
         self.latencies: deque[latency.Sample] = deque(maxlen=latency.WINDOW)
         self.stats_askers: list[Asker] = []
+        self.vouched_for: frozenset[Identity] = frozenset()  # the classes in the owner's examples
         self._replicas = replicas
         self._key_order = KeyOrder()
         self._holdings = Holdings()
@@ -80,6 +82,7 @@ class State:
         for peer, message, sent in posted:
             if type(message) is Request:
                 requests += 1
+                sent -= message.waited
                 if (rows := message.rows).layout.has_keys:
                     message = self._in_order(message, rows)
                 if message.step is None:
@@ -99,6 +102,7 @@ class State:
                 case Command(number, operation):
                     if type(operation) is Warmup:
                         operation = Warmup(self._ordered(operation.row))
+                        self.vouched_for |= operation.row.layout.classes
                     elif type(operation) is Freeze:
                         self._holdings.hold(peer, operation.token)
                     self._add_barrier((peer, number), operation)

@@ -29,6 +29,7 @@ class Worker:
         self.depth = 1
         self.floats: str | None = None
         self.recompiles = 0
+        self.running_since: float | None = None  # the start of its oldest unfinished pass
         self.warnings: list[str] = []  # from loading the model
         self.adopted: frozenset[int] = frozenset()
         self._singles = SinglesWatch()
@@ -67,6 +68,7 @@ class Worker:
         try:
             self._serve(runner)
         except BaseException as error:
+            self.running_since = None
             known = isinstance(error, BrokenError)
             fault = Fault.of(error) if known else Fault.broken("the inference thread died", error)
             for batch in [self._in_hand, *(batch for batch, _, _ in self._flights)]:
@@ -98,6 +100,7 @@ class Worker:
     def _launch(self, runner: Runner, batch: list[Piece]) -> tuple[int, float]:
         self._in_hand = batch
         started = perf_counter()
+        self.running_since = self.running_since or started
         parts = list(map(_ROWS, batch))
         rows = sum(map(_COUNT, parts))
         try:
@@ -105,6 +108,7 @@ class Worker:
         except BaseException as error:
             if not (fault := runner.diagnose(error)).final:
                 self._singles.failed(rows, fault)
+            self.running_since = self._flights[0][2] if self._flights else None
             self._core.fail(batch, fault)
             batch.clear()  # an idle thread keeps no samples alive
         else:
@@ -122,6 +126,9 @@ class Worker:
         try:
             output = flight.result()
         except MemoryError:
+            output = None
+        self.running_since = self._flights[0][2] if self._flights else None
+        if output is None:
             core.fail(batch, Fault.too_large("result"))
         else:
             if core.before_batch and perf_counter() - started > _LONG_PASS:

@@ -46,14 +46,14 @@ def mask(name: str, value: Any, shapes: set[tuple[int, ...]]) -> Array:
     return array.astype(bool)
 
 
-def seconds(value: Any) -> float | None:
+def seconds(value: Any, name: str = "timeout") -> float | None:
     """A time-out; `None` for one that never comes."""
     if value is None:
         return None
     if not isinstance(value, numbers.Real):
-        raise TypeError(f"timeout must be a number of seconds or None, got {value!r}")
+        raise TypeError(f"{name} must be a number of seconds or None, got {value!r}")
     if not float(value) >= 0:
-        raise ValueError(f"timeout must not be negative, got {value!r}")
+        raise ValueError(f"{name} must not be negative, got {value!r}")
     return float(value) if float(value) < threading.TIMEOUT_MAX / 2 else None
 
 

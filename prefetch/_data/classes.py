@@ -2,13 +2,15 @@
 
 import collections
 import dataclasses
+import functools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 Fields = tuple[str | int, ...]
 Identity = tuple[str, str, Fields]  # with the module and the qualified name
 
+UNTRUSTED = "?"  # before a module's name: never the real class, only one like it
 _classes: dict[Identity, Any] = {}
 forget = _classes.clear  # at each new engine or client: a notebook defines its classes again
 
@@ -21,21 +23,25 @@ def fields_of(kind: type[Any]) -> Fields | None:
 
 def note(kind: type[Any]) -> None:
     """Of classes with one name, the one that was last seen in use is meant."""
-    if fields := fields_of(kind):
+    if (fields := fields_of(kind)) and not hasattr(kind, "_looks_alike"):
         for name in kind.__qualname__, kind.__name__:  # pickling by value keeps only the second
             _classes[kind.__module__, name, fields] = kind
 
 
 def named_tuple(module: str, name: str, fields: Fields, values: Iterable[Any]) -> Any:
     """In the user's own class if this process has it, else in one like it."""
-    if (kind := _classes.get(identity := (module, name, fields))) is None:
+    if module.startswith(UNTRUSTED):
+        kind = _like_a_tuple(module.lstrip(UNTRUSTED), name, fields)
+    elif (kind := _classes.get(identity := (module, name, fields))) is None:
         kind = _classes[identity] = _newest(tuple, identity) or _like_a_tuple(*identity)
     return tuple.__new__(kind, values)
 
 
 def dataclass(module: str, name: str, fields: Fields, values: Iterable[Any]) -> Any:
     """The same. Its `__post_init__` has run on these values before, so it does not run again."""
-    if (kind := _classes.get(identity := (module, name, fields))) is None:
+    if module.startswith(UNTRUSTED):
+        kind = _like_a_dataclass(module.lstrip(UNTRUSTED), name, fields)
+    elif (kind := _classes.get(identity := (module, name, fields))) is None:
         kind = _classes[identity] = _newest(object, identity) or _like_a_dataclass(*identity)
     made = object.__new__(kind)
     for field, value in zip(fields, values, strict=True):
@@ -47,7 +53,8 @@ def mapping(module: str, name: str, items: dict[Any, Any]) -> Any:
     """For a mapping that is also a dataclass. It stays a dict if this process lacks the class."""
     if (identity := (module, name, ())) not in _classes and module in sys.modules:
         _classes[identity] = _newest(object, identity)
-    return kind(**items) if (kind := _classes.get(identity)) else items
+    kind = _classes.get(identity)
+    return kind(**items) if kind and issubclass(kind, Mapping) else items
 
 
 def _newest(base: type[Any], identity: Identity) -> Any:
@@ -76,6 +83,7 @@ def _descendants(base: type[Any], seen: set[int]) -> Iterator[type[Any]]:
             yield from _descendants(kind, seen)
 
 
+@functools.lru_cache(1024)
 def _like_a_tuple(module: str, name: str, fields: Fields) -> Any:
     make: Any = collections.namedtuple
     kind = make(_short(name), [str(field) for field in fields], rename=True, module=module)
@@ -84,6 +92,7 @@ def _like_a_tuple(module: str, name: str, fields: Fields) -> Any:
     return kind
 
 
+@functools.lru_cache(1024)
 def _like_a_dataclass(module: str, name: str, fields: Fields) -> Any:
     def reduce(self: Any) -> Any:
         return dataclass, (module, name, fields, [getattr(self, str(field)) for field in fields])

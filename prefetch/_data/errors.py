@@ -73,6 +73,7 @@ _TYPES: dict[str, type[Exception]] = {
         TypeError,
         RuntimeError,
         MemoryError,
+        PermissionError,
     )
 } | {"Released": ClosedError, "Lost": BrokenError}
 
@@ -94,6 +95,10 @@ class Fault(msgspec.Struct, frozen=True, array_like=True):
         if cause is None:
             return cls("BrokenError", why)
         return cls("BrokenError", f"{why}: {type(cause).__name__}: {_text(cause)}\n{_trace(cause)}")
+
+    @classmethod
+    def gone(cls, why: str) -> Self:
+        return cls("GoneError", why)
 
     @classmethod
     def released(cls, what: str) -> Self:

@@ -24,6 +24,7 @@ STORAGE: dict[str, np.dtype[Any]] = {
     )
 } | {"bfloat16": np.dtype("int16")}
 FLOATS = ("float16", "bfloat16", "float32", "float64")
+_CLASSES = "named", "dataclass"
 
 
 class Leaf(NamedTuple):
@@ -62,6 +63,7 @@ class Layout:
         self.has_own_mappings = any(
             x == trees.RAGGED or (x.kind == "dict" and x.name) for x in nodes
         )
+        self.classes = {(x.module, x.name, x.keys) for x in nodes if x.module or x.kind in _CLASSES}
         named = zip(tree.keys, tree.children, strict=False)
         self.constants = tuple([(key, x.name) for key, x in named if x.kind == "constant"])
         # What sets its rows' user keys apart from others in the cache.

@@ -10,6 +10,7 @@ import msgspec
 
 from prefetch._data import ragged
 from prefetch._data.errors import Fault
+from prefetch._data.layout import Layout
 from prefetch._data.packing import Packed
 from prefetch._data.rows import Rows
 from prefetch._data.stats import Stats
@@ -40,6 +41,19 @@ class Info(msgspec.Struct, frozen=True):
     methods: tuple[str, ...] = ()
     pads_left: bool = False
     adopted: bool = False  # the user has the module too, and may change it with no update
+    pending_bytes: int = 0  # unless 0, calls are bounded by this, and only hints by `max_pending`
+    identity: bytes = b""  # of this run of the engine
+    largest_layout: int = 0  # bytes of its `code`, unless 0
+
+    def room_for(self, layout: Layout) -> int:
+        return room_for(layout, self.max_pending, self.pending_bytes)
+
+
+def room_for(layout: Layout, max_pending: int, pending_bytes: int) -> int:
+    """How many such rows may be pending."""
+    if not pending_bytes:
+        return max_pending
+    return min(max_pending, max(1, pending_bytes // max(1, layout.row_bytes)))
 
 
 class Message(msgspec.Struct, frozen=True, array_like=True, tag=True, omit_defaults=True, gc=False):
@@ -125,6 +139,7 @@ class Request(Message, frozen=True):
     independent: bool = False  # each row is a sample, with a version or a fault of its own
     step: bytes | None = None  # of a session: a `STEP`, and then a byte for each row to reset
     initial: Rows | None = None  # until a session's first step has returned: its state, as one row
+    waited: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0.0  # seconds, for room
 
     def mixes_versions(self, parts: list["Part"]) -> bool:
         """Whether these parts of its reply belong together, but an update came between them."""

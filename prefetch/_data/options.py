@@ -12,6 +12,8 @@ from prefetch._data import checks
 from prefetch._data.layout import FLOATS
 from prefetch._data.weights import module_of
 
+_MOST_HINTS = 65_536  # rows, under a size: a small one's bookkeeping outweighs its bytes
+
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
     copy: bool
@@ -19,6 +21,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     devices: tuple[str, ...]
     max_batch: int
     max_pending: int
+    pending_bytes: int  # in its place, unless 0
     cache: int
     isolate: bool
     seed: int | None
@@ -52,7 +55,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             forward=given["forward"],
             devices=_devices(given["device"]),
             max_batch=checks.count("max_batch", given["max_batch"]),
-            max_pending=checks.count("max_pending", given["max_pending"]),
+            **_pending(given["max_pending"]),
             cache=checks.size("cache", 0 if given["cache"] is None else given["cache"]),
             isolate=checks.flag("isolate", given["isolate"]),
             seed=None if seed is None else checks.count("seed", seed, least=0),
@@ -120,6 +123,16 @@ def on_current_gpu(options: Options) -> Options:
     if cuda is None or not cuda.is_initialized():
         return options
     return msgspec.structs.replace(options, devices=on_gpu(options.devices, cuda.current_device()))
+
+
+def _pending(value: Any) -> dict[str, Any]:
+    if not isinstance(value, str):
+        return {"max_pending": checks.count("max_pending", value), "pending_bytes": 0}
+    if not any(map(str.isalpha, value)) or not (size := checks.size("max_pending", value)):
+        raise ValueError(
+            f'max_pending must be an int of rows, or a size such as "1GiB"; got {value!r}'
+        )
+    return {"max_pending": _MOST_HINTS, "pending_bytes": size}
 
 
 def _devices(device: Any) -> tuple[str, ...]:

@@ -166,6 +166,9 @@ class Encoder:
         shapes = [array.shape[axis:] for array in arrays]
         layout = layout_of(tree, tuple(map(Leaf, names, shapes)), self._target)
         layout = self._key_order.applied(layout) if layout.has_keys else layout
+        if 0 < info.largest_layout < len(layout.code):
+            limit = f"the limit for a served engine is {info.largest_layout:,}"
+            raise Unusable(f"has {len(layout.code):,} bytes of constants and names; {limit}")
         count = len(arrays[0]) if batched else 1
         check_size(size := max(count, 1) * layout.row_bytes)
         form = BATCHED if batched else SINGLE

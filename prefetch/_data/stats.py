@@ -42,4 +42,10 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True):
     recompiles: int = 0
     """Compilations outside warm-up."""
     latency: dict[str, Latency] = {}
-    """By stage: "queue", "upload", "compute", "download" and "total"."""
+    """By stage: "queue", "upload", "compute", "download" and "total". They count waits for room."""
+    waiting: int = 0
+    """Rows of the asking process that wait for room under `max_pending`."""
+    running_for: float = 0.0
+    """Seconds in the oldest unfinished pass, else 0."""
+    failed_passes: int = 0
+    """Passes in which the model raised, those of a split batch's parts among them."""

@@ -122,8 +122,9 @@ class RayChannel(Channel):
         process.exit_aware.add(self)
 
     def post(self, message: ToEngine, urgent: bool = False) -> None:
-        hinted = message.rows.count if type(message) is Request and message.priority == HINT else 0
-        if not (self._fault or self._events.qsize() * hinted >= self.info.max_pending):
+        hint = message.rows if type(message) is Request and message.priority == HINT else None
+        full = hint and self._events.qsize() * hint.count >= self.info.room_for(hint.layout)
+        if not (self._fault or full):
             self._events.put(message)
 
     def last_stats(self) -> Stats | None:
@@ -132,8 +133,10 @@ class RayChannel(Channel):
     def stop(self) -> None:
         self._events.put(self._begin_to_close)
 
-    def close(self) -> None:
+    def close(self, timeout: float | None = None) -> None:
         self.stop()
+        self._thread.join(timeout)
+        self._events.put(lambda: self._conclude(Fault.closed()))  # which kills the replicas
         self._thread.join()
 
     def at_exit(self) -> None:

@@ -26,10 +26,11 @@ def merge(op: Operation, replies: Any) -> Any:
 
 def _sum(replicas: list[Stats]) -> Stats:
     """Counters add up. Percentiles don't, so each is the slowest replica's."""
-    counters = set(Stats.__struct_fields__) - {"version", "latency"}
+    counters = set(Stats.__struct_fields__) - {"version", "latency", "running_for"}
     totals: dict[str, Any] = {name: sum(getattr(s, name) for s in replicas) for name in counters}
     latency = {}
     for stage in STAGES:
         rows = [msgspec.structs.astuple(stats.latency[stage]) for stats in replicas]
         latency[stage] = Latency(*map(max, zip(*rows, strict=True)))
+    totals["running_for"] = max(stats.running_for for stats in replicas)
     return Stats(**totals, version=min(stats.version for stats in replicas), latency=latency)

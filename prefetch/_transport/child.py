@@ -7,14 +7,18 @@ import os
 import pickle
 import queue
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Callable
-from typing import IO, NoReturn
+from typing import IO, TYPE_CHECKING, NoReturn
 
 import msgspec
 
 from prefetch._data.errors import Fault
+
+if TYPE_CHECKING:
+    from prefetch._transport.server import Server
 
 _F_SETSIG = 10  # which some builds of Python lack
 
@@ -33,6 +37,8 @@ def main() -> NoReturn:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     if sys.platform == "linux":
         _arm(int(sys.argv[2]))
+    doors = socket.socket(fileno=int(sys.argv[3]))
+    doors.set_inheritable(False)
     del sys.argv[1:]
     pickled = lifeline.read(int.from_bytes(lifeline.read(8), "little"))
     requests: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -60,9 +66,25 @@ def main() -> NoReturn:
         core.close()
 
     threading.Thread(target=close_on_request, daemon=True).start()
+    threading.Thread(target=_keep_doors, args=(doors, server), daemon=True).start()
     _report(reports, (server.invitation, None))
     server.join()
     _exit(0)
+
+
+def _keep_doors(requests: socket.socket, server: "Server") -> None:
+    from prefetch._transport.lobby import Door
+
+    with contextlib.suppress(OSError, msgspec.DecodeError):  # the owner has gone
+        while True:
+            data, descriptors, _, _ = socket.recv_fds(requests, 4096, 1)
+            door = msgspec.msgpack.decode(data, type=Door)
+            if descriptors:
+                os.set_inheritable(descriptors[0], False)
+                server.open_door(socket.socket(fileno=descriptors[0]), door)
+            else:
+                server.shut_door(door.name)
+            requests.send(data)
 
 
 def _arm(tripwire: int) -> None:

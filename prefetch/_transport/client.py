@@ -1,4 +1,4 @@
-"""The channel over a Unix socket.
+"""The channel over a socket.
 
 One thread connects and then receives; another sends what callers could not write at once. While
 only streams wait and their feeders do the receiving, the first one naps: each of its wake-ups would
@@ -12,6 +12,7 @@ import queue
 import select
 import socket
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -25,8 +26,9 @@ from prefetch._system.pool import Pool
 from prefetch._system.threads import Thread, aside
 from prefetch._transport import frames, handshake
 from prefetch._transport.endpoint import Endpoint
-from prefetch._transport.shortcut import Shortcut
+from prefetch._transport.shortcut import Route, Shortcut
 from prefetch._transport.sockets import Disconnected
+from prefetch._transport.version_page import VersionPage
 
 _NAP = 0.25  # seconds
 _RAISE_LIMIT = "raise the limit on open files (ulimit -n) or use fewer clients, then make a new one"
@@ -39,10 +41,22 @@ class Address(msgspec.Struct, frozen=True):
     path: str
     secret: bytes
     info: Info
+    local = True
+    pings = False
+
+    def new_socket(self) -> socket.socket:
+        return socket.socket(socket.AF_UNIX)
+
+    def enter(self, sock: socket.socket, given_up: Callable[[], bool] = bool) -> VersionPage | None:
+        handshake.tune(sock)
+        sock.connect(self.path)
+        if given_up():  # before there was a connection to shut down
+            raise ConnectionAbortedError
+        return handshake.prove(sock, self.secret, local=True)
 
     def connect(self) -> "SocketChannel":
         try:
-            return SocketChannel(self)
+            return SocketChannel(self, self.info)
         except OSError as error:
             raise _no_descriptor(error).exception() from error
 
@@ -57,17 +71,19 @@ def _no_descriptor(error: OSError) -> Fault:
 class SocketChannel(Channel):
     pool: Pool
 
-    def __init__(self, address: Address) -> None:
-        self.info = address.info
-        self.pool = Pool(shared=True)
-        self._address = address
+    def __init__(self, route: Route, info: Info | None = None, with_shortcut: bool = True) -> None:
+        if info:
+            self.info = info
+        self.pool = Pool(shared=route.local)
+        self._route, self._with_shortcut = route, with_shortcut
         self._to_send: queue.SimpleQueue[Any] = queue.SimpleQueue()
         with process.no_fork:
-            sock, wake = socket.socket(socket.AF_UNIX), self._to_send.put
+            sock, wake = route.new_socket(), self._to_send.put
             self._endpoint = Endpoint(sock, frames.FROM_ENGINE, self.pool, self._wake_sender, wake)
             self._new_shortcut()
             process.fork_aware.add(self)
-        self._page: handshake.VersionPage | None = None
+        self._page: VersionPage | None = None
+        self._version = 0  # as last heard
         self._connected = threading.Event()  # or failed to
         self._reading = threading.Lock()
         self._nap_ends: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -79,7 +95,9 @@ class SocketChannel(Channel):
 
     def _new_shortcut(self) -> None:
         with process.no_fork:
-            self._shortcut = Shortcut(self.pool, self._to_send.put)
+            self._shortcut = Shortcut(
+                self._route if self._with_shortcut else None, self.pool, self._to_send.put
+            )
         self.exchange = self._shortcut.exchange
 
     # ---- The channel
@@ -100,7 +118,7 @@ class SocketChannel(Channel):
         priority = message.priority if type(message) is Request else None
         if priority == HINT and isinstance(message, Request):
             unread = max(len(self._endpoint.outbox), self._endpoint.loans)
-            if unread * message.rows.count >= self.info.max_pending:
+            if unread * message.rows.count >= self.info.room_for(message.rows.layout):
                 return
             self._shortcut.last_hint = message.id
         self._endpoint.send([message], urgent)
@@ -129,7 +147,7 @@ class SocketChannel(Channel):
         self._shortcut.endpoint.hang_up()
         self.receive_soon()
 
-    def close(self) -> None:
+    def close(self, timeout: float | None = None) -> None:
         self.stop()
         if threading.current_thread() not in (self._thread, self._sender):
             self._thread.join()
@@ -176,7 +194,7 @@ class SocketChannel(Channel):
                 old.last_hint,
                 old.last_answered,
             )
-            self._shortcut.connect(self._address.path, self._address.secret)
+            self._shortcut.connect()
 
     # ---- The receiving thread
 
@@ -196,29 +214,39 @@ class SocketChannel(Channel):
             self._sender.join()
         self._release()
 
-    def _connect(self) -> bool:
-        path, secret, sock = self._address.path, self._address.secret, self._endpoint.socket
+    def _enter(self) -> bool:
         try:
-            self._page = handshake.connect(sock, path, secret, lambda: self._stopped)
+            self._page = self._route.enter(self._endpoint.socket, lambda: self._stopped)
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE, errno.EBUSY):
                 self._fault = _no_descriptor(error)
             return False
-        sock.setblocking(False)
+        return True
+
+    def _connect(self) -> bool:
+        if not self._enter():
+            return False
+        self._endpoint.socket.setblocking(False)
         self._wake_sender(None)
         self._sender.start()
         self._connected.set()
-        self._shortcut.connect(path, secret)
+        self._shortcut.connect()
         return True
 
     def _receive(self) -> None:
         readable = select.poll()
         readable.register(self._endpoint.socket, select.POLLIN)
         while not self._fault:
-            if not (self._assisted and self._nap()):
-                readable.poll()
+            if not (self._assisted and self._nap()) and self._await(readable):
                 with self._reading:
                     self._read()
+            self._keep_alive()
+
+    def _await(self, readable: Any) -> bool:
+        return bool(readable.poll())
+
+    def _keep_alive(self) -> None:
+        pass
 
     def _nap(self) -> bool:
         """Whether there is still no hurry."""
@@ -247,6 +275,9 @@ class SocketChannel(Channel):
 
     def _handle(self, messages: frames.Messages) -> None:
         replies = [message for message in messages if type(message) is Reply]
+        if len(replies) < len(messages):  # first, so that no reply is newer than `version`
+            news = [each.version for each in messages if type(each) is frames.Updated]
+            self._version = max([self._version, *news])
         if replies:
             self._shortcut.last_answered = max(self._shortcut.last_answered, replies[-1].id)
             self._receiver.deliver(replies)

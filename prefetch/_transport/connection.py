@@ -3,14 +3,17 @@
 import resource
 import socket
 from collections.abc import Callable
+from time import monotonic
 
 import msgspec
+from msgspec.structs import replace
 
 from prefetch._core.core import Core
 from prefetch._data.messages import Reply, Request
 from prefetch._system.pool import Pool
-from prefetch._transport import frames
+from prefetch._transport import frames, guests
 from prefetch._transport.endpoint import Endpoint
+from prefetch._transport.lobby import Door
 from prefetch._transport.sockets import Disconnected
 
 _MOST_UNREAD = 64 << 20  # bytes of replies, beyond which a client's next requests are left unread
@@ -21,33 +24,55 @@ Notify = Callable[["Connection"], None]
 
 class Connection:
     def __init__(
-        self, sock: socket.socket, core: Core, on_backlog: Notify, on_return: Notify
+        self, sock: socket.socket, door: Door, core: Core, on_backlog: Notify, on_return: Notify
     ) -> None:
+        self.door, self._core = door, core
         self.wants_updates, self.wants_logs = True, False
-        self._core = core
-        self._pool = Pool(shared=True)  # its own, since a client can write to all of it
+        self.heard = self._answered = monotonic()  # kept up for guests only
+        self._guest, limits = None, (frames.MAX_FRAME, frames.MAX_FRAME)
+        if door.guests:
+            self._guest = guests.Guest(door.allow_update, lambda: core.vouched_for)
+            longest = guests.LONGEST_WITH_UPDATES if door.allow_update else guests.LONGEST_FRAME
+            limits = longest, guests.LARGEST_LAYOUT
+        self._pool = Pool(shared=door.local)  # its own, since a client can write to all of it
         self.endpoint = Endpoint(
             sock,
             frames.TO_ENGINE,
             self._pool,
             lambda _: on_backlog(self),
             lambda _: on_return(self),
+            limits=limits,
         )
-        self.endpoint.flush()
+
+    def welcome(self) -> None:
+        """Under the lock of the version, and before any news."""
+        if self._guest:
+            info = replace(self._core.info, warnings=(), largest_layout=guests.LARGEST_LAYOUT)
+            self.tell(frames.Welcome(info, self._core.version, self.door.allow_update))
 
     @property
     def overloaded(self) -> bool:
         return self.endpoint.unsent > _MOST_UNREAD
 
     def read(self) -> None:
-        """Hits are answered at once. Raises `Disconnected` or `ProtocolError`."""
-        core = self._core
+        """Hits and refusals are answered at once. Raises `Disconnected` or `ProtocolError`."""
+        core, guest = self._core, self._guest
+        if guest:
+            self.heard = now = monotonic()
+            if now - self._answered > frames.PING_EVERY / 2:  # a ping may be behind a long frame
+                self._answered = now
+                self.endpoint.send([], urgent=True)
         for _ in range(_MOST_READS):
             messages, more = self.endpoint.receive()
             hits = []
-            for message in messages:
-                if type(message) is frames.Subscribe:
-                    self.wants_updates, self.wants_logs = message.updates, message.logs
+            for message in map(guest.screened, messages) if guest else messages:
+                if type(message) is Reply:
+                    hits.append(message)
+                elif type(message) is frames.Subscribe:
+                    self.wants_updates, self.wants_logs = (
+                        message.updates,
+                        message.logs and not guest,
+                    )
                     if not message.updates and _descriptors_are_scarce(self.endpoint.socket):
                         raise Disconnected  # a shortcut, which its client can do without
                 elif type(message) is Request and message.keys and (hit := core.answer(message)):
@@ -60,6 +85,8 @@ class Connection:
                 return
 
     def deliver(self, replies: list[Reply]) -> None:
+        if self._guest and self._core.closing:
+            replies = list(map(guests.as_lost, replies))
         try:
             self.endpoint.send(replies, True)
         except msgspec.EncodeError:

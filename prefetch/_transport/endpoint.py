@@ -33,6 +33,8 @@ _UNMAPPED = Fault(
     "space; later calls go over the socket",
 )
 
+_TOO_LONG = "this call is larger than the {:,} bytes that a served engine takes at once"
+
 _FOR_THE_ENDPOINT = Returned, Unmapped, Coming, Dropped
 
 Wake = Callable[[Any], object]
@@ -52,10 +54,12 @@ class Endpoint:
         on_backlog: Wake,
         on_return: Wake,
         blocking: bool = False,
+        limits: tuple[int, int] = (frames.MAX_FRAME, frames.MAX_FRAME),
     ) -> None:
         """`on_backlog` asks for a `flush`, and `on_return` for a `return_loans`.
 
-        Nothing is written before the first `flush`, so messages can wait for a handshake.
+        Nothing is written before the first `flush`, so messages can wait for a handshake. The
+        `limits` are the bytes of a frame that it takes, and of a layout.
         """
         self.socket = sock
         self.outbox: deque[Any] = deque()  # frames, and messages that are still to be encoded
@@ -63,12 +67,15 @@ class Endpoint:
         self._on_backlog = on_backlog
         self._lender, self._borrower = Lender(pool), Borrower(on_return)
         self.io = SocketIO(sock, blocking, self._borrower.accept)
-        self._splitter = frames.Splitter(frames.decoder(expects, self._borrower.borrow))
+        self._splitter = frames.Splitter(
+            frames.decoder(expects, self._borrower.borrow, limits[1]), limits[0]
+        )
         self._writing = threading.Lock()
         self._flushing = True  # or about to, with the rest of a frame
         self._in_hand: _Frame | None = None
         self._queued: dict[int, int] = {}  # bytes, by the thread that queued them
         self._flushed = 0
+        self.reads = 0  # that have brought something
         self._coming: int | None = None  # the id in the peer's last huge frame
         self._hung_up = self._closed = False
 
@@ -109,6 +116,8 @@ class Endpoint:
             self._on_backlog(self)
 
     def _write_whole(self, messages: Messages) -> bool:
+        if not self.io.writes_whole:
+            return False
         loans: list[int] = []
         outcome: list[int] = []
         try:
@@ -215,6 +224,7 @@ class Endpoint:
         Raises `Disconnected` or `ProtocolError`.
         """
         data, more = self.io.read()
+        self.reads += len(data) > 0
         return self.messages_in(data), more
 
     def messages_in(self, data: memoryview) -> Messages:
@@ -237,7 +247,10 @@ class Endpoint:
                 raise ProtocolError("a huge frame that was not announced")
             number, self._coming = self._coming, None
             what = "sample" if self._serves else "result"
-            return self._refuse(Reply(number, fault=Fault.too_large(what)))
+            fault = Fault("InputError", _TOO_LONG.format(message.limit))
+            return self._refuse(
+                Reply(number, fault=fault if message.limit else Fault.too_large(what))
+            )
         elif frames.is_sound(message):
             return message
         elif not self._borrower.missed:

@@ -4,7 +4,7 @@ import functools
 import operator
 import struct
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
@@ -14,6 +14,7 @@ from prefetch._data.messages import (
     STEP,
     Command,
     Freeze,
+    Info,
     Message,
     Reply,
     Request,
@@ -26,6 +27,8 @@ from prefetch._system.memory import Block
 
 MAX_FRAME = 2**40
 HUGE = 64 << 20  # bytes; a frame this long holds one message, which may fail for lack of memory
+# Seconds, at a named address. A ping is a frame without messages.
+PING_EVERY, SILENCE = 0.5, 5.0
 _LENGTH = struct.Struct("<Q")
 
 Messages = list[Any]
@@ -45,8 +48,16 @@ class Subscribe(Message, frozen=True):
     logs: bool
 
 
+class Welcome(Message, frozen=True):
+    """The first message at a named address."""
+
+    info: Info
+    version: int
+    allow_update: bool
+
+
 class Updated(Message, frozen=True):
-    pass
+    version: int = 0
 
 
 class Log(Message, frozen=True):
@@ -82,10 +93,12 @@ class Coming(Message, frozen=True):
 class Dropped(Message, frozen=True):
     """In place of an announced message, for which one of the two sides had no memory."""
 
+    limit: int = 0  # or which was longer than this
+
 
 _EITHER_WAY: Any = Returned | Unmapped | Coming | Dropped
 TO_ENGINE: Any = list[ToEngine | Subscribe | _EITHER_WAY]
-FROM_ENGINE: Any = list[Reply | Updated | Log | Warned | Goodbye | _EITHER_WAY]
+FROM_ENGINE: Any = list[Reply | Welcome | Updated | Log | Warned | Goodbye | _EITHER_WAY]
 
 
 # ---- Encoding
@@ -143,15 +156,22 @@ def sendable(reply: Reply) -> Reply:
 
 
 def decoder(
-    kind: Any, borrow: Callable[[int, Any], Any] | None = None
+    kind: Any, borrow: Callable[[int, Any], Any] | None = None, largest_layout: int = MAX_FRAME
 ) -> Callable[[Any], Messages]:
     """Its messages are well typed. Whether their sizes agree is for `is_sound` to say."""
-    return msgspec.msgpack.Decoder(kind, dec_hook=cast(Any, _layout), ext_hook=borrow).decode
+    hook: Any = _layouts_up_to(largest_layout)
+    return msgspec.msgpack.Decoder(kind, dec_hook=hook, ext_hook=borrow).decode
 
 
-@functools.lru_cache(1024)
-def _layout(_: Any, code: bytes) -> Layout:
-    return layout_from(code)
+@functools.cache
+def _layouts_up_to(size: int) -> Callable[[Any, bytes], Layout]:
+    @functools.lru_cache(1024)
+    def layout(_: Any, code: bytes) -> Layout:
+        if len(code) > size:
+            raise ValueError(f"a layout of {len(code):,} bytes; the limit is {size:,}")
+        return layout_from(code)
+
+    return layout
 
 
 def is_sound(message: Any) -> bool:
@@ -177,8 +197,8 @@ def is_sound(message: Any) -> bool:
 class Splitter:
     """Finds the frames in a stream of bytes. A long one gets memory only as its bytes arrive."""
 
-    def __init__(self, decode: Callable[[Any], Messages]) -> None:
-        self._decode = decode
+    def __init__(self, decode: Callable[[Any], Messages], longest: int = MAX_FRAME) -> None:
+        self._decode, self._longest = decode, longest
         self.rest = bytearray()
         self._needed = 0  # bytes in `rest` before there is more to do
         self._to_skip = 0  # of a dropped frame
@@ -207,6 +227,9 @@ class Splitter:
             if end > size:
                 if end - body > MAX_FRAME:
                     raise ProtocolError(f"an oversized frame of {end - body} bytes")
+                if end - body > self._longest:
+                    self._to_skip = end - size
+                    return [*messages, Dropped(self._longest)]
                 self.rest += data[start:]
                 self._needed = end - start
                 break

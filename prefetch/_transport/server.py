@@ -4,14 +4,9 @@
 """
 
 import contextlib
-import errno
 import logging
-import os
-import secrets
 import selectors
 import socket
-import sys
-import tempfile
 import threading
 import time
 from collections import deque
@@ -23,11 +18,15 @@ from prefetch._system.threads import Thread
 from prefetch._transport import frames, handshake
 from prefetch._transport.client import Address
 from prefetch._transport.connection import Connection
+from prefetch._transport.lobby import Door, Lobby
+from prefetch._transport.places import Listening, Place
 from prefetch._transport.sockets import Disconnected
+from prefetch._transport.version_page import VersionPage
 
-_MOST_UNAUTHENTICATED = 256  # connections; the oldest makes way
 _RETURN_WITHIN = 0.02  # seconds for which a client's memory may stay lent in vain
 _FAREWELL = 1.0  # seconds for slow clients to read their last answers
+_FORGOTTEN_AFTER = 60.0  # seconds without a ping from another machine
+_SWEEP_EVERY = 1.0  # seconds, while any connection could be overdue
 _log = logging.getLogger("prefetch")
 
 
@@ -35,37 +34,47 @@ class Server:
     def __init__(self, core: Core) -> None:
         self._core = core
         self._lock = threading.Lock()
-        self._page = handshake.VersionPage()
+        self._page = VersionPage()
         self._page_lock = threading.Lock()
-        self._unauthenticated: dict[socket.socket, tuple[bytes, bytearray]] = {}
         self._connections: dict[socket.socket, Connection] = {}
         self._backlogged: deque[Connection] = deque()
         self._owing: set[Connection] = set()  # with loans to return
         self._return_at: float | None = None
+        self._sweep_at: float | None = None
         self._fault: Fault | None = None
 
-        # On Linux the name is abstract, so that not even SIGKILL leaves a file behind.
-        name = f"prefetch-{secrets.token_hex(12)}"
-        path = f"\0{name}" if sys.platform == "linux" else os.path.join(tempfile.gettempdir(), name)
-        self.invitation = Address(path, handshake.challenge(), core.info)
         with process.no_fork:
-            self._listener = socket.socket(socket.AF_UNIX)
-            self._spare = socket.socket(socket.AF_UNIX)  # makes room to turn a client away
+            self._private = Listening(Place.private())
             self._woken, self._waker = socket.socketpair()
             self._selector = selectors.DefaultSelector()
+            self._lobby = Lobby(self._selector, self._page, self._admit)
+            self._lobby.open(self._private.socket, door := Door(b"", handshake.challenge()))
             process.fork_aware.add(self)
-        self._listener.bind(path)
-        self._listener.listen(socket.SOMAXCONN)
-        for sock in self._listener, self._woken, self._waker:
+        self.invitation = Address(self._private.place.name, door.key, core.info)
+        for sock in self._woken, self._waker:
             sock.setblocking(False)
-        for sock in self._listener, self._woken:
-            self._selector.register(sock, selectors.EVENT_READ)
+        self._selector.register(self._woken, selectors.EVENT_READ)
 
         core.listen(self)
         core.before_batch = self._catch_up
         self.updated()
         self._thread = Thread("prefetch-server", self._live)
         self._thread.start()
+
+    def open_door(self, listener: socket.socket, door: Door) -> None:
+        with self._lock:
+            if self._fault:
+                listener.close()
+            else:
+                self._lobby.open(listener, door)
+        self._wake()
+
+    def shut_door(self, name: bytes) -> None:
+        with self._lock:
+            self._lobby.shut(name)
+            for connection in [x for x in self._connections.values() if x.door.name == name]:
+                connection.tell(frames.Goodbye(Fault.gone("the address is no longer served"), None))
+                self._drop(connection)
 
     def join(self) -> None:
         """Returns when the core has ended, and the clients have been told."""
@@ -88,10 +97,11 @@ class Server:
         with self._page_lock:
             if not self._fault:
                 self._page.write(self._core.version)
-        for connection in list(self._connections.values()):
-            # It's only a nudge: the page has the version.
-            if connection.wants_updates and not connection.endpoint.backlogged:
-                connection.tell(frames.Updated())
+            connections = list(self._connections.values())
+        for connection in connections:
+            is_a_nudge = connection.door.local  # whose page has the version
+            if connection.wants_updates and not (is_a_nudge and connection.endpoint.backlogged):
+                connection.tell(frames.Updated(self._core.version))
 
     def ended(self, fault: Fault) -> None:
         with self._page_lock:
@@ -110,21 +120,26 @@ class Server:
         try:
             while not self._fault:
                 due = self._return_at
-                events = self._selector.select(due and due - time.monotonic())
+                first = (
+                    min(due, self._sweep_at) if due and self._sweep_at else due or self._sweep_at
+                )
+                events = self._selector.select(first and first - time.monotonic())
                 with self._lock:
                     self._handle(events)
                     if self._woken in [key.fileobj for key, _ in events]:
                         self._after_a_wake()
                 if due and due <= time.monotonic():
                     self._return_loans()
+                if self._sweep_at and self._sweep_at <= time.monotonic():
+                    with self._lock:
+                        self._sweep()
             with self._lock:
                 self._say_goodbye(self._fault)
         finally:
             with self._lock, self._page_lock:
                 self._fault = self._fault or Fault.broken("the server failed")
                 self._release()
-            if not self.invitation.path.startswith("\0"):
-                os.unlink(self.invitation.path)
+            self._private.remove_its_file()
 
     def _wake(self) -> None:
         with contextlib.suppress(OSError):  # full, so it will wake anyway; or closed
@@ -157,15 +172,35 @@ class Server:
             if key.data is not None:
                 if key.fileobj in self._connections:
                     self._serve(key.data, mask)
-            elif key.fileobj is self._listener:
-                with process.no_fork:
-                    self._accept()
-            elif isinstance(key.fileobj, socket.socket) and key.fileobj in self._unauthenticated:
-                self._examine(key.fileobj)
+            elif key.fileobj is not self._woken:
+                self._lobby.attend_to(key.fileobj)
+                if self._sweep_at is None:
+                    self._sweep_at = time.monotonic() + _SWEEP_EVERY
+                    self._wake()
+
+    def _admit(self, sock: socket.socket, door: Door) -> None:
+        connection = Connection(sock, door, self._core, self._note_backlog, self._note_return)
+        with self._page_lock:
+            connection.welcome()
+            self._connections[sock] = connection
+        self._serve(connection, selectors.EVENT_WRITE)
+
+    def _sweep(self) -> None:
+        """A shortcut sends no pings, but it holds nothing either, and TCP's keep-alive ends it."""
+        now = time.monotonic()
+        self._lobby.dismiss_the_late(now)
+        pinging = [x for x in self._connections.values() if x.wants_updates and not x.door.local]
+        for connection in pinging:
+            if connection.heard < now - _FORGOTTEN_AFTER:
+                self._handle(self._selector.select(0))  # this process may be the one that stalled
+                if connection.heard < now - _FORGOTTEN_AFTER:
+                    self._drop(connection)
+        self._sweep_at = now + _SWEEP_EVERY if pinging or self._lobby.strangers else None
 
     def _serve(self, connection: Connection, mask: int) -> None:
         try:
             if mask & selectors.EVENT_WRITE:
+                connection.heard = time.monotonic()  # it has read, or there would be no room
                 connection.endpoint.flush()
                 self._watch(connection)
             if mask & selectors.EVENT_READ:
@@ -173,8 +208,11 @@ class Server:
         except Exception as error:
             if not isinstance(error, Disconnected):
                 _log.warning("dropped a client: %s: %s", type(error).__name__, error)
+            self._drop(connection)
+
+    def _drop(self, connection: Connection) -> None:
+        if self._connections.pop(connection.endpoint.socket, None):
             self._selector.unregister(connection.endpoint.socket)
-            del self._connections[connection.endpoint.socket]
             connection.close()
 
     def _watch(self, connection: Connection) -> None:
@@ -184,70 +222,12 @@ class Server:
                 events |= selectors.EVENT_READ
             self._selector.modify(connection.endpoint.socket, events, connection)
 
-    def _accept(self) -> None:
-        try:
-            sock, _ = self._listener.accept()
-        except (BlockingIOError, ConnectionError):
-            return
-        except OSError:
-            self._turn_one_away()
-            return
-        if len(self._unauthenticated) >= _MOST_UNAUTHENTICATED:
-            self._dismiss(next(iter(self._unauthenticated)), busy=True)
-        sock.setblocking(False)
-        self._unauthenticated[sock] = handshake.challenge(), bytearray()
-        self._selector.register(sock, selectors.EVENT_READ)
-        with contextlib.suppress(OSError):  # gone already, which the next read finds out
-            handshake.widen_buffer(sock)
-            sock.send(self._unauthenticated[sock][0])
-
-    def _turn_one_away(self) -> None:
-        """Out of descriptors. The oldest stranger makes way, or else the newcomer is told."""
-        if self._unauthenticated:
-            self._dismiss(next(iter(self._unauthenticated)), busy=True)
-            return
-        self._spare.close()
-        try:
-            with self._listener.accept()[0] as sock:
-                sock.send(handshake.BUSY)
-        except OSError:  # another thread has taken the room
-            time.sleep(0.01)
-        with contextlib.suppress(OSError):
-            self._spare = socket.socket(socket.AF_UNIX)
-
-    def _examine(self, sock: socket.socket) -> None:
-        challenge, answer = self._unauthenticated[sock]
-        try:
-            received = sock.recv(2 * handshake.SIZE - len(answer))
-            answer += received
-            if received and len(answer) < 2 * handshake.SIZE:
-                return
-            secret = self.invitation.secret
-            if handshake.admit(sock, secret, challenge, bytes(answer), self._page):
-                connection = Connection(sock, self._core, self._note_backlog, self._note_return)
-                self._connections[sock] = connection
-                del self._unauthenticated[sock]
-                self._watch(connection)
-                return
-        except BlockingIOError:
-            return
-        except OSError as error:
-            return self._dismiss(sock, busy=error.errno == errno.ETOOMANYREFS)
-        self._dismiss(sock)
-
-    def _dismiss(self, sock: socket.socket, busy: bool = False) -> None:
-        self._selector.unregister(sock)
-        if busy:
-            with contextlib.suppress(OSError):
-                sock.send(handshake.BUSY)
-        sock.close()
-        del self._unauthenticated[sock]
-
     def _say_goodbye(self, fault: Fault) -> None:
         goodbye = frames.Goodbye(fault, self._core.last_stats)
         with selectors.DefaultSelector() as slow:
             for sock, connection in self._connections.items():
-                connection.tell(goodbye)
+                lost = frames.Goodbye(Fault.gone(fault.message), None)
+                connection.tell(lost if connection.door.guests else goodbye)
                 slow.register(sock, selectors.EVENT_WRITE, connection.endpoint)
             deadline = time.monotonic() + _FAREWELL
             while slow.get_map() and (left := deadline - time.monotonic()) > 0:
@@ -260,14 +240,8 @@ class Server:
             connection.close()
 
     def _release(self) -> None:
-        for sock in (
-            self._listener,
-            self._spare,
-            self._woken,
-            self._waker,
-            *self._unauthenticated,
-            *self._connections,
-        ):
+        self._lobby.close()
+        for sock in self._woken, self._waker, *self._connections:
             sock.close()
         self._selector.close()
         self._page.close()

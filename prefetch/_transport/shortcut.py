@@ -7,8 +7,10 @@ trouble the shortcut is shut, and the main connection takes the request.
 import contextlib
 import select
 import socket
+import struct
 import time
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -17,15 +19,36 @@ from prefetch._data.messages import Reply, Request
 from prefetch._data.rows import Rows
 from prefetch._system.pool import LARGE, Pool
 from prefetch._system.signals import SIGNAL_DELAY
-from prefetch._transport import frames, handshake
+from prefetch._transport import frames
 from prefetch._transport.endpoint import Endpoint, Wake
 from prefetch._transport.sockets import Disconnected
 from prefetch._transport.stencil import Stencil
+from prefetch._transport.version_page import VersionPage
 
 _LAST_REPLY = 1.0  # seconds for a caller to finish reading from an engine that has ended
 _LARGEST_SAMPLE = 16 << 20  # bytes; the last one may stay lent until the next call
 _HANDSHAKE = 2.0  # seconds; an engine that is out of descriptors never answers
 _SLICE = int(SIGNAL_DELAY * 1000)
+_PING = frames.framed(frames.encode([]))
+
+
+class Route(Protocol):
+    """A way to an engine's server."""
+
+    @property
+    def local(self) -> bool:
+        """Whether memory can be shared."""
+
+    @property
+    def pings(self) -> bool:
+        """Whether the engine answers them."""
+
+    def new_socket(self) -> socket.socket: ...
+
+    def enter(
+        self, sock: socket.socket, given_up: Callable[[], bool] = ..., /
+    ) -> VersionPage | None:
+        """Connects, and shakes hands. Raises `OSError`."""
 
 
 class _Routine(NamedTuple):
@@ -38,8 +61,11 @@ class _Routine(NamedTuple):
 
 
 class Shortcut:
-    def __init__(self, pool: Pool, wake: Wake) -> None:
-        """`wake` asks for a `return_loans`, and a look at `replaceable`."""
+    def __init__(self, route: Route | None, pool: Pool, wake: Wake) -> None:
+        """Without a route it never opens. `wake` asks for a `return_loans`, and a look at
+        `replaceable`.
+        """
+        self._route = route
         self.open = False
         self.replaceable = False  # Ctrl-C has shut it
         # Ids on the main connection, whose hints may not be overtaken.
@@ -48,19 +74,26 @@ class Shortcut:
         self._kind: object = None  # of the last request
         self._outcome: object = None
         self._routine: _Routine | None = None
-        sock, no_backlog = socket.socket(socket.AF_UNIX), id  # whoever sends also flushes
+        sock = route.new_socket() if route else socket.socket(socket.AF_UNIX)
+        no_backlog = id  # whoever sends also flushes
         self.endpoint = Endpoint(sock, frames.FROM_ENGINE, pool, no_backlog, wake, blocking=True)
         self._users: dict[int, object] = {}  # a lock that knows its holder, under the key 0
         self._finished = False
         # A thread that slept in the read itself would also wake when the engine took its request.
         self._readable = select.poll()
 
-    def connect(self, path: str, secret: bytes) -> None:
+    def connect(self) -> None:
+        if (route := self._route) is None:
+            return
         sock = self.endpoint.socket
         with contextlib.suppress(OSError, Disconnected):
             sock.settimeout(_HANDSHAKE)
-            handshake.connect(sock, path, secret).close()
+            if page := route.enter(sock):
+                page.close()
             sock.settimeout(None)
+            if route.pings:
+                patience = struct.pack("ll", int(frames.SILENCE), 0)
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, patience)
             self._readable.register(sock, select.POLLIN)
             self.endpoint.send([frames.Subscribe(updates=False, logs=False)], urgent=False)
             self.open = self.endpoint.flush()
@@ -84,9 +117,10 @@ class Shortcut:
                 endpoint.io.write_all(routine.request.fill([*rows.leaves, *(keys or ())]))
             else:
                 endpoint.send([replace(request, id=0)], False)
-                endpoint.flush()
-            while not (self._readable.poll(_SLICE) or self._finished):
-                pass
+                if not endpoint.flush():
+                    raise Disconnected
+            if not self._readable.poll(_SLICE):
+                self._wait()
             data, _ = endpoint.io.read()
             if routine and (leaves := routine.reply.blanks_of(data)):
                 reply = Reply(0, Rows(routine.layout, rows.count, leaves), routine.version)
@@ -119,9 +153,19 @@ class Shortcut:
         messages = self.endpoint.messages_in(data)
         replies = [message for message in messages if type(message) is Reply]
         while not replies:
-            if self._readable.poll(_SLICE) or self._finished:
-                replies = [each for each in self.endpoint.receive()[0] if type(each) is Reply]
+            self._wait()
+            replies = [each for each in self.endpoint.receive()[0] if type(each) is Reply]
         return replies[0]
+
+    def _wait(self) -> None:
+        """Until there is something to read. This connection alone may be lost, as in a router."""
+        pinged, unanswered = time.monotonic(), 0
+        while not (self._readable.poll(_SLICE) or self._finished):
+            if self._route and self._route.pings and time.monotonic() > pinged + frames.PING_EVERY:
+                if unanswered * frames.PING_EVERY >= frames.SILENCE:
+                    raise Disconnected
+                self.endpoint.io.write_all(_PING)
+                pinged, unanswered = time.monotonic(), unanswered + 1
 
     def _learn(self, kind: object, request: Request, reply: Reply) -> None:
         """Only from the second of two calls alike, since that takes longer than a call."""

@@ -2,15 +2,18 @@
 
 The child gets its model on stdin, which then serves as its lifeline: a byte asks it to close, and
 the end of the file, however that comes about, makes it exit at once. That takes the GIL, so there
-is also a tripwire: a pipe that is never written, and at whose end Linux kills the child.
+is also a tripwire: a pipe that is never written, and at whose end Linux kills the child. A socket
+pair brings it the listening sockets of `serve`.
 """
 
 import contextlib
 import io
 import os
 import pickle
+import socket
 import subprocess
 import sys
+import threading
 from typing import Any
 
 import msgspec
@@ -24,22 +27,24 @@ from prefetch._system.signals import reraise_interruption
 from prefetch._system.threads import aside
 from prefetch._transport import frames
 from prefetch._transport.client import Address, SocketChannel
+from prefetch._transport.lobby import Door
 from prefetch._transport.pickling import pack
 
 Report = tuple[Address | None, Fault | None]
+_BUSY_CHILD = 2.0  # seconds
 
 # Not `multiprocessing`, which would run the user's main module again.
 _BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv[3:]; from prefetch._transport.child import main; main()"
+    "import sys; sys.path[:] = sys.argv[4:]; from prefetch._transport.child import main; main()"
 )
 
 
-def spawn(model: Any, options: Options) -> tuple[SocketChannel, Address]:
+def spawn(model: Any, options: Options) -> tuple[SocketChannel, Address, "_Child"]:
     pickled = pickle.dumps(pack(model, options))
     child = aside(_Child)
     try:
         address = aside(child.load, pickled)
-        return aside(_OwnersChannel, address, child), address
+        return aside(_OwnersChannel, address, child), address, child
     except BaseException:
         aside(child.end, 0)
         raise
@@ -56,7 +61,10 @@ class _Child:
         with process.no_fork, contextlib.ExitStack() as theirs:
             self._reports, report = _pipe()
             tripwire, self._tripwire = _pipe()
-            passed = [theirs.enter_context(end).fileno() for end in (report, tripwire)]
+            self._doors, doors = socket.socketpair(type=socket.SOCK_DGRAM)
+            self._doors.settimeout(_BUSY_CHILD)
+            ends: list[Any] = [report, tripwire, doors]
+            passed = [theirs.enter_context(end).fileno() for end in ends]
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOTSTRAP, *map(str, passed), *paths],
                 stdin=subprocess.PIPE,
@@ -67,6 +75,7 @@ class _Child:
             self._lifeline: Any = self._process.stdin
             process.fork_aware.add(self)
         process.exit_aware.add(self)
+        self._asking = threading.Lock()
 
     def load(self, pickled: bytes) -> Address:
         self.send(len(pickled).to_bytes(8, "little"), pickled)
@@ -87,6 +96,24 @@ class _Child:
                     rest = rest[self._lifeline.write(rest) :]
         except (OSError, ValueError) as error:  # it has ended, which shows elsewhere
             reraise_interruption(error)
+
+    def open_door(self, listener: socket.socket, door: Door) -> None:
+        with listener:
+            self._ask(door, [listener.fileno()])
+
+    def shut_door(self, name: bytes) -> None:
+        self._ask(Door(name, b""), [])
+
+    def _ask(self, door: Door, descriptors: list[int]) -> None:
+        """The child echoes what it has done. A pass that holds its GIL leaves that for later."""
+        request = msgspec.msgpack.encode(door)
+        with self._asking, contextlib.suppress(OSError):
+            socket.send_fds(self._doors, [request], descriptors)
+            while self._doors.recv(4096) not in (request, b""):
+                pass
+
+    def kill(self) -> None:
+        self._process.kill()
 
     def ask_to_close(self) -> None:
         self.send(b"!")
@@ -109,6 +136,7 @@ class _Child:
     def _let_go(self) -> None:
         self._lifeline.close()
         self._tripwire.close()
+        self._doors.close()
 
     def at_exit(self) -> None:
         self.ask_to_close()
@@ -124,7 +152,7 @@ class _OwnersChannel(SocketChannel):
 
     def __init__(self, address: Address, child: _Child) -> None:
         self._child = child
-        super().__init__(address)
+        super().__init__(address, address.info)
         self._endpoint.send([frames.Subscribe(updates=True, logs=True)], urgent=False)
 
     def open(self, receiver: Receiver) -> None:
@@ -139,6 +167,16 @@ class _OwnersChannel(SocketChannel):
             self._child.ask_to_close()
         self._stopped = True
         self.receive_soon()
+
+    def close(self, timeout: float | None = None) -> None:
+        self.stop()
+        if timeout is not None and threading.current_thread() not in (self._thread, self._sender):
+            self._thread.join(timeout)
+            if self._thread.is_alive():
+                self._fault = self._fault or Fault.closed()
+                self._child.kill()
+                self._endpoint.hang_up()
+        super().close()
 
     def _why_gone(self, connected: bool) -> Fault:
         return Fault.broken(f"the engine's process {self._child.fate()}")

@@ -125,7 +125,9 @@ def test_unusable_arguments(agent, x, message):
         agent.infer(x)
 
 
-def test_dataclasses_are_structure(agent):
+def test_dataclasses_are_structure(agent, start_once):
+    if start_once.port == "tcp":
+        start_once.engines[0].warmup(Pose(sample(0), 0.0), method="move")
     result = agent.method("move").infer(Pose(sample(1), 2.0))["next"]
     assert type(result) is Pose and (result.place.tolist(), result.speed) == ([3, 3], 2)
 

@@ -59,8 +59,8 @@ def test_without_the_secret_nothing_is_decoded(client, monkeypatch):
         frames.Splitter, "feed", lambda *fed: decoded.append(bytes(fed[1])) or feed(*fed)
     )
     with connect(client) as sock:
-        sock.sendall(bytes(2 * handshake.SIZE) + frame_of(CALL))
-        assert len(read_to_the_end(sock)) <= handshake.SIZE
+        sock.sendall(b"prefetch\1\0".ljust(handshake.ANSWER.size) + frame_of(CALL))
+        assert len(read_to_the_end(sock)) <= len(handshake.BUSY_GREETING + handshake.BUSY_VERDICT)
     guess = msgspec.structs.replace(client._invitation, secret=bytes(handshake.SIZE))
     with pytest.raises(prefetch.BrokenError):
         prefetch.Client(guess).infer(sample(3))
@@ -81,7 +81,7 @@ def frame_of(message, **changes):
 
 def admitted(client):
     sock, address = socket.socket(socket.AF_UNIX), client._invitation
-    handshake.connect(sock, address.path, address.secret).close()
+    address.enter(sock).close()
     return sock
 
 

@@ -207,7 +207,7 @@ def test_a_python_built_without_memfd_shares_memory_too(sent, monkeypatch):
 
 
 def test_without_memfd_they_go_over_the_socket(sent, monkeypatch):
-    for module in "_system.pool", "_transport.handshake":
+    for module in "_system.pool", "_transport.version_page":
         monkeypatch.setattr(f"prefetch.{module}.has_memfd", bool)
     with prefetch.Engine(torch.neg) as engine, engine.client() as client:
         assert [client.infer(large(value))[-1] for value in range(3)] == [0, -1, -2]

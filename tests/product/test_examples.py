@@ -18,13 +18,6 @@ def figures(pattern, text):
     return [float(found.replace(",", "")) for found in re.findall(pattern, text)]
 
 
-@pytest.mark.parametrize("backend", ["asyncio", "trio"])
-def test_service_fails_only_the_bad_requests(backend):
-    out = example("async_service", "--users", 20, "--requests", 10, "--backend", backend).stdout
-    assert "statuses: {200: 198, 400: 2}" in out
-    assert "version 1" in out
-
-
 def test_sweep_finds_the_best_setting():
     out = example("sweep", "--images", 2000).stdout
     accuracies = figures(r"accuracy ([\d.]+)", out)

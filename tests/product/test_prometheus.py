@@ -48,3 +48,24 @@ def test_a_closed_client_leaves_other_metrics_served(registry, scrape):
     with prefetch.Engine(Probe(), device="cpu") as engine, engine.client() as client:
         registry.register(Collector(client))
     assert scrape() == {("other",): 7}
+
+
+def test_collectors_register_side_by_side_and_each_metric_appears_once():
+    registry = prometheus_client.CollectorRegistry(auto_describe=True)
+    with (
+        prefetch.Engine(Probe(), device="cpu") as one,
+        prefetch.Engine(Probe(), device="cpu") as two,
+    ):
+        registry.register(first := Collector(one, labels={"model": "one"}))
+        registry.register(Collector(two, labels={"model": "two"}))
+        with pytest.raises(ValueError, match="Duplicated"):
+            registry.register(Collector(one, labels={"model": "two"}))
+        two.infer(sample(1))
+        text = prometheus_client.generate_latest(registry).decode()
+        assert text.count("# TYPE prefetch_rows_total") == 1
+        assert 'rows_total{model="one"} 0.0\nprefetch_rows_total{model="two"} 1.0' in text
+        assert text.count("NaN") == 15 and one.stats().latency["total"].p50 == 0
+        only = registry.restricted_registry(["prefetch_rows_total"])
+        assert len(next(only.collect()).samples) == 2
+        registry.unregister(first)
+        assert registry.get_sample_value("prefetch_rows_total", {"model": "two"}) == 1

@@ -31,7 +31,11 @@ SHARED = HANDLE | {
     "aclose": "()",
 }
 MEMBERS = {
-    "Engine": SHARED | {"warmup": "(x, *, method=None)", "client": "()", "profile": "(path)"},
+    "Engine": SHARED
+    | {"warmup": "(x, *, method=None)", "client": "()", "profile": "(path)"}
+    | dict.fromkeys(["close", "aclose"], "(timeout=None)")
+    | {"serve": "(address, *, secret=None, ssl=None, allow_update=False)"},
+    "Server": {"address": None, "close": "()"},
     "Client": SHARED,
     "Handle": HANDLE,
     "Session": {"step": "(x, *, reset=None, timeout=None)", "astep": "(x, *, reset=None)"}
@@ -58,6 +62,7 @@ def test_names():
         "Latency",
         "Stats",
         "args",
+        "connect",
     }
     assert all(getattr(prefetch, name).__doc__ for name in prefetch.__all__)
     assert all(issubclass(getattr(prefetch, name), prefetch.Error) for name in ERRORS)
@@ -65,6 +70,7 @@ def test_names():
     assert prefetch.Stats.__struct_fields__ == (
         *("requests", "rows", "hits", "joined", "hints", "hints_used", "pending", "batches"),
         *("cache_bytes", "version", "recompiles", "latency"),
+        *("waiting", "running_for", "failed_passes"),
     )
 
 

@@ -1,0 +1,153 @@
+"""An engine's named address."""
+
+import os
+import socket
+import threading
+import warnings
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+
+from prefetch._calls.dispatcher import Dispatcher
+from prefetch._data import checks
+from prefetch._system import process
+from prefetch._system.threads import aside, refuse_green_threads
+
+if TYPE_CHECKING:
+    from prefetch._transport.lobby import Door
+    from prefetch._transport.places import Listening, Place
+    from prefetch._transport.tls import Front
+
+NEEDS_UNIX = "needs Unix sockets, which this platform lacks; only the in-process engine works here"
+_IN_THE_CLEAR = (
+    "prefetch: {} is served without ssl=, so whoever is on the way can read and change the traffic."
+)
+
+
+class Host(Protocol):
+    """The engine's server, in whichever process that is."""
+
+    def open_door(self, listener: socket.socket, door: "Door") -> None:
+        """It takes the socket over."""
+
+    def shut_door(self, name: bytes) -> None: ...
+
+
+def checked_place(address: Any, context: Any, serving: bool) -> "Place":
+    if not hasattr(socket, "AF_UNIX"):
+        raise RuntimeError(f"serving {NEEDS_UNIX}")
+    refuse_green_threads(sockets=True)
+    import ssl
+
+    from prefetch._transport.places import Place
+
+    place = Place.parsed(address)
+    if context is None:
+        return place
+    if not isinstance(context, ssl.SSLContext):
+        raise TypeError(f"ssl must be an ssl.SSLContext, got {type(context).__name__}")
+    if place.is_local:
+        raise ValueError("ssl is for a tcp:// address; a path never leaves this machine")
+    if context.protocol == (ssl.PROTOCOL_TLS_CLIENT if serving else ssl.PROTOCOL_TLS_SERVER):
+        purpose = "CLIENT_AUTH" if serving else "SERVER_AUTH"
+        raise ValueError(f"ssl is the other side's; use create_default_context(Purpose.{purpose})")
+    return place
+
+
+class Server:
+    """Lets other programs `connect` to an engine. Made by `Engine.serve`, and ends with that."""
+
+    def __init__(self, opening: "Opening", owner: object) -> None:
+        self._opening, self._owner = opening, owner  # which it keeps open
+
+    @property
+    def address(self) -> str:
+        """For `connect`. It has the real port, where 0 was asked for."""
+        return str(self._opening.place)
+
+    def close(self) -> None:
+        """Stop listening, and end the connections that came this way. The engine goes on."""
+        aside(self._opening.close)
+        self._owner = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<prefetch.Server at {self.address}{'' if self._opening.is_open else ', closed'}>"
+
+
+class Opening:
+    """What is to be undone. It serves on when its `Server` is dropped, until the engine ends."""
+
+    _open: ClassVar[set["Opening"]] = set()
+
+    def __init__(self, address: Any, secret: Any, context: Any, allow_update: bool) -> None:
+        self.place = place = checked_place(address, context, serving=True)
+        from prefetch._transport.lobby import Door
+
+        key, allowed = place.key_for(secret, True), checks.flag("allow_update", allow_update)
+        self._door = Door(os.urandom(8), key, place.is_local, guests=True, allow_update=allowed)
+        self._context = context
+        self._lock = threading.Lock()  # never taken on the main thread
+        self._host: Host | None = None
+        self._front: Front | None = None
+        self._inner: Listening | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self in self._open
+
+    def open(self, host: Host, dispatcher: Dispatcher) -> None:
+        try:
+            if not (aside(self._listen, host, dispatcher) or self._context):
+                warnings.warn(_IN_THE_CLEAR.format(self.place), RuntimeWarning, stacklevel=3)
+            dispatcher.check()
+        except BaseException:
+            aside(self.close)
+            raise
+
+    def _listen(self, host: Host, dispatcher: Dispatcher) -> bool:
+        """Whether only this machine can reach it."""
+        from prefetch._transport.places import Listening, Place
+        from prefetch._transport.tls import Front
+
+        with self._lock:
+            with process.no_fork:
+                process.fork_aware.add(self)
+                outer = self._inner = Listening(self.place)
+                if self._context:
+                    self._inner = Listening(Place.private())
+                    self._front = Front(outer.socket, self._context, self._inner.place.name)
+            self.place, self._host = outer.place, host
+            self._open.add(self)
+            host.open_door(self._inner.socket, self._door)
+            dispatcher.watch(self)
+        return outer.is_private
+
+    def close(self) -> None:
+        with self._lock:
+            host, self._host = self._host, None
+            self.ended()
+            if self._front:
+                self._front.join()
+            if host:
+                host.shut_door(self._door.name)
+
+    def updated(self) -> None:
+        pass
+
+    def ended(self) -> None:
+        """The engine's server shuts its doors by itself, once it has said goodbye."""
+        self._open.discard(self)
+        if self._inner:
+            self._inner.remove_its_file()
+        if self._front:
+            self._front.stop()
+
+    def _after_fork(self) -> None:
+        if self._inner:
+            self._inner.socket.close()
+        self._open.discard(self)
+        self._lock, self._host, self._front, self._inner = threading.Lock(), None, None, None

@@ -1,0 +1,255 @@
+"""Paths, TCP, secrets and TLS, as users set them up."""
+
+import contextlib
+import ctypes
+import logging
+import os
+import pickle
+import socket
+import ssl
+import stat
+import threading
+import traceback
+
+import numpy as np
+import pytest
+import trustme
+from numpy.testing import assert_array_equal
+
+import prefetch
+from benchmarks.relay import Relay
+from prefetch._transport import places
+from tests.serving import wire
+from tests.support import SECRET, Probe, either, output_of, python, sample, until, weights
+
+LOOPBACK = "tcp://127.0.0.1:0"
+
+
+@either
+def test_a_path_serves_its_user_and_goes_with_its_server(isolate, path, threads_as_before):
+    with prefetch.Engine(Probe(), device="cpu", isolate=isolate) as engine:
+        with engine.serve(path) as server, prefetch.connect(path, reconnect=False) as client:
+            assert server.address == str(path) and stat.S_IMODE(path.stat().st_mode) == 0o600
+            assert (engine.update(weights(2)), client.version) == (1, 1)
+            assert_array_equal(client.infer(sample(1, 100_000)), sample(2, 100_000))
+            with pytest.raises(OSError, match="live engine"):
+                engine.serve(path)
+            server.close()
+            with pytest.raises(prefetch.BrokenError):
+                client.infer(sample(1))
+        assert not path.exists() and engine.infer(sample(1))[0] == 2
+        engine.serve(path)  # dropped, it serves on
+        with prefetch.connect(path) as client:
+            assert client.infer(sample(1))[0] == 2
+    assert not path.exists()
+    threads_as_before()
+
+
+def test_a_dead_engines_path_is_taken_over_and_a_file_is_not(engine, path):
+    path.write_text("notes")
+    with pytest.raises(FileExistsError, match="other than a socket"):
+        engine.serve(path)
+    assert path.read_text() == "notes"
+    path.unlink()
+    with socket.socket(socket.AF_UNIX) as dead:
+        dead.bind(str(path))
+    with engine.serve(path), prefetch.connect(path) as client:
+        assert client.infer(sample(1))[0] == 1
+
+
+def test_another_users_path_is_refused(engine, path, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    with engine.serve(path), pytest.raises(PermissionError, match="another user"):
+        prefetch.connect(path)
+
+
+@either
+def test_a_port_is_free_again_with_its_server_and_its_engine(isolate):
+    with prefetch.Engine(Probe(), device="cpu", isolate=isolate) as engine:
+        server = engine.serve(LOOPBACK, secret=SECRET)
+        with server, pytest.raises(OSError, match=f"can't serve at {server.address}"):
+            engine.serve(server.address, secret=SECRET)
+        assert engine.serve(server.address, secret=SECRET).address == server.address
+    with pytest.raises(prefetch.BrokenError, match="refused"):
+        prefetch.connect(server.address, secret=SECRET)
+    with pytest.raises(prefetch.ClosedError):
+        engine.serve(LOOPBACK, secret=SECRET)
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "localhost:7000",
+        ":7000",
+        "7000",
+        "",
+        "tcp://localhost",
+        "tcp://:1",
+        "http://localhost:1",
+        "tcp://localhost:70000",
+        "x" * 200,
+        7000,
+    ],
+)
+def test_an_address_that_can_not_be_meant(engine, address):
+    for use in engine.serve, prefetch.connect:
+        with pytest.raises((ValueError, TypeError), match=r"tcp://host:port|at most"):
+            use(address, secret=SECRET)
+
+
+@pytest.mark.parametrize("text", [" tcp://LOCALHOST:1/\n", "TCP://localhost:1"])
+def test_an_address_as_people_write_it(text):
+    assert str(places.Place.parsed(text)) == "tcp://localhost:1"
+    assert str(places.Place.parsed("tcp://[::1]:1")) == "tcp://[::1]:1"
+
+
+def test_secrets(engine, path, monkeypatch):
+    with pytest.raises(ValueError, match="PREFETCH_SECRET"):
+        engine.serve(LOOPBACK)
+    with pytest.raises(ValueError, match="at least 16"):
+        engine.serve(LOOPBACK, secret="short")
+    monkeypatch.setenv("PREFETCH_SECRET", SECRET)
+    address = engine.serve(LOOPBACK).address
+    for secret in None, SECRET.encode(), f"{SECRET}\r\n":
+        with prefetch.connect(address, secret=secret) as client:
+            assert client.infer(sample(1))[0] == 1
+    for each in address, engine.serve(path, secret=SECRET).address:
+        with pytest.raises(PermissionError, match="secret is not the engine's"):
+            prefetch.connect(each, secret=SECRET[::-1], wait=600)
+
+
+def test_the_secret_shows_nowhere(server, caplog):
+    caplog.set_level(logging.DEBUG)
+    with Relay(server.address) as relay, prefetch.connect(relay.address, secret=SECRET) as client:
+        client.infer(sample(1))
+        shown = [repr(client), repr(server), repr(vars(client)), repr(vars(server._opening))]
+        for address, secret in (
+            (server.address, SECRET * 2),
+            (f"tcp://me:{SECRET}@localhost:1", SECRET),
+        ):
+            with pytest.raises((PermissionError, ValueError)) as caught:
+                prefetch.connect(address, secret=secret)
+            shown += traceback.format_exception(caught.value)
+    wire_bytes = b"".join(link.sent + link.received for link in relay.links)
+    key = client._to.key
+    assert SECRET not in "".join(shown) + caplog.text and repr(key) not in "".join(shown)
+    assert SECRET.encode() not in wire_bytes and key not in wire_bytes
+
+
+def test_serving_beyond_loopback_in_the_clear_warns(engine, monkeypatch):
+    monkeypatch.setattr(places.ipaddress.IPv4Address, "is_loopback", False)
+    with pytest.warns(RuntimeWarning, match="without ssl="):
+        engine.serve(LOOPBACK, secret=SECRET)
+
+
+def test_wait_outlasts_an_engine_that_is_not_there_yet(engine, path, monkeypatch):
+    with pytest.raises(prefetch.BrokenError, match=str(path)):
+        prefetch.connect(path, wait=0.1)
+    routes, tried = places.Place.routes, threading.Semaphore(0)
+    monkeypatch.setattr(places.Place, "routes", lambda place: tried.release() or routes(place))
+    threading.Thread(
+        target=lambda: tried.acquire() and tried.acquire() and engine.serve(path)
+    ).start()
+    with prefetch.connect(path, wait=30) as client:
+        assert client.infer(sample(1))[0] == 1
+
+
+def test_a_client_works_after_a_pickle_and_a_fork(client):
+    code = """
+        import os, pickle, sys
+        method = pickle.loads(bytes.fromhex(sys.argv[1]))
+        print(method.infer([1.0]), flush=True)
+        if not os.fork():
+            print(method.infer([2.0]), flush=True)
+            sys.exit()
+        os.wait()
+        print(method.infer([3.0]), "torch" in sys.modules)
+    """
+    process = python(code, pickle.dumps(client.method("forward")).hex())
+    assert output_of(process).split() == ["[1.]", "[2.]", "[3.]", "False"]
+
+
+def test_a_server_closes_while_an_isolated_pass_holds_the_gil(path):
+    def hang(x):
+        os.write(os.open(f"{path}.hung", os.O_CREAT | os.O_WRONLY), b"!")
+        ctypes.PyDLL(None).pause()
+
+    engine = prefetch.Engine(hang, device="cpu", isolate=True)
+    with engine.serve(path):
+        call = engine.submit(sample(1))
+        until(lambda: os.path.exists(f"{path}.hung"))
+    assert not path.exists()
+    engine.close(timeout=0)
+    assert isinstance(call.exception(), prefetch.ClosedError)
+
+
+# ---- TLS
+
+
+@pytest.fixture(scope="module")
+def contexts():
+    return new_contexts()
+
+
+def new_contexts():
+    authority = trustme.CA()
+    serving, connecting = map(
+        ssl.create_default_context, [ssl.Purpose.CLIENT_AUTH, ssl.Purpose.SERVER_AUTH]
+    )
+    authority.issue_cert("127.0.0.1").configure_cert(serving)
+    authority.configure_trust(connecting)
+    return serving, connecting
+
+
+@either
+def test_tls_hides_calls_of_any_size(isolate, contexts, threads_as_before):
+    with prefetch.Engine(Probe(), device="cpu", isolate=isolate) as engine:
+        server = engine.serve(LOOPBACK, secret=SECRET, ssl=contexts[0])
+        with (
+            Relay(server.address) as relay,
+            prefetch.connect(relay.address, secret=SECRET, ssl=contexts[1]) as client,
+        ):
+            inputs = [
+                np.random.default_rng(0).random(size, np.float32) for size in (1, 5_000_000) * 3
+            ]
+            for x, future in zip(inputs, list(map(client.submit, inputs)), strict=True):
+                assert_array_equal(future.result(), x)
+            assert b"Request" not in relay.links[0].sent
+            relay.cut()
+            until(lambda: len(relay.links) > 1 and "reconnecting" not in repr(client))
+            assert client.infer(sample(1))[0] == 1
+            with pytest.raises(TypeError, match="ssl="):
+                pickle.dumps(client)
+    threads_as_before()
+
+
+def test_a_crowd_that_stalls_in_tls_holds_up_nobody(engine, contexts):
+    address = engine.serve(LOOPBACK, secret=SECRET, ssl=contexts[0]).address
+    with contextlib.ExitStack() as stack:
+        first, *_ = [stack.enter_context(wire.dial(address)) for _ in range(300)]
+        with prefetch.connect(address, secret=SECRET, ssl=contexts[1]) as client:
+            assert client.infer(sample(1))[0] == 1
+        wire.read_to_the_end(first)
+
+
+def test_a_missing_client_certificate_is_named(engine):
+    serving, connecting = new_contexts()
+    serving.verify_mode = ssl.CERT_REQUIRED
+    address = engine.serve(LOOPBACK, secret=SECRET, ssl=serving).address
+    with pytest.raises(prefetch.BrokenError, match="certificate required"):
+        prefetch.connect(address, secret=SECRET, ssl=connecting, wait=30)
+
+
+def test_tls_that_does_not_match_names_the_cause(engine, server, contexts, path):
+    secure = engine.serve(LOOPBACK, secret=SECRET, ssl=contexts[0])
+    for address, context, message in [
+        (secure.address, ssl.create_default_context(), "certificate verify failed"),
+        (server.address, contexts[1], "without ssl="),
+        (secure.address, None, "needs it here too"),
+    ]:
+        with pytest.raises(prefetch.BrokenError, match=message):
+            prefetch.connect(address, secret=SECRET, ssl=context)
+    with pytest.raises(ValueError, match="CLIENT_AUTH"):
+        engine.serve(LOOPBACK, secret=SECRET, ssl=contexts[1])
+    with pytest.raises(ValueError, match="tcp://"):
+        engine.serve(path, ssl=contexts[0])
