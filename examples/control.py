@@ -2,6 +2,12 @@
 
 The world does not wait: on a tick with no action, the last torque stays on. Half of each tick goes
 to other pure-Python work, as on a real robot. Needs the `rl` extra.
+
+For a policy in another program:
+
+    cd examples
+    prefetch serve pendulum:served --listen /tmp/pendulum &
+    python control.py --connect /tmp/pendulum
 """
 
 import argparse
@@ -43,7 +49,7 @@ class Run:
 class Blocking:
     """The usual loop: play `steps` actions of a chunk, then ask for the next and wait."""
 
-    def __init__(self, engine: prefetch.Engine, prepare: Any, steps: int = HORIZON) -> None:
+    def __init__(self, engine: prefetch.Handle, prepare: Any, steps: int = HORIZON) -> None:
         self.engine, self.prepare, self.steps = engine, prepare, steps
         self.actions: list[np.ndarray] = []
         self.remaining = self.waits = 0
@@ -111,15 +117,20 @@ def draw(runs: dict[str, Run], path: Path, ticks: int = 200) -> None:
     figure.savefig(path, dpi=100)
 
 
+def own(latency: float) -> prefetch.Engine:
+    torch.set_num_threads(1)
+    policy = trained_policy(latency)
+    return prefetch.Engine(policy, example=np.zeros(3), device="cpu", threads=1, isolate=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ticks", type=int, default=750)
     parser.add_argument("--latency", type=float, default=0.1, help="seconds for each chunk")
     parser.add_argument("--png", type=Path, default=Path("control.png"))
+    parser.add_argument("--connect", metavar="ADDRESS", help="play against a served engine")
     given = parser.parse_args()
-    torch.set_num_threads(1)
-    policy = trained_policy(given.latency)
-    with prefetch.Engine(policy, example=np.zeros(3), device="cpu", threads=1, isolate=True) as e:
+    with prefetch.connect(given.connect, wait=60) if given.connect else own(given.latency) as e:
         runs = {"blocking": control(partial(Blocking, e), given.ticks)}
         runs["prefetched"] = control(partial(e.chunks, refill_at=REFILL_AT), given.ticks)
     for name, run in runs.items():

@@ -59,3 +59,9 @@ def trained_policy(latency: float, steps: int = 3000) -> Policy:
         schedule.step()
     policy.latency = latency
     return policy
+
+
+def served() -> tuple[Policy, np.ndarray]:
+    """For `prefetch serve`."""
+    torch.set_num_threads(1)
+    return trained_policy(0.1), np.zeros(3)
