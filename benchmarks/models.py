@@ -70,6 +70,8 @@ def inputs_like(example: Any, count: int) -> list[Any]:
     def like(x: Any) -> Any:
         if isinstance(x, dict):
             return {key: like(value) for key, value in x.items()}
+        if x.dtype == np.uint8:
+            return random.integers(0, 256, x.shape, np.uint8)
         return random.random(x.shape, np.float32)
 
     return [like(example) for _ in range(count)]

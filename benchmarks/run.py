@@ -14,6 +14,8 @@ HERE = Path(__file__).parent
 CONTESTS = [
     "calls",
     "handles",
+    "serving",
+    "overload",
     "ceilings",
     "overlap",
     "search",
