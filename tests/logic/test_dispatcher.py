@@ -102,7 +102,7 @@ def test_a_promotion_that_overtakes_its_request_is_repeated():
         dispatcher.send(request, Ticket(request.id, Signal()))
 
     def overtaken(message, urgent=False):
-        if message is held:
+        if type(message) is Request and message.id == held.id:
             dispatcher.promote([held.id])
         posted.append(type(message))
         post(message)

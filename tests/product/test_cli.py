@@ -48,7 +48,7 @@ def wrong_example():
 
 def test_help_and_version():
     assert command("--version").stdout == f"prefetch {prefetch.__version__}\n"
-    assert "{demo,tune}" in command("--help").stdout
+    assert "{demo,tune,serve}" in command("--help").stdout
 
 
 @pytest.mark.parametrize("arguments", [[], ["dem"], ["demo", "--seconds", "0"], ["tune"]])
