@@ -309,6 +309,6 @@ class SocketChannel(Channel):
         self._shortcut.finish()
         self.pool.close()
         self._endpoint.close()
-        self._shortcut.endpoint.close()
+        self._shortcut.close()
         if self._page:
             self._page.close()

@@ -141,6 +141,8 @@ class Shortcut:
         finally:
             if 0 in users and users[0] is request:  # no call, so Ctrl-C can't stop it
                 del users[0]
+                if self._finished:
+                    endpoint.close()
 
     def return_loans(self) -> None:
         if self.open and self.endpoint.owes_loans and self._users.setdefault(0, self) is self:
@@ -200,3 +202,8 @@ class Shortcut:
             time.sleep(0.001)
         self._finished = True
         self.endpoint.hang_up()
+
+    def close(self) -> None:
+        """A caller that a signal handler holds up has yet to read its reply, and then closes it."""
+        if self._users.setdefault(0, self) is self:
+            self.endpoint.close()

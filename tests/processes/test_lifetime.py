@@ -120,6 +120,8 @@ def shut_down(*_):
     print(engine.stats().pending, flush=True)
     engine.close()
 signal.signal(signal.SIGTERM, shut_down)
+while isolate and not engine._dispatcher.channel._shortcut.open:  # where it reads its own reply
+    time.sleep(0.001)
 try:
     print(engine.infer([1.0]))
     engine.infer([2.0])
