@@ -82,6 +82,11 @@ def is_running(pid):
     return state_of(pid) not in ("Z", None)
 
 
+def shared_files():
+    """But for the mark that LLVM's OpenMP leaves for every process that loads it."""
+    return {path for path in Path("/dev/shm").glob("*") if not path.name.startswith("__KMP_")}
+
+
 class Unpicklable(Exception):
     def __init__(self):
         super().__init__("holds a lock")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import prefetch
-from tests.support import PATIENCE, Probe, output_of, python, sample, until, weights
+from tests.support import PATIENCE, Probe, output_of, python, sample, shared_files, until, weights
 
 # Forking beside threads is the very thing under test.
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -87,15 +87,12 @@ print(all((future.result() == value).all() for value, future in enumerate(future
 
 
 def test_camera_sized_samples_need_no_shared_memory(engine):
-    def shared():
-        return set(os.listdir("/dev/shm")) if os.path.isdir("/dev/shm") else set()
-
-    before = shared()
+    before = shared_files()
     frames = np.random.default_rng(0).random((120, 3, 224, 224), np.float32)
     with engine.client() as client:
         np.testing.assert_array_equal(list(client.stream(frames)), frames)
         np.testing.assert_array_equal(client.infer(frames, batched=True), frames)
-        assert shared() <= before
+        assert shared_files() <= before
 
 
 WAIT_FOR_THE_END = """

@@ -20,6 +20,7 @@ from tests.support import (
     python,
     sample,
     script,
+    shared_files,
     until,
 )
 
@@ -148,12 +149,12 @@ if not os.fork():
 print(pid, flush=True)
 time.sleep(1000)
 """
-    before = set(os.listdir("/dev/shm"))
+    before = shared_files()
     with script(code, True, stdin=subprocess.PIPE) as process:
         pid = int(process.stdout.readline())
         process.kill()
         until(lambda: not is_running(pid))
-    assert set(os.listdir("/dev/shm")) <= before
+    assert shared_files() <= before
 
 
 @either
