@@ -1,12 +1,11 @@
 """The share of an engine's capacity that is answered in time, at three times that many requests."""
 
 import asyncio
-import sys
 import time
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
+import from_examples
 import harness
 import numpy as np
 import torch
@@ -14,8 +13,8 @@ from harness import Contest
 
 import prefetch
 
-sys.path.append(str(Path(__file__).parent.parent))
-from examples.admission import Admission, Overloaded
+example = from_examples.load("admission")
+Admission, Overloaded = example.Admission, example.Overloaded
 
 MAX_BATCH, DEADLINE, OVERLOAD = 8, 0.3, 3
 
