@@ -1,7 +1,6 @@
 """The loop of examples/control.py at 50 Hz, with 100 ms of inference and 30 actions a chunk."""
 
 import argparse
-import warnings
 from functools import partial
 
 import from_examples
@@ -18,7 +17,6 @@ def main() -> None:
     parser.add_argument("--ticks", type=int, default=3000)
     ticks = parser.parse_args().ticks
     torch.set_num_threads(1)
-    warnings.filterwarnings("ignore", ".*waiting for the GIL")
     start = partial(prefetch.Engine, control.trained_policy(0.1), example=np.zeros(3), threads=1)
     print("| loop | steps that waited | missed ticks | return |\n| --- | --: | --: | --: |")
     with start(device="cpu", isolate=True) as isolated, start(device="cpu") as in_process:

@@ -1,13 +1,15 @@
 """Action chunks for a control loop: the timeline, tied to an engine."""
 
 import math
-import numbers
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from prefetch._api import chunk_options
+from prefetch._api.advisor import Advisor
+from prefetch._api.chunk_options import Blend, OnEmpty, Prepare, RefillAt
+from prefetch._api.history import History
 from prefetch._api.timeline import ChunkRequest, Leaves, Timeline
 from prefetch._calls.line import Line
 from prefetch._calls.loops import checkpoint
@@ -25,10 +27,6 @@ from prefetch._system.locks import new_reentrant_lock
 if TYPE_CHECKING:
     from prefetch._api.handle import Handle
 
-RefillAt = int | float | Literal["auto"]
-Blend = float | Callable[[Any, Any], Any]
-Prepare = Callable[[Any, Any, int], Any] | None
-
 
 class ActionQueue:
     """One action per step, from a model that returns `(H, ...)` of them. Made by `Engine.chunks`.
@@ -45,13 +43,19 @@ class ActionQueue:
         blend: Blend,
         prepare: Prepare,
         batched: bool,
+        history: int | None,
+        on_empty: OnEmpty,
     ) -> None:
         self._delay = None if delay is None else checks.count("delay", delay, least=0)
-        self._refill_at = _checked_refill_at(refill_at, self._delay)
-        self._blend = _checked_blend(blend)
+        self._refill_at = chunk_options.checked_refill_at(refill_at, self._delay)
+        self._blend = chunk_options.checked_blend(blend)
         checks.hook("prepare", prepare)
         self._prepare = prepare
         self._batched = checks.flag("batched", batched)
+        self._history = None if history is None else History(history, self._batched)
+        self._on_empty = chunk_options.checked_on_empty(on_empty)
+        auto = self._refill_at is None and self._delay is None
+        self._advisor = Advisor(auto, line.dispatcher.channel.shares_the_gil)
         self._line, self._handle = line, handle  # which keeps the engine open
         self._check()
         self._arrived = Signal()
@@ -82,7 +86,7 @@ class ActionQueue:
 
     @property
     def waits(self) -> int:
-        """How many steps had to wait."""
+        """How many steps had to wait, or would have but for `on_empty`."""
         return self._waits
 
     def step(self, obs: Any, timeout: float | None = None) -> Any:
@@ -92,10 +96,12 @@ class ActionQueue:
         raises anything else does not.
         """
         timeout = checks.seconds(timeout)
+        self._advisor.warn()
+        obs = self._history.frame_of(obs) if self._history else obs
         if (action := self._attempt(obs)) is None:
             try:
                 self._waits += 1
-                action = self._arrived.until(lambda: self._attempt(obs), timeout)
+                action = self._arrived.until(lambda: self._attempt(obs, counted=True), timeout)
             except BaseException as error:
                 self._give_up(error)
                 raise
@@ -104,10 +110,12 @@ class ActionQueue:
     async def astep(self, obs: Any) -> Any:
         """`step` for asyncio and trio. Cancelling it while it waits counts as a time-out."""
         await checkpoint()
+        self._advisor.warn()
+        obs = self._history.frame_of(obs) if self._history else obs
         if (action := self._attempt(obs)) is None:
             try:
                 self._waits += 1
-                action = await self._arrived.auntil(lambda: self._attempt(obs))
+                action = await self._arrived.auntil(lambda: self._attempt(obs, counted=True))
             except GeneratorExit:  # collected with its loop, on any thread and at any point
                 raise
             except BaseException as error:
@@ -147,7 +155,7 @@ class ActionQueue:
         self._line.check()
         return None
 
-    def _attempt(self, obs: Any) -> Any:
+    def _attempt(self, obs: Any, counted: bool = False) -> Any:
         """This step's action, or `None` if it has to wait."""
         if self._line.dispatcher.forked:  # and the lock may be held for good
             self._line.check()
@@ -157,22 +165,33 @@ class ActionQueue:
                 self._line.check()
                 timeline = self._start(obs)
             else:
+                if self._history:
+                    self._history.keep(obs, timeline.now, timeline.fresh)
                 self._take_in(timeline)
                 if not away and (request := timeline.wanted()):
                     self._send(timeline, request, *self._sample_for(obs, timeline))
-            if any(map(timeline.needs, timeline.requests)):
+            if timeline.must_wait and (timeline.late or not away):
                 return None
-            if away and not timeline.remaining:
+            if away and not self._plays_on(timeline):
                 raise away.exception()
+            lacking = self._on_empty != "wait" and (timeline.late or not timeline.remaining)
             action, self._version = timeline.play()
+            self._waits += lacking and not counted
             return self._present(action)
 
+    def _plays_on(self, timeline: Timeline) -> bool:
+        return timeline.remaining > 0 or not (self._on_empty == "wait" or timeline.starting)
+
     def _start(self, obs: Any) -> Timeline:
+        if self._history:
+            self._history.begin(obs)
         (rows, form), old = self._sample_for(obs, None), self._timeline
         if not rows.count:
             raise InputError("sample has no rows; expected one per environment")
         blend = self._blend_leaves if callable(self._blend) else self._blend
-        self._timeline = timeline = Timeline(rows.count, self._refill_at, self._delay, blend)
+        stand_in = None if self._on_empty == "wait" else self._stand_in
+        timeline = Timeline(rows.count, self._refill_at, self._delay, blend, stand_in)
+        self._timeline = timeline
         timeline.delays.extend(old.delays if old else ())
         self._first_chunk = 0.0, time.perf_counter(), 0
         if request := timeline.wanted():
@@ -180,6 +199,8 @@ class ActionQueue:
         return timeline
 
     def _sample_for(self, obs: Any, timeline: Timeline | None) -> tuple[Rows, Form]:
+        if self._history:
+            obs = self._history.stacked()
         if self._prepare is not None:
             if timeline is None or timeline.starting:
                 obs = self._prepare(obs, None, 0)
@@ -210,6 +231,7 @@ class ActionQueue:
             dispatcher.send(Request(ticket.id, rows), ticket, urgent=True)
             self._asked[request] = ticket, form, self._line
             timeline.ask(request)
+            self._advisor.asked(request)
         except BaseException:
             dispatcher.abandon(ticket.id)
             raise
@@ -219,7 +241,7 @@ class ActionQueue:
             ticket, wanted, line = self._asked[request]
             lost = (reply := ticket.reply) and reply.fault and reply.fault.fatal
             back = not self._line.dispatcher.fault and line is not self._line
-            if lost and (timeline.remaining or back) and self._handle._reconnects:
+            if lost and (self._plays_on(timeline) or back) and self._handle._reconnects:
                 timeline.drop(request)
                 self._forget_finished(timeline)
                 continue
@@ -230,6 +252,8 @@ class ActionQueue:
                 self._form, chunk = self._read_chunk(reply, wanted, line)
                 if timeline.any_held and form and form[0].tree != self._form[0].tree:
                     raise ValueError(f"the actions changed from {form[0]} to {self._form[0]}")
+                if self._delay is None or self._on_empty != "wait":
+                    self._advisor.note(request, chunk, timeline.now, self._first_chunk[0])
                 timeline.land(request, chunk, line.version_of(reply.version))
             except BaseException:
                 self._form = form
@@ -276,36 +300,19 @@ class ActionQueue:
 
     def _blend_leaves(self, old: Leaves, new: Leaves) -> Leaves:
         blend: Any = self._blend
-        mixed = blend(self._present(old), self._present(new))
+        return self._leaves_of("blend", blend(self._present(old), self._present(new)), new)
+
+    def _stand_in(self, last: Leaves) -> Leaves:
+        if not callable(self._on_empty):
+            return last
+        return self._leaves_of("on_empty", self._on_empty(self._present(last)), last)
+
+    def _leaves_of(self, hook: str, action: Any, like: Leaves) -> Leaves:
         try:
-            tree, values = trees.flatten(mixed, sample=False)
+            tree, values = trees.flatten(action, sample=False)
             by_path = dict(zip(trees.paths(tree), values, strict=True))
             paths = trees.paths(self._form[0].tree) if self._form else ()
-            return [leaves.read(by_path[path])[1] for path in paths]
-        except (Unusable, KeyError):
-            raise ValueError(f"blend must return an action, got {mixed!r}") from None
-
-
-def _checked_refill_at(value: Any, delay: int | None) -> int | float | None:
-    forms = 'refill_at must be "auto", a number of actions, or a share of H from 0 to 1'
-    if isinstance(value, bool) or not isinstance(value, (str, numbers.Real)):
-        raise TypeError(f"{forms}; got {value!r}")
-    if value == "auto":
-        return None
-    if isinstance(value, numbers.Integral):
-        if checks.count("refill_at", value, least=0) < (delay or 0):
-            raise ValueError(f"refill_at={value} leaves too few actions to cover delay={delay}")
-        return int(value)
-    if isinstance(value, str) or not 0 <= float(value) <= 1:
-        raise ValueError(f"{forms}; got {value!r}")
-    return float(value)
-
-
-def _checked_blend(value: Any) -> Blend:
-    if callable(value):
-        return value  # type: ignore[no-any-return]
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"blend must be a weight or a function of two actions, got {value!r}")
-    if not 0 <= float(value) <= 1:
-        raise ValueError(f"blend must be from 0 to 1, got {value!r}")
-    return float(value)
+            found = [leaves.inspect(by_path[path], "float64")[1] for path in paths]
+            return [np.broadcast_to(x, y.shape) for x, y in zip(found, like, strict=True)]
+        except (Unusable, KeyError, ValueError):
+            raise ValueError(f"{hook} must return an action, got {action!r}") from None

@@ -2,7 +2,7 @@
 
 Elements gather in `pending`, and leave it as a run, which is one request. Readers take no lock:
 whoever deletes a place from a run's `unread` hands that element out, or after Ctrl-C puts it back.
-Only the feeder and the clerk make and resend runs, under `_sealing`.
+Only the feeder, its workers and the clerk make and resend runs, under `_sealing`.
 """
 
 import contextlib
@@ -64,7 +64,12 @@ def _places(count: int) -> dict[int, None]:
 
 class Buffer:
     def __init__(
-        self, dispatcher: Dispatcher, capacity: int, batched: bool, max_staleness: int | None
+        self,
+        dispatcher: Dispatcher,
+        capacity: int,
+        batched: bool,
+        max_staleness: int | None,
+        start: int = 0,
     ) -> None:
         info = dispatcher.info
         self.dispatcher = dispatcher
@@ -81,10 +86,11 @@ class Buffer:
         self.fillable = Signal()
         self.readers: set[object] = set()  # those that wait
         self.fault: Fault | None = None  # why the stream was cut short
-        self.taken = 0  # from the source; only the feeder counts them
+        self.taken = start  # from the source; only the feeder counts them
         self.refill_at = 0  # the index of the element whose reader wakes the feeder
+        self.waits_for_a_full_batch = False  # even while a reader waits
         self._sealing = threading.Lock()
-        self._sealed = 0
+        self._sealed = start
         self._finished = False
         self._source_error: list[BaseException] = []
         self._oldest_wanted = 0  # the version that a waiting reader needs
@@ -112,6 +118,10 @@ class Buffer:
         burst = max(1, min(self.per_batch, self.capacity // 2))
         self.refill_at = self.taken - self.capacity + burst - 1
         return self.room() >= burst or bool(self.stopped) or None
+
+    def runs_low(self) -> bool:
+        """Whether a reader waits, or less than a batch's worth has been sent for the readers."""
+        return bool(self.readers) or self._sealed - self._handed_out() < self.per_batch
 
     def needs_replies(self) -> bool:
         """Not while readers have half the stream in hand: replies are cheaper taken in bulk."""
@@ -166,7 +176,7 @@ class Buffer:
                 span = slice(first, min(first + step, stop))
                 count = kinds[first][1] if self.batched else span.stop - first
                 rows = Rows.stacked(layout, count, zip(*leaves[span], strict=True), pool)
-                self._send(elements[span], rows, forms[span], urgent)
+                self._send(elements[span], rows, forms[span], urgent and span.stop == len(kinds))
             start = stop
 
     def _send(
@@ -258,7 +268,7 @@ class Buffer:
             self.dispatcher.promote([attempt.id for attempt in late])
             for attempt in late:
                 attempt.promoted = True
-        if self.pending and wanted > 0:
+        if self.pending and wanted > 0 and not self.waits_for_a_full_batch:
             self.dispatcher.clerk.call(self.seal)
         if self.fillable.waiters and self._handed_out() > self.refill_at:
             self.fillable.notify()  # a Ctrl-C has kept a reader from doing so
@@ -320,6 +330,14 @@ class Buffer:
             count += len(run.unread)
         return count
 
+    def left_of(self, length: int) -> int:
+        """The elements still to be handed out, if the source keeps to the `length` that it gave."""
+        if self.stopped:
+            return 0
+        finished, sealed = self._finished, self._sealed
+        unread = sum([len(run.unread) for run in self.runs.copy() if run.first < sealed])
+        return unread + (0 if finished else max(0, length - sealed))
+
     # ---- Staleness
 
     def updated(self) -> None:
@@ -352,8 +370,8 @@ class Buffer:
         self.readable.notify()
         self.fillable.notify()
 
-    def close(self) -> None:
-        self.fault = self.fault or Fault.closed("stream")
+    def close(self, fault: Fault | None = None) -> None:
+        self.fault = self.fault or fault or Fault.closed("stream")
         self.current = _NOTHING
         self.ended()
 

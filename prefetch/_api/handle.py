@@ -5,7 +5,8 @@ from collections.abc import AsyncIterable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from prefetch._api import feeder
-from prefetch._api.actions import ActionQueue, Blend, Prepare, RefillAt
+from prefetch._api.actions import ActionQueue
+from prefetch._api.chunk_options import Blend, OnEmpty, Prepare, RefillAt
 from prefetch._api.future import Future
 from prefetch._api.many import Many
 from prefetch._api.proxy import Proxy
@@ -152,15 +153,17 @@ class Handle(abc.ABC):
         batched: bool = False,
         prepare: feeder.Prepare = None,
         max_staleness: int | None = None,
+        workers: int = 1,
+        start: int = 0,
     ) -> Stream:
         """Results for `source`'s elements, computed ahead of their readers.
 
         At most `capacity` elements (by default four batches' worth) have been taken and not handed
-        out. `prepare(element)` turns an element into a sample. A result more than `max_staleness`
-        updates old is computed again.
+        out. `prepare(element)` turns an element into a sample, on `workers` threads. A result more
+        than `max_staleness` updates old is computed again. The first `start` elements are skipped.
         """
         line = self._line or self._connect()
-        return Stream(line, self, source, capacity, batched, prepare, max_staleness)
+        return Stream(line, self, source, capacity, batched, prepare, max_staleness, workers, start)
 
     def chunks(
         self,
@@ -170,16 +173,19 @@ class Handle(abc.ABC):
         blend: Blend = 1.0,
         prepare: Prepare = None,
         batched: bool = False,
+        history: int | None = None,
+        on_empty: OnEmpty = "wait",
     ) -> ActionQueue:
         """An `ActionQueue`, for a model that returns `(H, ...)` actions per observation.
 
         The next chunk is asked for once `refill_at` or fewer actions remain (a count, a share of H,
         or "auto"), and takes effect on arrival, or exactly `delay` steps later. Where chunks
         overlap, `blend` is the new one's weight, or `f(old, new)`. `prepare(obs, remaining, delay)`
-        returns the sample.
+        returns the sample. With `history=n`, each leaf of `obs` holds the last n steps' values.
+        With no action in hand a step waits, repeats the last ("hold"), or returns `on_empty(last)`.
         """
         line = self._line or self._connect()
-        return ActionQueue(line, self, refill_at, delay, blend, prepare, batched)
+        return ActionQueue(line, self, refill_at, delay, blend, prepare, batched, history, on_empty)
 
     def session(self, state: Any, *, batched: bool = False, axis: int = 0) -> Session:
         """A `Session`, for a recurrent model: `model(x, state)` returns `(y, state)`.

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterable, Iterable
 from typing import Any, NamedTuple, Self
 
+from prefetch._api import sources
 from prefetch._api.buffer import Buffer, Found, Present, T
 from prefetch._api.feeder import Feeder, Prepare
 from prefetch._calls.line import Line
@@ -49,12 +50,15 @@ class Stream:
         batched: bool,
         prepare: Prepare,
         max_staleness: int | None,
+        workers: int,
+        start: int,
     ) -> None:
         per_batch = 1 if checks.flag("batched", batched) else line.info.max_batch
         capacity = 4 * per_batch if capacity is None else checks.count("capacity", capacity)
         if max_staleness is not None:
             max_staleness = checks.count("max_staleness", max_staleness, least=0)
         checks.hook("prepare", prepare)
+        workers, start = checks.count("workers", workers), checks.count("start", start, least=0)
         line.check()
         if line.weights:
             max_staleness = None  # no update makes its results stale
@@ -62,16 +66,19 @@ class Stream:
         self._owner = owner  # keeps the engine open
         self._counting = new_reentrant_lock()  # among readers only
         self._waits, self._wait_time = 0, 0.0
-        self._buffer = Buffer(line.dispatcher, capacity, bool(batched), max_staleness)
-        self._feeder = Feeder(self._buffer, line.encode, prepare)
+        self._buffer = Buffer(line.dispatcher, capacity, bool(batched), max_staleness, start)
+        self._length = sources.length_of(source)
+        self._feeder = Feeder(self._buffer, line.encode, prepare, self._length is not None)
         self._loop_thread: int | None = None
         self._unwatch = when_collected(self, on_a_thread(self._feeder.stop))
         try:
+            if prepare is not None and workers > 1:
+                self._feeder.employ(min(workers, capacity))
             if isinstance(source, AsyncIterable) and not isinstance(source, Iterable):
                 self._loop_thread = threading.get_ident()
-                self._feeder.start_async(aiter(source))
+                self._feeder.start_async(aiter(source), start)
             else:
-                self._feeder.start(iter(source))
+                self._feeder.start(*sources.iterator_from(source, start))
         except BaseException:
             self._feeder.stop()
             raise
@@ -114,6 +121,15 @@ class Stream:
         self._feeder.stop()
         self._buffer.discard()
         self._unwatch()
+
+    def __len__(self) -> int:
+        """The results not yet handed out."""
+        if self._length is None:
+            raise TypeError("this stream has no length, since its source has none")
+        return self._buffer.left_of(self._length)
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Self:
         return self
@@ -189,6 +205,8 @@ class Stream:
     def _wait(self, oldest: int, timeout: float | None) -> Found:
         if timeout is None and self._loop_thread == threading.get_ident():
             raise RuntimeError("this would block the loop that reads the source; use `async for`")
+        if timeout is not None:
+            self._feeder.hold.mind(timeout)
         buffer, reader, start, counts = self._buffer, object(), time.perf_counter(), True
         try:
             buffer.readers.add(reader)
@@ -240,6 +258,12 @@ class Items:
 
     def __init__(self, stream: Stream) -> None:
         self._stream, self._item = stream, functools.partial(_item, stream._line)
+
+    def __len__(self) -> int:
+        return len(self._stream)
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Self:
         return self

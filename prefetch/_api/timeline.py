@@ -17,6 +17,7 @@ from prefetch._data.layout import Array
 
 Leaves = list[Array]
 Blend = float | Callable[[Leaves, Leaves], Leaves]  # the callable gets one step's two actions
+StandIn = Callable[[Leaves], Leaves]  # from the last action, for a step that has none
 
 _REMEMBERED_DELAYS = 5
 
@@ -29,7 +30,12 @@ class ChunkRequest(msgspec.Struct, eq=False):
 
 class Timeline:
     def __init__(
-        self, environments: int, refill_at: int | float | None, delay: int | None, blend: Blend
+        self,
+        environments: int,
+        refill_at: int | float | None,
+        delay: int | None,
+        blend: Blend,
+        stand_in: StandIn | None = None,
     ) -> None:
         """`refill_at` is a number of actions, a share of the horizon, or `None` for "auto"."""
         self.now = 0
@@ -38,12 +44,14 @@ class Timeline:
         self._refill_at = refill_at
         self._delay = delay
         self._blend = blend
+        self._stand_in = stand_in
         self._horizon = 0
         self._actions: Leaves = []
         self._versions: Array = np.zeros((environments, 0), np.int64)
         self._runs: Array = np.zeros(environments, np.int64)
         self._fresh: Array = np.ones(environments, bool)  # without a chunk in this episode yet
         self._asked_at = -1
+        self._last: tuple[Leaves, Array] = [], self._runs  # the action played, and its versions
 
     @property
     def environments(self) -> int:
@@ -58,8 +66,14 @@ class Timeline:
         return bool(self._fresh.all())
 
     @property
+    def fresh(self) -> Array:
+        """The environments whose episodes have had no chunk yet."""
+        return self._fresh
+
+    @property
     def any_held(self) -> bool:
-        return bool(self._runs.any())
+        """Whether an action in today's form may still come out."""
+        return bool(self._runs.any() or (self._stand_in and not self.all_starting))
 
     @property
     def remaining(self) -> int:
@@ -75,6 +89,15 @@ class Timeline:
 
     def unplayed(self) -> Leaves:
         return [leaf[:, : self.remaining].copy() for leaf in self._actions]
+
+    @property
+    def late(self) -> bool:
+        """Whether this step lacks an action, or a chunk that is due."""
+        return any(map(self.needs, self.requests))
+
+    @property
+    def must_wait(self) -> bool:
+        return self.late if self._stand_in is None else self.starting
 
     def expected_delay(self) -> int | None:
         """The second longest of the last few: one spike changes nothing, and two soon pass."""
@@ -202,10 +225,25 @@ class Timeline:
     # ---- Time
 
     def play(self) -> tuple[Leaves, int]:
-        """This step's action and its oldest version. Every environment must have one."""
-        action = [leaf[:, 0].copy() for leaf in self._actions], int(self._versions[:, 0].min())
+        """This step's action and its oldest version. Without a stand-in, all must have one."""
+        if self._stand_in is None or self._runs.all():
+            action, versions = [leaf[:, 0] for leaf in self._actions], self._versions[:, 0]
+        else:
+            action, versions = self._filled_in(self._stand_in)
+        played = [leaf.copy() for leaf in action], int(versions.min())
+        self._last = action, versions
         self.advance()
-        return action
+        return played
+
+    def _filled_in(self, stand_in: StandIn) -> tuple[Leaves, Array]:
+        action, versions = [leaf.copy() for leaf in self._last[0]], self._last[1].copy()
+        for target, value in zip(action, stand_in(action), strict=True):
+            target[...] = value
+        if (have := self._runs > 0).any():
+            versions[have] = self._versions[have, 0]
+            for target, leaf in zip(action, self._actions, strict=True):
+                target[have] = leaf[have, 0]
+        return action, versions
 
     def advance(self) -> None:
         runs, actions = np.maximum(self._runs - 1, 0), [leaf[:, 1:] for leaf in self._actions]

@@ -32,6 +32,7 @@ class Channel(abc.ABC):
 
     info: Info
     pool: Pool | None = None  # where callers put large samples
+    shares_the_gil = False  # with the model
     # Where there is one: posts a process's only request and waits for the reply; or returns `None`.
     exchange: Callable[[Request], Reply | None] | None = None
 

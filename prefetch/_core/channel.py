@@ -1,6 +1,7 @@
 """The channel to an engine in this process."""
 
 import functools
+import sys
 from typing import Any
 
 from prefetch._calls.channel import Channel, Receiver
@@ -14,6 +15,7 @@ from prefetch._torch.snapshots import snapshot
 
 class LocalChannel(Channel):
     pool: Pool
+    shares_the_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
 
     def __init__(self, core: Core) -> None:
         self.info = core.info

@@ -46,8 +46,8 @@ def test_others_are_answered_while_a_caller_stands_at_any_point(name):
 
 
 def test_a_streams_burst_is_one_request(monkeypatch):
-    monkeypatch.setattr("prefetch._api.feeder._SLOW", PATIENCE)
-    monkeypatch.setattr("prefetch._api.feeder._LONGEST_STALL", PATIENCE)
+    monkeypatch.setattr("prefetch._api.hold._STALL", PATIENCE)
+    monkeypatch.setattr("prefetch._api.hold._BRIEFLY", PATIENCE)
     with prefetch.Engine(Probe(), max_batch=8, device="cpu") as engine:
         channel, counts = engine._dispatcher.channel, []
         post = channel.post

@@ -263,3 +263,15 @@ def test_a_chunk_that_was_lost_is_asked_for_again_once_the_engine_is_back(path, 
         with engine.serve(path), client:
             back(client)
             assert actions.step(sample(100))[0] == 100
+
+
+def test_a_queue_that_holds_goes_on_while_the_engine_is_away(path):
+    with prefetch.Engine(Probe(horizon=2), device="cpu") as engine:
+        with engine.serve(path):
+            actions = (client := prefetch.connect(path)).chunks(refill_at=0, on_empty="hold")
+            actions.step(sample(0))
+        away(client)
+        assert ([actions.step(sample(50))[0] for _ in range(3)], actions.waits) == ([1, 1, 1], 3)
+        actions.reset()
+        with client, pytest.raises(prefetch.BrokenError):
+            actions.step(sample(50))

@@ -1,0 +1,130 @@
+"""The observations of a control loop's last steps."""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from prefetch._data import checks, leaves
+from prefetch._data import tree as trees
+from prefetch._data.errors import InputError
+from prefetch._data.layout import Array
+from prefetch._data.tree import Tree, Unusable
+
+_ABSENT = "absent or None"
+
+
+class _Text(NamedTuple):
+    """Such as a task's description. `prepare` gets the newest."""
+
+    value: Any
+
+
+class Frame(NamedTuple):
+    """A copy of one step's observation, since environments reuse their arrays."""
+
+    tree: Tree
+    values: list[Any]
+
+
+class History:
+    """Each change is one assignment, so Ctrl-C leaves it whole."""
+
+    def __init__(self, length: int, batched: bool) -> None:
+        self._length, self._axis = checks.count("history", length), int(batched)
+        self._frames: list[Frame] = []  # the oldest first
+        self._step = 0  # of the newest
+
+    def frame_of(self, obs: Any) -> Frame:
+        try:
+            tree, values = trees.flatten(obs, sample=True)
+        except Unusable as problem:
+            raise InputError(problem.describe("obs")) from None
+        frame = Frame(tree, list(map(_copied, values, trees.paths(tree))))
+        if self._axis:
+            _check_rows(frame, None)
+        return frame
+
+    def begin(self, frame: Frame) -> None:
+        self._frames, self._step = [frame] * self._length, 0
+
+    def keep(self, frame: Frame, step: int, fresh: Array) -> None:
+        """It replaces an earlier try at the same step. The `fresh` environments begin with it."""
+        if fresh.all():
+            older = [frame] * (self._length - 1)
+        else:
+            older = self._frames[:-1] if step == self._step else self._frames[1:]
+            if older:
+                _check_alike(older[-1], frame)
+            if fresh.any():
+                _check_rows(frame, len(fresh))
+                older = [_with_rows_of(frame, fresh, old) for old in older]
+        self._frames, self._step = [*older, frame], step
+
+    def stacked(self) -> Any:
+        columns = zip(*(frame.values for frame in self._frames), strict=True)
+        return trees.unflatten(self._frames[-1].tree, map(self._stack, columns))
+
+    def _stack(self, column: tuple[Any, ...]) -> Any:
+        if leaves.is_tensor(column[-1]):
+            torch = sys.modules["torch"]
+            return torch.stack(
+                [torch.as_tensor(x).to(column[-1].device) for x in column], self._axis
+            )
+        return np.stack(column, self._axis) if _is_numeric(column[-1]) else column[-1].value
+
+
+def _copied(value: Any, path: trees.Path) -> Any:
+    if leaves.is_tensor(value):
+        return value.detach().clone()
+    if isinstance(value, (str, bytes)) or (type(value) is np.ndarray and value.dtype.kind in "UST"):
+        return _Text(value)
+    is_image = hasattr(value, "__array_interface__") and not hasattr(value, "__array__")
+    try:
+        return leaves.inspect(np.asarray(value) if is_image else value)[1].copy()
+    except Unusable as problem:
+        where = trees.spell("obs", path)
+        raise InputError(f"history can't keep {where}, which {problem.reason}") from None
+
+
+def _check_rows(frame: Frame, rows: int | None) -> None:
+    for path, shape in _shapes(frame).items():
+        if isinstance(shape, tuple):
+            rows = shape[0] if rows is None and shape else rows
+            if shape[:1] != (rows,):
+                raise InputError(
+                    f"{trees.spell('obs', path)} has the shape {shape}, but with history and "
+                    "batched=True each leaf needs a row for each environment"
+                )
+
+
+def _shapes(frame: Frame) -> dict[trees.Path, tuple[int, ...] | str]:
+    shapes = [tuple(x.shape) if _is_numeric(x) else "text" for x in frame.values]
+    return dict(zip(trees.paths(frame.tree), shapes, strict=True))
+
+
+def _is_numeric(value: Any) -> bool:
+    return type(value) is not _Text
+
+
+def _check_alike(old: Frame, new: Frame) -> None:
+    before, now = _shapes(old), _shapes(new)
+    for path in (*before, *now) if before != now else ():
+        if (was := before.get(path, _ABSENT)) != (shape := now.get(path, _ABSENT)):
+            raise InputError(
+                f"history needs the same shapes all episode, but {trees.spell('obs', path)} was "
+                f"{was} and is {shape}; leave it out, or call reset() first"
+            )
+
+
+def _with_rows_of(new: Frame, rows: Array, old: Frame) -> Frame:
+    def mixed(newer: Any, older: Any) -> Any:
+        if not _is_numeric(newer):
+            return older
+        chosen = rows.reshape(-1, *[1] * (newer.ndim - 1))
+        if not leaves.is_tensor(newer):
+            return np.where(chosen, newer, older)
+        torch = sys.modules["torch"]
+        return newer.where(*(torch.as_tensor(x, device=newer.device) for x in (chosen, older)))
+
+    return Frame(old.tree, list(map(mixed, new.values, old.values)))

@@ -1,0 +1,63 @@
+"""The warnings for a loop that acts on old plans. Each chunk takes a set number of steps."""
+
+import types
+
+import pytest
+
+import prefetch
+from prefetch._api import advisor
+from tests.support import Probe, sample, until
+
+HORIZON = 20
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = types.SimpleNamespace(now=0.0, used=0.0)
+    clock.perf_counter, clock.thread_time = lambda: clock.now, lambda: clock.used
+    monkeypatch.setattr(advisor, "time", clock)
+    return clock
+
+
+def advice_after(
+    gate, clock, recwarn, takes, obs=float, busy=0, isolate=False, episode=1000, **options
+):
+    with prefetch.Engine(Probe(gate, horizon=HORIZON), device="cpu", isolate=isolate) as engine:
+        actions, asked = engine.chunks(**options), None
+        actions.step(sample(obs(0)))
+        gate.shut()
+        for step in range(1, 250):
+            if step % episode == 0:
+                gate.open()
+                actions.reset()
+                actions.step(sample(obs(step)))
+                gate.shut()
+            elif asked and actions._timeline.now == asked.start + takes:
+                gate.let_one_through()
+                until(lambda asked=asked: actions._asked[asked][0].reply)
+            clock.now, clock.used = clock.now + 100, clock.used + 100 * busy
+            actions.step(sample(obs(step)))
+            (asked,) = actions._timeline.requests or [None]
+        gate.open()
+    return [str(each.message) for each in recwarn if each.filename == __file__]
+
+
+@pytest.mark.parametrize(
+    ("loop", "fix"),
+    [
+        ({"takes": 2}, None),
+        ({"takes": 2, "obs": lambda _: 5}, None),
+        ({"takes": 2, "obs": lambda step: step % 7 * 50}, "refill_at=0.8"),
+        ({"takes": 2, "obs": lambda step: step % 7 * 50, "refill_at": 0.8}, None),
+        ({"takes": 2, "obs": lambda step: 10_000 + step % 7 * 50}, None),
+        ({"takes": 2, "obs": lambda step: step % 23 * 50, "episode": 45}, "refill_at=0.8"),
+        ({"takes": 11, "on_empty": "hold", "delay": 3}, "longer chunks"),
+        ({"takes": 4, "busy": 0.5}, "isolate=True"),
+        ({"takes": 4, "busy": 0.5, "isolate": True}, None),
+        ({"takes": 1, "busy": 1}, None),
+        ({"takes": 11, "on_empty": "hold"}, "longer chunks"),
+    ],
+)
+def test_it_warns_once_and_names_the_fix(gate, clock, recwarn, loop, fix):
+    advice = advice_after(gate, clock, recwarn, **loop)
+    assert [fix in text for text in advice] == [True] if fix else not advice
