@@ -1,7 +1,8 @@
 # Every target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt torch==2.13.0
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+INSTALL := $(BIN)/python $(PIP_INSTALL) -c constraints.txt torch==2.13.0
 PYTEST := $(BIN)/python -m pytest
 PARALLEL := -n auto --maxprocesses 8 --dist worksteal
 STANDIN := tests/cuda-standin/run
@@ -11,7 +12,7 @@ GPU_PACKAGES := -c constraints.txt anyio cloudpickle hypothesis msgspec pytest p
 GPU_PYTHON ?= 3.12
 GPU_ARCH ?= x86_64
 
-.PHONY: demo test test-cuda test-cuda-long test-ray test-torch-2.11 lint bench gpu-wheels gpu-report
+.PHONY: demo test test-cuda test-cuda-long test-ray test-torch-2.11 test-torch-2.7 test-lerobot lint bench gpu-wheels gpu-report
 
 demo: .venv/base
 	$(BIN)/prefetch demo
@@ -41,12 +42,19 @@ test-ray: .venv/dev
 test-torch-2.11: .venv/dev .venv/vision
 	$(STANDIN) --torch 2.11.0 --gpus 0 -- $(PYTEST) $(PARALLEL)
 
+# The oldest torch. This and the next need micromamba, whose torch compiles only with that prefix.
+test-torch-2.7: .venv/torch-2.7/ready
+	CONDA_PREFIX=$(CURDIR)/.venv/conda .venv/torch-2.7/bin/python -m pytest $(PARALLEL) $(TESTS)
+
+test-lerobot: .venv/lerobot/ready
+	.venv/lerobot/bin/python -m pytest --only lerobot tests/robots
+
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/bench
+bench: .venv/bench .venv/vision
 	$(BIN)/python benchmarks/run.py
 
 gpu-wheels:
@@ -69,10 +77,22 @@ $(BIN)/python:
 
 # Apart, since its operators don't load beside torch's CPU build, and transformers would import it.
 .venv/vision: constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt \
-		--no-deps --upgrade --target $@ torchvision
+	$(BIN)/python $(PIP_INSTALL) -c constraints.txt --no-deps --upgrade --target $@ torchvision
 	touch $@
 
 .venv/dev .venv/bench: .venv/%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e '.[$*]'
+	touch $@
+
+# PyPI's torch 2.7 brings gigabytes of CUDA. LeRobot's requirements clash with the other tests'.
+.venv/conda: | $(BIN)/python
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge \
+		python=3.11 pytorch-cpu=2.7.1 'torchvision=0.22=cpu*'
+
+.venv/torch-2.7/ready: PACKAGES = -c $(@D)/pins -e '.[dev]' stable-baselines3==2.7.1 tensordict==0.9.1
+.venv/lerobot/ready: PACKAGES = -e '.[lerobot]' lerobot==0.4.4 hypothesis pytest pytest-timeout
+.venv/%/ready: pyproject.toml constraints.txt | .venv/conda
+	.venv/conda/bin/python -m venv --system-site-packages $(@D)
+	grep -Ev '^(gymnasium|stable-baselines3|tensordict|torchvision)=' constraints.txt > $(@D)/pins
+	$(@D)/bin/python $(PIP_INSTALL) torch==2.7.1 $(PACKAGES)
 	touch $@

@@ -14,7 +14,7 @@ hypothesis.settings.load_profile("seeded")
 # For child processes, which load the tests' models by name.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
 
-APART = ["ray", "cuda"]  # marks of the tests that need a run of their own; the first one counts
+APART = ["ray", "cuda", "lerobot"]  # marks of the tests that run apart; the first one counts
 PORTS = ["in-process", "isolated", "client", "tcp", pytest.param("ray", marks=pytest.mark.ray)]
 
 

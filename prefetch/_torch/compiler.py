@@ -33,8 +33,9 @@ class _Compilations(threading.local):
 _on_this_thread = _Compilations()
 
 
-def _count(event: Any) -> None:
-    if event.callback_trigger.name == "DYNAMO":
+def _count(event: Any = None) -> None:
+    """Torch 2.7 passes no event."""
+    if event is None or event.callback_trigger.name == "DYNAMO":
         _on_this_thread.count += 1
 
 
@@ -54,7 +55,7 @@ def make_safe_to_leave() -> None:
     first.
     """
     exposed = torch.version.cuda and torch.__version__ < "2.13" and "torch._dynamo" in sys.modules
-    if exposed and not torch.cuda.is_available():
+    if exposed and hasattr(torch._C, "_ensureCUDADeviceGuardSet") and not torch.cuda.is_available():
         with _keeper_lock:
             _start_keeper()
 

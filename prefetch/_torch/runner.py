@@ -24,7 +24,7 @@ from prefetch._data.messages import (
 from prefetch._data.options import Options
 from prefetch._data.rows import Rows
 from prefetch._system.pool import Pool
-from prefetch._torch import loading
+from prefetch._torch import loading, slot
 from prefetch._torch.batches import Batches
 from prefetch._torch.capture import take_workspace
 from prefetch._torch.compiler import Compiled, make_safe_to_leave
@@ -160,6 +160,8 @@ class Runner:
                 with pipeline.turns.alone():
                     for _ in range(2):  # torch records on a later run than the one that compiles
                         self._run_every_size(row)
+            elif self._options.cuda_graphs and not slot.CAN_GRAPH:
+                return ["prefetch: cuda_graphs needs torch 2.11, so the model runs eagerly."]
             elif self._options.cuda_graphs and not pipeline.has_graphs(layout):
                 most = batches.row_limits.limits.get(layout.code, self._options.max_batch)
                 return pipeline.capture(row, {n: outputs[n] for n in outputs if n <= most})

@@ -8,7 +8,7 @@ compute, and the host for the download.
 import functools
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,6 +19,8 @@ from prefetch._system.pool import Pool
 from prefetch._torch.outputs import Output
 from prefetch._torch.staging import Staging, Views
 from prefetch._torch.streams import Streams
+
+CAN_GRAPH = torch.__version__ >= "2.11"  # 2.7 lacks what captures need; 2.8 to 2.10 are untried
 
 
 class Results(NamedTuple):
@@ -36,11 +38,14 @@ class Slot:
         self.inputs, self.outputs = Staging(streams.upload), Staging(streams.download)
         # Generic events keep the GIL, but only CUDA's own can sleep rather than spin, or be
         # recorded by a graph.
-        event = functools.partial(torch.Event, streams.compute.device, enable_timing=True)
+        event: Callable[[], Any] = functools.partial(torch.cuda.Event, enable_timing=True)
+        if CAN_GRAPH:
+            event = functools.partial(torch.Event, streams.compute.device, enable_timing=True)
+        in_graphs = {"external": True} if CAN_GRAPH else {}
         self._uploading, self._computing, self._downloading = event(), event(), event()
         self._uploaded, self._computed, self._downloaded = event(), event(), event()
-        self.started = torch.cuda.Event(enable_timing=True, external=True)
-        self.done = torch.cuda.Event(enable_timing=True, blocking=True, external=True)
+        self.started = torch.cuda.Event(enable_timing=True, **in_graphs)
+        self.done = torch.cuda.Event(enable_timing=True, blocking=True, **in_graphs)
 
     def overlap(self, inputs: Views, compute_pass: Callable[[], Results]) -> Results:
         """Queue a pass between an upload and a download, each on its own stream."""

@@ -43,6 +43,20 @@ def test_warmed_up_shapes_replay_and_others_run_eagerly():
     assert set(widths) == {5}
 
 
+def test_an_older_torch_runs_eagerly_on_plain_events(monkeypatch):
+    def as_in_2_7(enable_timing=False, blocking=False):
+        return event(enable_timing, blocking)
+
+    event = torch.cuda.Event
+    monkeypatch.setattr("prefetch._torch.slot.CAN_GRAPH", False)
+    monkeypatch.setattr(torch.cuda, "Event", as_in_2_7)
+    with pytest.warns(RuntimeWarning, match=r"needs torch 2\.11"):
+        engine = prefetch.Engine(echo, **GRAPHED)
+    with engine:
+        for seed in schedules():
+            assert_array_equal(list(engine.stream(distinct(seed, 40))), distinct(seed, 40))
+
+
 def waits_for_the_device(x):
     return x.cpu().to(x.device)
 

@@ -63,9 +63,11 @@ def test_no_size_and_no_update_recompiles(kind, compile, isolate):
 def test_engines_compile_side_by_side_while_another_serves():
     def start_and_check(threads):
         with prefetch.Engine(model, threads=threads, device=["cpu", "cpu"], **options) as engine:
+            if torch.__version__ < "2.13":  # which runs eagerly while another thread traces
+                both_started.wait(300)
             check_every_size(engine, model)
 
-    model, done = Net(), threading.Event()
+    model, done, both_started = Net(), threading.Event(), threading.Barrier(2)
     options = {"example": X[0], "max_batch": len(X), "compile": QUICK}
     expected = model(torch.from_numpy(X))[0].detach()
     with (
