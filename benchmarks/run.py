@@ -18,6 +18,7 @@ CONTESTS = [
     "overload",
     "ceilings",
     "overlap",
+    "sweeps",
     "search",
     "compiled",
     "text",

@@ -1,9 +1,11 @@
-"""Compares pre-processing settings over a memory-mapped data set, on one warm engine.
+"""Labels a folder of images, or compares pre-processing settings over a memory-mapped data set.
 
-Each pass holds four batches at most, so the memory in use does not grow with the data.
+With a folder it needs the `images` extra, and writes a JSON line for each image as it goes. Run it
+again after a kill, and it does the rest. It holds four batches at most, however large the data.
 """
 
 import argparse
+import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -71,16 +73,33 @@ def accuracy(
     return right / len(data)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, default=100_000)
-    count = parser.parse_args().images
+def compare_settings(count: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = make_data(Path(folder), count)
         with prefetch.Engine(model, max_batch=BATCH) as engine:
             for name, setting in SETTINGS.items():
                 print(f"{name:17} accuracy {accuracy(engine, Images(Path(folder)), setting):.3f}")
             print(f"{engine.stats().rows:,} images in {engine.stats().batches:,} batches")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, nargs="?", help="of images, with its subfolders")
+    parser.add_argument("--out", type=Path, default=Path("sweep.jsonl"))
+    parser.add_argument("--model", default="microsoft/resnet-50", help="a hub's name, or a folder")
+    parser.add_argument("--workers", type=int, default=min(8, os.cpu_count() or 1))
+    parser.add_argument("--images", type=int, default=100_000, help="to make up, without a folder")
+    given = parser.parse_args()
+    if given.workers < 1:
+        parser.error("--workers must be at least 1")
+    if given.folder is None:
+        return compare_settings(given.images)
+    from classify_folder import classify
+
+    try:
+        classify(given.folder, given.model, given.out, given.workers)
+    except KeyboardInterrupt:
+        parser.exit(130, "interrupted; run it again for the rest\n")
 
 
 if __name__ == "__main__":

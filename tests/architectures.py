@@ -3,7 +3,6 @@
 Each library gets a process of its own, since torchvision changes how transformers imports.
 """
 
-import contextlib
 import functools
 import sys
 import warnings
@@ -15,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 import prefetch
-from tests.support import ROOT
+from benchmarks.vision import import_torchvision
 
 
 class Case(NamedTuple):
@@ -23,18 +22,6 @@ class Case(NamedTuple):
     x: Any  # three rows
     forward: Any = lambda model, x: model(x)
     options: Any = None
-
-
-def import_torchvision():
-    """Without its compiled operators, which don't load beside torch's CPU build."""
-    if "torchvision" in sys.modules:
-        return sys.modules["torchvision"]
-    sys.path.append(str(ROOT / ".venv" / "vision"))
-    with contextlib.suppress(RuntimeError):
-        return __import__("torchvision")
-    for name in "nms", "qnms":
-        torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
-    return __import__("torchvision")
 
 
 def torchvision():
