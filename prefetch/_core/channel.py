@@ -1,7 +1,6 @@
 """The channel to an engine in this process."""
 
 import functools
-import sys
 from typing import Any
 
 from prefetch._calls.channel import Channel, Receiver
@@ -10,12 +9,13 @@ from prefetch._data.errors import Fault, warn_from_thread
 from prefetch._data.messages import ToEngine
 from prefetch._data.stats import Stats
 from prefetch._system.pool import Pool
+from prefetch._system.process import HAS_GIL
 from prefetch._torch.snapshots import snapshot
 
 
 class LocalChannel(Channel):
     pool: Pool
-    shares_the_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
+    shares_the_gil = HAS_GIL
 
     def __init__(self, core: Core) -> None:
         self.info = core.info

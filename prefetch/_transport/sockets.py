@@ -13,13 +13,14 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
+from prefetch._system.process import HAS_GIL
+
 _NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
 _CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _CONTROL_HEADER = socket.CMSG_LEN(0)
 _ONE_DESCRIPTOR = socket.CMSG_LEN(ctypes.sizeof(ctypes.c_int))
 _MOST_UNDER_THE_GIL = _BUFFER = 256 << 10
 _WHOLE_OR_NOT = 16 << 10  # a Unix socket on Linux takes all of a frame this small, or none of it
-_HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 
 _libc = ctypes.PyDLL(None, use_errno=True)
 _send, _receive = _libc.send, _libc.recvmsg
@@ -53,7 +54,7 @@ class SocketIO:
         self._socket = sock
         self._blocking = blocking
         self._on_descriptor = on_descriptor
-        self.writes_whole = _HAS_GIL and sys.platform == "linux" and sock.family == socket.AF_UNIX
+        self.writes_whole = HAS_GIL and sys.platform == "linux" and sock.family == socket.AF_UNIX
         self._descriptor = sock.fileno() if self.writes_whole else -1
         self._gate = ctypes.c_int(-1)  # the descriptor, while whole writes are allowed
         memory = mmap.mmap(-1, _BUFFER, access=mmap.ACCESS_COPY)
