@@ -11,7 +11,7 @@ from prefetch._api.connected import connect
 from prefetch._api.engine import Engine
 from prefetch._api.future import Future
 from prefetch._api.handle import Handle
-from prefetch._api.serving import Server
+from prefetch._api.server import Server
 from prefetch._api.session import Session
 from prefetch._api.stream import Item, Stream
 from prefetch._data.arguments import args
@@ -25,7 +25,7 @@ from prefetch._data.errors import (
 )
 from prefetch._data.stats import Latency, Stats
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ActionQueue",

@@ -14,8 +14,9 @@ hypothesis.settings.load_profile("seeded")
 # For child processes, which load the tests' models by name.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
 
-APART = ["ray", "cuda", "lerobot"]  # marks of the tests that run apart; the first one counts
-PORTS = ["in-process", "isolated", "client", "tcp", pytest.param("ray", marks=pytest.mark.ray)]
+# Marks of the tests that run apart. A test's first one here counts.
+APART = ["ray", "cuda", "lerobot", "install"]
+CHANNELS = ["in-process", "isolated", "client", "tcp", pytest.param("ray", marks=pytest.mark.ray)]
 
 
 def pytest_addoption(parser):
@@ -69,26 +70,26 @@ class Starter:
     """Starts an engine behind one kind of channel, and returns what a user would call."""
 
     def __init__(self, request):
-        self.port = request.param
+        self.channel = request.param
         self.engines = []
         self._handles = []
-        if self.port == "ray":
+        if self.channel == "ray":
             request.getfixturevalue("cluster")
 
     def __call__(self, model, **options):
         options.setdefault("device", "cpu")
-        if self.port == "ray":
+        if self.channel == "ray":
             from prefetch.ray import Engine
 
             engine = Engine(model, **options)
         else:
-            engine = prefetch.Engine(model, isolate=self.port == "isolated", **options)
+            engine = prefetch.Engine(model, isolate=self.channel == "isolated", **options)
         self.engines.append(engine)
-        if self.port == "tcp":
+        if self.channel == "tcp":
             server = engine.serve("tcp://127.0.0.1:0", secret=SECRET, allow_update=True)
             self._handles.append(prefetch.connect(server.address, secret=SECRET, reconnect=False))
         else:
-            self._handles.append(engine.client() if self.port == "client" else engine)
+            self._handles.append(engine.client() if self.channel == "client" else engine)
         return self._handles[-1]
 
     def close(self):
@@ -96,7 +97,7 @@ class Starter:
             handle.close()
 
 
-@pytest.fixture(params=PORTS)
+@pytest.fixture(params=CHANNELS)
 def start(request, gate):
     starter = Starter(request)
     yield starter
@@ -104,7 +105,7 @@ def start(request, gate):
     starter.close()
 
 
-@pytest.fixture(scope="module", params=PORTS)
+@pytest.fixture(scope="module", params=CHANNELS)
 def start_once(request):
     starter = Starter(request)
     yield starter

@@ -2,7 +2,7 @@
 
 import math
 import time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from prefetch._api.advisor import Advisor
 from prefetch._api.chunk_options import Blend, OnEmpty, Prepare, RefillAt
 from prefetch._api.history import History
 from prefetch._api.timeline import ChunkRequest, Leaves, Timeline
-from prefetch._calls.line import Line
+from prefetch._calls.binding import Binding
 from prefetch._calls.loops import checkpoint
 from prefetch._calls.waiters import Signal, Ticket
 from prefetch._data import checks, leaves, results
@@ -28,6 +28,14 @@ if TYPE_CHECKING:
     from prefetch._api.handle import Handle
 
 
+class _FirstChunk(NamedTuple):
+    """An episode's, which shows the model's speed before any refill has."""
+
+    took: float = 0.0
+    at: float = 0.0  # when it was asked for; and once it has come, when it came
+    step: int = 0
+
+
 class ActionQueue:
     """One action per step, from a model that returns `(H, ...)` of them. Made by `Engine.chunks`.
 
@@ -36,7 +44,7 @@ class ActionQueue:
 
     def __init__(
         self,
-        line: Line,
+        binding: Binding,
         handle: "Handle",
         refill_at: RefillAt,
         delay: int | None,
@@ -55,15 +63,15 @@ class ActionQueue:
         self._history = None if history is None else History(history, self._batched)
         self._on_empty = chunk_options.checked_on_empty(on_empty)
         auto = self._refill_at is None and self._delay is None
-        self._advisor = Advisor(auto, line.dispatcher.channel.shares_the_gil)
-        self._line, self._handle = line, handle  # which keeps the engine open
+        self._advisor = Advisor(auto, binding.dispatcher.channel.shares_the_gil)
+        self._binding, self._handle = binding, handle  # which keeps the engine open
         self._check()
         self._arrived = Signal()
         self._lock = new_reentrant_lock()  # guards the rest; the user's hooks run under it
         self._timeline: Timeline | None = None  # made at the first step, which shows its width
-        self._asked: dict[ChunkRequest, tuple[Ticket, Form, Line]] = {}
+        self._asked: dict[ChunkRequest, tuple[Ticket, Form, Binding]] = {}
         self._form: tuple[Layout, Form] | None = None  # of an action
-        self._first_chunk = 0.0, 0.0, 0  # how long it took, and when and at which step it came
+        self._first_chunk = _FirstChunk()
         self._version: int | None = None
         self._waits = 0
 
@@ -149,20 +157,20 @@ class ActionQueue:
     def _check(self) -> Fault | None:
         """Why the engine is away, if it may come back. The actions in hand are good meanwhile."""
         handle = self._handle
-        if self._line.dispatcher.fault and handle._reconnects:
-            self._line = handle._line or handle._connect()
-            return self._line.dispatcher.fault
-        self._line.check()
+        if self._binding.dispatcher.fault and handle._reconnects:
+            self._binding = handle._binding or handle._connect()
+            return self._binding.dispatcher.fault
+        self._binding.check()
         return None
 
     def _attempt(self, obs: Any, counted: bool = False) -> Any:
         """This step's action, or `None` if it has to wait."""
-        if self._line.dispatcher.forked:  # and the lock may be held for good
-            self._line.check()
+        if self._binding.dispatcher.forked:  # and the lock may be held for good
+            self._binding.check()
         with self._lock:
             away, timeline = self._check(), self._timeline
             if timeline is None or (not self._asked and timeline.all_starting):
-                self._line.check()
+                self._binding.check()
                 timeline = self._start(obs)
             else:
                 if self._history:
@@ -193,7 +201,7 @@ class ActionQueue:
         timeline = Timeline(rows.count, self._refill_at, self._delay, blend, stand_in)
         self._timeline = timeline
         timeline.delays.extend(old.delays if old else ())
-        self._first_chunk = 0.0, time.perf_counter(), 0
+        self._first_chunk = _FirstChunk(at=time.perf_counter())
         if request := timeline.wanted():
             self._send(timeline, request, rows, form)
         return timeline
@@ -208,7 +216,7 @@ class ActionQueue:
                 obs = self._prepare(
                     obs, self._present(timeline.unplayed()), self._delay_of(timeline)
                 )
-        rows, form = self._line.encode(obs, self._batched)
+        rows, form = self._binding.encode(obs, self._batched)
         if timeline and rows.count != timeline.environments:
             raise InputError(
                 f"sample has {rows.count} rows, but the queue has {timeline.environments} "
@@ -225,11 +233,11 @@ class ActionQueue:
         return min(math.ceil(took * pace), timeline.remaining)
 
     def _send(self, timeline: Timeline, request: ChunkRequest, rows: Rows, form: Form) -> None:
-        dispatcher = self._line.dispatcher
+        dispatcher = self._binding.dispatcher
         ticket = Ticket(dispatcher.next_id(), self._arrived)
         try:
             dispatcher.send(Request(ticket.id, rows), ticket, urgent=True)
-            self._asked[request] = ticket, form, self._line
+            self._asked[request] = ticket, form, self._binding
             timeline.ask(request)
             self._advisor.asked(request)
         except BaseException:
@@ -238,9 +246,9 @@ class ActionQueue:
 
     def _take_in(self, timeline: Timeline) -> None:
         for request in list(timeline.requests):
-            ticket, wanted, line = self._asked[request]
+            ticket, wanted, binding = self._asked[request]
             lost = (reply := ticket.reply) and reply.fault and reply.fault.fatal
-            back = not self._line.dispatcher.fault and line is not self._line
+            back = not self._binding.dispatcher.fault and binding is not self._binding
             if lost and (self._plays_on(timeline) or back) and self._handle._reconnects:
                 timeline.drop(request)
                 self._forget_finished(timeline)
@@ -249,12 +257,12 @@ class ActionQueue:
                 continue
             starts, form = timeline.all_starting, self._form
             try:
-                self._form, chunk = self._read_chunk(reply, wanted, line)
+                self._form, chunk = self._read_chunk(reply, wanted, binding)
                 if timeline.any_held and form and form[0].tree != self._form[0].tree:
                     raise ValueError(f"the actions changed from {form[0]} to {self._form[0]}")
                 if self._delay is None or self._on_empty != "wait":
-                    self._advisor.note(request, chunk, timeline.now, self._first_chunk[0])
-                timeline.land(request, chunk, line.version_of(reply.version))
+                    self._advisor.note(request, chunk, timeline.now, self._first_chunk.took)
+                timeline.land(request, chunk, binding.version_of(reply.version))
             except BaseException:
                 self._form = form
                 timeline.drop(request)
@@ -263,19 +271,19 @@ class ActionQueue:
                 self._forget_finished(timeline)
             if starts:
                 now = time.perf_counter()
-                self._first_chunk = now - self._first_chunk[1], now, timeline.now
+                self._first_chunk = _FirstChunk(now - self._first_chunk.at, now, timeline.now)
 
     def _forget_finished(self, timeline: Timeline) -> None:
         for request in self._asked.keys() - timeline.requests:
-            ticket, _, line = self._asked.pop(request)
-            line.dispatcher.abandon(ticket.id)
+            ticket, _, binding = self._asked.pop(request)
+            binding.dispatcher.abandon(ticket.id)
 
     # ---- Between the timeline's arrays and the user's values
 
     def _read_chunk(
-        self, reply: Reply, form: Form, line: Line
+        self, reply: Reply, form: Form, binding: Binding
     ) -> tuple[tuple[Layout, Form], Leaves]:
-        layout, arrays = results.arrays_of(reply, form, line.info)
+        layout, arrays = results.arrays_of(reply, form, binding.info)
         horizons = {array.shape[1:2] for array in arrays}
         if layout.tree == trees.RAGGED:
             raise ValueError("chunks() needs actions of one shape, so not ragged=True")

@@ -11,33 +11,33 @@ from typing import Any, NoReturn
 from prefetch._api.closing import shielded
 from prefetch._api.root import Root
 from prefetch._calls import trace
+from prefetch._calls.binding import Binding
 from prefetch._calls.channel import Channel
 from prefetch._calls.dispatcher import Dispatcher
-from prefetch._calls.line import Line
 from prefetch._data import checks
 from prefetch._data.errors import Fault
 from prefetch._data.messages import StartProfile, StopProfile, Warmup
 from prefetch._system.finalizers import on_a_thread, when_collected
 from prefetch._system.process import refuse_to_block
-from prefetch._system.threads import aside
+from prefetch._system.threads import off_main_thread
 
 _profiling: dict[int, object] = {}  # by process, so that a forked child starts without
 
 
 class BaseEngine(Root):
     _dispatcher: Dispatcher
-    _line: Line
+    _binding: Binding
     _summary: str
 
     def _start(self, channel: Channel, example: Any) -> None:
         try:
-            self._dispatcher = aside(Dispatcher, channel)
-            self._line, self._info = Line(self._dispatcher), channel.info
+            self._dispatcher = off_main_thread(Dispatcher, channel)
+            self._binding, self._info = Binding(self._dispatcher), channel.info
             when_collected(self, on_a_thread(stop, self._dispatcher))
             for message in channel.info.warnings:
                 warnings.warn(message, RuntimeWarning, stacklevel=3)
             if example is not None:
-                self._warm_up(self._line, example, stacklevel=4)
+                self._warm_up(self._binding, example, stacklevel=4)
         except BaseException as error:
             channel.stop()
             # After Ctrl-C, don't wait for a compilation.
@@ -45,17 +45,17 @@ class BaseEngine(Root):
                 self.close()
             raise
 
-    def _connect(self) -> Line:
-        return self._line
+    def _connect(self) -> Binding:
+        return self._binding
 
     def warmup(self, x: Any, *, method: str | None = None) -> None:
         """Warm up for the sample `x`'s shapes, as `example` does. Other calls wait meanwhile."""
-        line = self._line if method is None else self.method(method)._connect()
-        self._warm_up(line, x, stacklevel=3)
+        binding = self._binding if method is None else self.method(method)._connect()
+        self._warm_up(binding, x, stacklevel=3)
 
-    def _warm_up(self, line: Line, x: Any, stacklevel: int) -> None:
+    def _warm_up(self, binding: Binding, x: Any, stacklevel: int) -> None:
         refuse_to_block()
-        row, _ = line.encode(x, False)
+        row, _ = binding.encode(x, False)
         for message in self._dispatcher.perform(Warmup(row)) or ():
             warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
 
@@ -79,7 +79,7 @@ class BaseEngine(Root):
                 yield
             finally:
                 dispatcher.waits = None
-                aside(_write_profile, dispatcher, target, waits)
+                off_main_thread(_write_profile, dispatcher, target, waits)
         finally:
             if pid in _profiling and _profiling[pid] is claim:  # no call, so Ctrl-C can't stop it
                 del _profiling[pid]

@@ -24,7 +24,6 @@ from prefetch._data.layout import Layout
 from prefetch._data.messages import DIRECT, STREAM, Reply, Request
 from prefetch._data.rows import Rows
 from prefetch._data.samples import Form
-from prefetch._system.pool import LARGE
 from prefetch._system.signals import reraise_interruption
 
 Kind = tuple[Layout, int, Form]  # of a sample, with its count of rows
@@ -52,7 +51,7 @@ class Run(msgspec.Struct, eq=False):
 Found = tuple[Run, Attempt, int]  # with the element's place in the run
 T = TypeVar("T")
 Present = Callable[[Found, Any, BaseException | None], T]  # from its output or its error
-Current = tuple[dict[int, None], int, Run, Callable[[int], Any]]
+Current = tuple[dict[int, None], int, Run, Callable[[int], Any]]  # unread, length, run and reader
 _NOTHING: Current = {}, 0, Run(0, (), {}, Attempt(-1, Signal())), int
 
 
@@ -80,7 +79,7 @@ class Buffer:
         self.longest_run = min(self.per_batch, info.max_pending)
         self.pending: deque[Pending] = deque()
         self.runs: deque[Run] = deque()
-        # The run that is being read, where nothing is left to check, after its `unread` and length.
+        # For `Stream.__next__`, which skips `find` while this run lasts.
         self.current = _NOTHING
         self.readable = Signal()
         self.fillable = Signal()
@@ -169,9 +168,7 @@ class Buffer:
         start, pool = 0, self.dispatcher.channel.pool
         for group in groups:
             layout, stop = group[0][0], start + len(group)
-            # Joining large rows here would be a copy more, since the engine gathers them too.
-            room = self.dispatcher.info.room_for(layout)
-            step = min(self.longest_run, room) if layout.row_bytes < LARGE else 1
+            step = min(self.longest_run, self.dispatcher.info.samples_per_request(layout))
             for first in range(start, stop, step):
                 span = slice(first, min(first + step, stop))
                 count = kinds[first][1] if self.batched else span.stop - first

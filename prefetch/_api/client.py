@@ -5,13 +5,13 @@ from typing import Any
 
 from prefetch._api.base_engine import stop
 from prefetch._api.root import Root
+from prefetch._calls.binding import Binding
 from prefetch._calls.channel import Invitation
 from prefetch._calls.dispatcher import Dispatcher
-from prefetch._calls.line import Line
 from prefetch._data.errors import Fault
 from prefetch._system import process
 from prefetch._system.finalizers import on_a_thread, when_collected
-from prefetch._system.threads import aside, refuse_green_threads
+from prefetch._system.threads import off_main_thread, refuse_green_threads
 
 
 class Client(Root):
@@ -29,24 +29,24 @@ class Client(Root):
 
     def _after_fork(self) -> None:
         self._lock = threading.Lock()  # never taken on the main thread
-        self._dispatcher = self._line = None
+        self._dispatcher = self._binding = None
         process.fork_aware.add(self)
 
-    def _connect(self) -> Line:
+    def _connect(self) -> Binding:
         refuse_green_threads(sockets=True)
-        return aside(self._connect_once)
+        return off_main_thread(self._connect_once)
 
-    def _connect_once(self) -> Line:
+    def _connect_once(self) -> Binding:
         with self._lock:
-            if self._line is None:
+            if self._binding is None:
                 if self._closed:
                     raise Fault.closed("client").exception()
                 self._dispatcher = Dispatcher(self._invitation.connect())
                 when_collected(self, on_a_thread(stop, self._dispatcher))
                 if self._closed:  # meanwhile
                     self._dispatcher.close(Fault.closed("client"))
-                self._line = Line(self._dispatcher)
-            return self._line
+                self._binding = Binding(self._dispatcher)
+            return self._binding
 
     def close(self) -> None:
         """End this process's connection, and fail its waiting calls. The engine goes on."""

@@ -12,19 +12,23 @@ async def shielded(function: Callable[..., object], *arguments: Any) -> None:
         await anyio.to_thread.run_sync(function, *arguments, limiter=anyio.CapacityLimiter(1))
 
 
-class Closing(abc.ABC):
+class ClosedByWith(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None: ...
-
-    async def aclose(self) -> None:
-        """`close` for asyncio and trio. It finishes even in a task that is being cancelled."""
-        await shielded(self.close)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class Closing(ClosedByWith):
+    """For a `close` that may block, and so must stay off an event loop."""
+
+    async def aclose(self) -> None:
+        """`close` for asyncio and trio. It finishes even in a task that is being cancelled."""
+        await shielded(self.close)
 
     async def __aenter__(self) -> Self:
         return self

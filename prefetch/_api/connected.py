@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from prefetch._api.base_engine import stop
 from prefetch._api.client import Client
 from prefetch._api.serving import checked_place
+from prefetch._calls.binding import Binding
 from prefetch._calls.dispatcher import Dispatcher
-from prefetch._calls.line import Line
 from prefetch._data import checks
 from prefetch._data.errors import BrokenError, Fault
 from prefetch._data.messages import Info
 from prefetch._system.finalizers import on_a_thread, when_collected
-from prefetch._system.threads import Thread, aside
+from prefetch._system.threads import Thread, off_main_thread
 
 if TYPE_CHECKING:
     import ssl
@@ -57,7 +57,7 @@ def connect(
     pause, crowded = _PAUSES[0], 0
     while True:
         try:
-            aside(client._dial)
+            off_main_thread(client._dial)
             return client
         except OSError as error:
             if type(error) is PermissionError:
@@ -107,33 +107,37 @@ class ConnectedClient(Client):
     def _reconnects(self) -> bool:
         return self._reconnect and not self._closed
 
-    async def _aconnect(self) -> Line:
+    async def _aconnect(self) -> Binding:
         """Dialing can take seconds, which an event loop can't spare."""
         from anyio import to_thread
 
         return await to_thread.run_sync(self._connect, abandon_on_cancel=True)
 
-    def _connect_once(self) -> Line:
+    def _connect_once(self) -> Binding:
         """In a process that has got this client by a fork or a pickle."""
         with self._lock:
             if self._closed:
                 raise Fault.closed("client").exception()
-            if not (self._line or self._absence):
+            if not (self._binding or self._absence):
                 try:
                     self._dial()
                 except OSError as error:
                     self._absence = Fault.broken(_why_not(self._to, error))
                     self._keep_trying()
-            if self._line is None:
+            if self._binding is None:
                 raise (self._absence or Fault.closed("client")).exception()
-            return self._line
+            return self._binding
 
     def _dial(self) -> None:
         dispatcher = Dispatcher(self._to.dial())
         if self._unwatch:
             self._unwatch()
         self._unwatch = when_collected(self, on_a_thread(stop, dispatcher))
-        self._info, self._dispatcher, self._line = dispatcher.info, dispatcher, Line(dispatcher)
+        self._info, self._dispatcher, self._binding = (
+            dispatcher.info,
+            dispatcher,
+            Binding(dispatcher),
+        )
         self._watcher = watcher = _Watcher(self)
         dispatcher.watch(watcher)
         if self._closed:  # meanwhile

@@ -5,17 +5,18 @@ from typing import Any
 from prefetch._api import updates
 from prefetch._api.closing import Closing
 from prefetch._api.handle import Handle
-from prefetch._calls.line import Lease, Line, Weights
+from prefetch._calls.binding import Binding
+from prefetch._calls.leases import FrozenWeights, Lease
 from prefetch._data.messages import Freeze, Info
 from prefetch._system import process
 
 
 class Derived(Handle):
-    def __init__(self, root: Handle, method: str, weights: Weights | None) -> None:
+    def __init__(self, root: Handle, method: str, weights: FrozenWeights | None) -> None:
         """`root` is an engine or a client."""
         self._root, self._method, self._weights = root, method, weights
         self._key = root._key
-        self._last: Line | None = None
+        self._last: Binding | None = None
 
     @property
     def _info(self) -> Info:  # type: ignore[override]
@@ -26,26 +27,29 @@ class Derived(Handle):
         """Frozen weights go with the connection that holds them."""
         return self._root._reconnects and not self._weights
 
-    def _connect(self) -> Line:
-        dispatcher, weights = (self._root._line or self._root._connect()).dispatcher, self._weights
-        if (line := self._last) is None or line.dispatcher is not dispatcher:
+    def _connect(self) -> Binding:
+        dispatcher, weights = (
+            (self._root._binding or self._root._connect()).dispatcher,
+            self._weights,
+        )
+        if (binding := self._last) is None or binding.dispatcher is not dispatcher:
             if weights:
                 weights.check_kept_for(dispatcher)
             if self._method:
                 _check_method(self._method, dispatcher.info)
             process.fork_aware.add(self)
-            line = self._last = Line(dispatcher, self._method, weights)
+            binding = self._last = Binding(dispatcher, self._method, weights)
         if not self._reconnects:
-            self._line = line
-        return line
+            self._binding = binding
+        return binding
 
-    async def _aconnect(self) -> Line:
-        if not self._root._line:
+    async def _aconnect(self) -> Binding:
+        if not self._root._binding:
             await self._root._aconnect()
         return self._connect()
 
     def _after_fork(self) -> None:
-        self._line = self._last = None
+        self._binding = self._last = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._root, self._method, self._weights)
@@ -58,7 +62,7 @@ class Derived(Handle):
 
 
 class Frozen(Derived, Closing):
-    _weights: Weights
+    _weights: FrozenWeights
 
     def close(self) -> None:
         """Free its weights, unless another handle has them. Idempotent, and it does not wait."""
@@ -82,12 +86,12 @@ def method_of(handle: Handle, name: str) -> Handle:
 def frozen_of(handle: Handle, given: Any) -> Frozen:
     process.refuse_to_block()
     root, method, older = _origin(handle)
-    line = handle._line or handle._connect()
-    line.check()
-    dispatcher, lease = line.dispatcher, Lease(line.dispatcher)
+    binding = handle._binding or handle._connect()
+    binding.check()
+    dispatcher, lease = binding.dispatcher, Lease(binding.dispatcher)
     (token,) = lease.tokens
     if given is None:
-        freeze = Freeze(token, older.name if older else token if line.info.adopted else b"")
+        freeze = Freeze(token, older.name if older else token if binding.info.adopted else b"")
     else:
         freeze = Freeze(token, token, updates.snapshot(dispatcher, given, True, handle._key))
     try:
@@ -97,13 +101,13 @@ def frozen_of(handle: Handle, given: Any) -> Frozen:
         lease.end()
         raise
     version = older.version if older and given is None else version
-    weights = Weights(freeze.name_at(version), version, token, line.info.identity, lease)
+    weights = FrozenWeights(freeze.name_at(version), version, token, binding.info.identity, lease)
     frozen = Frozen(root, method, weights)
     frozen._connect()  # while this is the connection that holds it
     return frozen
 
 
-def _origin(handle: Handle) -> tuple[Handle, str, Weights | None]:
+def _origin(handle: Handle) -> tuple[Handle, str, FrozenWeights | None]:
     if isinstance(handle, Derived):
         return handle._root, handle._method, handle._weights
     return handle, "", None

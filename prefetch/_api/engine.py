@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from prefetch._api.base_engine import BaseEngine
 from prefetch._api.client import Client
-from prefetch._api.serving import NEEDS_UNIX, Host, Opening, Server
+from prefetch._api.server import Server
+from prefetch._api.serving import NEEDS_UNIX, Host, ServedAddress
 from prefetch._calls.channel import Invitation
 from prefetch._calls.waiters import relay
 from prefetch._data.options import Options, on_current_gpu
 from prefetch._system.process import may_wait_for_threads, this_thread
-from prefetch._system.threads import aside, refuse_green_threads
+from prefetch._system.threads import off_main_thread, refuse_green_threads
 
 if TYPE_CHECKING:
     import ssl
@@ -113,7 +114,7 @@ class Engine(BaseEngine):
         self._invitation: Invitation | None = None
         self._server: Any = None
         self._host: Host
-        self._openings: list[Opening] = []
+        self._served: list[ServedAddress] = []
         # Imported here: the core needs torch, and the child needs POSIX.
         if options.isolate:
             from prefetch._transport.spawn import spawn
@@ -138,14 +139,14 @@ class Engine(BaseEngine):
         if not hasattr(socket, "AF_UNIX"):
             raise RuntimeError(f"client() {NEEDS_UNIX}")
         refuse_green_threads(sockets=True)
-        return Client(self._invitation or aside(self._invite), self)
+        return Client(self._invitation or off_main_thread(self._invite), self)
 
     def _invite(self) -> Invitation:
         with self._lock:
             if self._invitation is None:
-                from prefetch._transport.server import Server
+                from prefetch._transport.server import SocketServer
 
-                self._host = self._server = Server(self._core)
+                self._host = self._server = SocketServer(self._core)
                 self._invitation = self._server.invitation
             return self._invitation
 
@@ -165,18 +166,18 @@ class Engine(BaseEngine):
             ssl: A server's context. Without it, traffic can be read and changed on the way.
             allow_update: Let clients send weights.
         """
-        opening = Opening(address, secret, ssl, allow_update)
+        served = ServedAddress(address, secret, ssl, allow_update)
         self.client()  # which starts the server
-        opening.open(self._host, self._dispatcher)
-        self._openings = [each for each in (*self._openings, opening) if each.is_open]
-        return Server(opening, self)
+        served.open(self._host, self._dispatcher)
+        self._served = [each for each in (*self._served, served) if each.is_open]
+        return Server(served, self)
 
     def _after_closing(self) -> None:
         if self._dispatcher.forked or this_thread.inside or not may_wait_for_threads():
             return
         if self._server:
             self._server.join()
-        for opening in self._openings:
-            aside(opening.close)
+        for served in self._served:
+            off_main_thread(served.close)
         for name in self._core.take_stragglers() if "_core" in vars(self) else ():
             warnings.warn(_LEFT_BEHIND.format(name), RuntimeWarning, stacklevel=3)

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import msgspec
 
-from prefetch._calls.line import Line
+from prefetch._calls.binding import Binding
 from prefetch._calls.loops import checkpoint
 from prefetch._calls.threads import SerialThread
 from prefetch._calls.waiters import Signal, ThreadWaiter, wake
@@ -57,15 +57,15 @@ class Future(concurrent.futures.Future[Any]):
 
     _done_callbacks: list[Callable[[Any], object]]
 
-    def __init__(self, line: Line, number: int, form: Form, owner: object) -> None:
+    def __init__(self, binding: Binding, number: int, form: Form, owner: object) -> None:
         super().__init__()
         self._condition = Condition()
         self.version = None
         self._reply: Reply | None = None  # until it is settled
         self._blocked: set[ThreadWaiter] = set()
         self._untold: list[Any] = []  # the waiters of `wait` and `as_completed`, as it ended
-        self._dispatcher, self._number, self._form = line.dispatcher, number, form
-        self._frozen_at = line.weights.version if line.weights else None
+        self._dispatcher, self._number, self._form = binding.dispatcher, number, form
+        self._frozen_at = binding.weights.version if binding.weights else None
         self._owner = owner  # keeps the engine open until it ends
 
     def _waiter(self) -> _Waiter:

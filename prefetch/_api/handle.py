@@ -12,7 +12,7 @@ from prefetch._api.many import Many
 from prefetch._api.proxy import Proxy
 from prefetch._api.session import Session
 from prefetch._api.stream import Stream
-from prefetch._calls.line import Line
+from prefetch._calls.binding import Binding
 from prefetch._calls.loops import checkpoint, task_waiter
 from prefetch._calls.together import acall_all, call_all
 from prefetch._calls.waiters import Signal
@@ -30,20 +30,20 @@ if TYPE_CHECKING:
 class Handle(abc.ABC):
     """A way to call a model: an engine, a client, or what their `method` and `frozen` return."""
 
-    _line: Line | None = None
+    _binding: Binding | None = None
     _key: bytes | None = None  # only the engine's owner has it
     _info: Info
 
     @property
     def _reconnects(self) -> bool:
-        """Whether it may get another line, after this one has broken."""
+        """Whether it may get another binding, after this one has broken."""
         return False
 
     @abc.abstractmethod
-    def _connect(self) -> Line:
-        """The line, where `_line` is not set yet."""
+    def _connect(self) -> Binding:
+        """The binding, where `_binding` is not set yet."""
 
-    async def _aconnect(self) -> Line:
+    async def _aconnect(self) -> Binding:
         return self._connect()
 
     def infer(
@@ -59,21 +59,21 @@ class Handle(abc.ABC):
         `batched=True` says that `x` already has a batch axis. `key` (an int, str or bytes; one per
         row if batched) stands for the sample in the cache.
         """
-        line = self._line or self._connect()
+        binding = self._binding or self._connect()
         if timeout is not None:
             timeout = checks.seconds(timeout)
-        message, form = line.request_for(x, batched, key)
+        message, form = binding.request_for(x, batched, key)
         if isinstance(message, Request):
             if this_thread.inside:
                 refuse_to_block()
-            message = line.dispatcher.call(message, timeout)
-        return result_of(message, form, line.info)
+            message = binding.dispatcher.call(message, timeout)
+        return result_of(message, form, binding.info)
 
     async def ainfer(self, x: Any, *, batched: bool = False, key: Keys | None = None) -> Any:
         """`infer` for asyncio and trio. A call cancelled while it waits never reaches the model."""
-        line = self._line or await self._aconnect()
-        dispatcher = line.dispatcher
-        message, form = line.request_for(x, batched, key)
+        binding = self._binding or await self._aconnect()
+        dispatcher = binding.dispatcher
+        message, form = binding.request_for(x, batched, key)
         if not isinstance(message, Request):
             await checkpoint()
             return result_of(message, form, dispatcher.info)
@@ -97,15 +97,15 @@ class Handle(abc.ABC):
 
         If any fails, the first one's error is raised, naming its index.
         """
-        line, timeout = self._line or self._connect(), checks.seconds(timeout)
-        many = Many(line, samples, keys)
-        return many.results(call_all(line.dispatcher, many.messages, timeout))
+        binding, timeout = self._binding or self._connect(), checks.seconds(timeout)
+        many = Many(binding, samples, keys)
+        return many.results(call_all(binding.dispatcher, many.messages, timeout))
 
     async def ainfer_many(self, samples: Iterable[Any], *, keys: Keys | None = None) -> list[Any]:
         """`infer_many` for asyncio and trio."""
-        line = self._line or await self._aconnect()
-        many = Many(line, samples, keys)
-        return many.results(await acall_all(line.dispatcher, many.messages))
+        binding = self._binding or await self._aconnect()
+        many = Many(binding, samples, keys)
+        return many.results(await acall_all(binding.dispatcher, many.messages))
 
     def submit(
         self,
@@ -116,10 +116,10 @@ class Handle(abc.ABC):
         timeout: float | None = None,
     ) -> Future:
         """Start a call and return its `Future`. `timeout` limits only the wait for room."""
-        line = self._line or self._connect()
-        dispatcher, timeout = line.dispatcher, checks.seconds(timeout)
-        message, form = line.request_for(x, batched, key)
-        future = Future(line, message.id, form, self)
+        binding = self._binding or self._connect()
+        dispatcher, timeout = binding.dispatcher, checks.seconds(timeout)
+        message, form = binding.request_for(x, batched, key)
+        future = Future(binding, message.id, form, self)
         if not isinstance(message, Request):
             future._reply = message
             future._settle()
@@ -137,12 +137,12 @@ class Handle(abc.ABC):
 
     def prefetch(self, x: Any, *, batched: bool = False, key: Keys | None = None) -> None:
         """Hint that `x` will be asked for. Never blocks, and a busy engine may drop the hint."""
-        line = self._line or self._connect()
-        if not line.info.cached:
+        binding = self._binding or self._connect()
+        if not binding.info.cached:
             raise ValueError('prefetch needs a cache, as in Engine(model, cache="256MiB")')
-        line.check()
-        rows, _ = line.encode(x, batched)
-        dispatcher, keys = line.dispatcher, line.keys_of(rows, batched, key)
+        binding.check()
+        rows, _ = binding.encode(x, batched)
+        dispatcher, keys = binding.dispatcher, binding.keys_of(rows, batched, key)
         dispatcher.channel.post(Request(dispatcher.next_id(), rows, keys, HINT))
 
     def stream(
@@ -162,8 +162,10 @@ class Handle(abc.ABC):
         out. `prepare(element)` turns an element into a sample, on `workers` threads. A result more
         than `max_staleness` updates old is computed again. The first `start` elements are skipped.
         """
-        line = self._line or self._connect()
-        return Stream(line, self, source, capacity, batched, prepare, max_staleness, workers, start)
+        binding = self._binding or self._connect()
+        return Stream(
+            binding, self, source, capacity, batched, prepare, max_staleness, workers, start
+        )
 
     def chunks(
         self,
@@ -184,8 +186,10 @@ class Handle(abc.ABC):
         returns the sample. With `history=n`, each leaf of `obs` holds the last n steps' values.
         With no action in hand a step waits, repeats the last ("hold"), or returns `on_empty(last)`.
         """
-        line = self._line or self._connect()
-        return ActionQueue(line, self, refill_at, delay, blend, prepare, batched, history, on_empty)
+        binding = self._binding or self._connect()
+        return ActionQueue(
+            binding, self, refill_at, delay, blend, prepare, batched, history, on_empty
+        )
 
     def session(self, state: Any, *, batched: bool = False, axis: int = 0) -> Session:
         """A `Session`, for a recurrent model: `model(x, state)` returns `(y, state)`.
@@ -193,7 +197,7 @@ class Handle(abc.ABC):
         `state` is the initial one: without a batch axis, or with a leading one if `batched`. The
         model sees that axis at `axis`, so `axis=1` suits `nn.LSTM` and `nn.GRU`.
         """
-        return Session(self._line or self._connect(), self, state, batched, axis)
+        return Session(self._binding or self._connect(), self, state, batched, axis)
 
     def proxy(self, *, batched: bool = False) -> Proxy:
         """Stands in for the model: `p(...)` and `p.name(...)` take its arguments, and block."""
@@ -217,9 +221,9 @@ class Handle(abc.ABC):
     @property
     def version(self) -> int:
         """The number of updates so far; for a frozen handle, up to when it was made."""
-        line = self._line or self._connect()
-        return line.weights.version if line.weights else line.dispatcher.version()
+        binding = self._binding or self._connect()
+        return binding.weights.version if binding.weights else binding.dispatcher.version()
 
     def stats(self) -> Stats:
         """The engine's counters and latencies, over all its clients."""
-        return (self._line or self._connect()).dispatcher.stats()
+        return (self._binding or self._connect()).dispatcher.stats()

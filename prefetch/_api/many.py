@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._calls.line import Line
+from prefetch._calls.binding import Binding
 from prefetch._data import results
 from prefetch._data.errors import Error, InputError
 from prefetch._data.keys import Keys
@@ -20,13 +20,13 @@ _KIND = attrgetter("__class__", "dtype", "shape")
 
 
 class Many:
-    def __init__(self, line: Line, samples: Iterable[Any], keys: Keys | None) -> None:
-        line.check()
+    def __init__(self, binding: Binding, samples: Iterable[Any], keys: Keys | None) -> None:
+        binding.check()
         if isinstance(samples, (str, bytes, Mapping)) or not isinstance(samples, Iterable):
             raise TypeError(f"samples must be a list of samples, got {type(samples).__name__}")
         samples = list(samples)
         self.messages: list[Request | Reply] = []
-        self._line = line
+        self._binding = binding
         self._keys = None if keys is None else _one_each(keys, len(samples))
         self._runs: list[tuple[Sequence[int], list[Form]]] = []  # each message's places and forms
         if samples and not self._add_alike(samples):
@@ -34,7 +34,7 @@ class Many:
 
     def _add_alike(self, samples: list[Any]) -> bool:
         """Whether they are all small arrays of one dtype and shape that need no change."""
-        first, count, info = samples[0], len(samples), self._line.info
+        first, count, info = samples[0], len(samples), self._binding.info
         try:
             alike = type(first) is np.ndarray and len(set(map(_KIND, samples))) == 1
         except (AttributeError, TypeError):
@@ -55,27 +55,28 @@ class Many:
         for place, (rows, _) in enumerate(encoded):
             groups.setdefault(rows.layout, []).append(place)
         for layout, group in groups.items():
-            # Joining large rows here would be a copy more, since the engine gathers them too.
-            step = self._line.info.room_for(layout) if layout.row_bytes < LARGE else 1
+            step = self._binding.info.samples_per_request(layout)
             for start in range(0, len(group), step):
                 places = group[start : start + step]
                 leaves = columns([encoded[place][0] for place in places])
-                rows = Rows.stacked(layout, len(places), leaves, self._line.dispatcher.channel.pool)
+                rows = Rows.stacked(
+                    layout, len(places), leaves, self._binding.dispatcher.channel.pool
+                )
                 self._add(rows, places, [encoded[place][1] for place in places])
 
     def _encoded(self, place: int, sample: Any) -> tuple[Rows, Form]:
         try:
-            return self._line.encode(sample, False)
+            return self._binding.encode(sample, False)
         except InputError as error:
             _name_the_index(error, place)
             raise
 
     def _add(self, rows: Rows, places: Sequence[int], forms: list[Form]) -> None:
-        line, dispatcher, keys, hit = self._line, self._line.dispatcher, None, None
-        if line.info.cached or self._keys:  # a bad key is an error with or without a cache
-            keys = line.keys_of(rows, True, self._keys and [self._keys[n] for n in places])
+        binding, dispatcher, keys, hit = self._binding, self._binding.dispatcher, None, None
+        if binding.info.cached or self._keys:  # a bad key is an error with or without a cache
+            keys = binding.keys_of(rows, True, self._keys and [self._keys[n] for n in places])
             keys, hit = (
-                (keys, dispatcher.channel.recall(keys)) if line.info.cached else (None, None)
+                (keys, dispatcher.channel.recall(keys)) if binding.info.cached else (None, None)
             )
         self.messages.append(hit or Request(dispatcher.next_id(), rows, keys, DIRECT, True))
         self._runs.append((places, forms))
@@ -85,7 +86,7 @@ class Many:
             forms = self._runs[0][1]
             if bare[0] and forms.count(SINGLE) == len(forms):
                 return list(map(np.ndarray.copy, rows.arrays()[0]))
-        pairs, info = zip(replies, self._runs, strict=True), self._line.info
+        pairs, info = zip(replies, self._runs, strict=True), self._binding.info
         readers = [(results.reader_of(x, forms, info), places) for x, (places, forms) in pairs]
         order = [(place, row, read) for read, places in readers for row, place in enumerate(places)]
         found: list[Any] = []

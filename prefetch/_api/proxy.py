@@ -22,18 +22,18 @@ class Proxy:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         handle = self._handle or self._base.method(self._path)
-        line = handle._line or handle._connect()
+        binding = handle._binding or handle._connect()
         alone = len(args) == 1 and not kwargs and type(args[0]) not in CONSTANTS
-        message, form = line.request_for(
+        message, form = binding.request_for(
             args[0] if alone else Args(args, kwargs), self._batched, None
         )
         if isinstance(message, Request):
             if this_thread.inside:
                 refuse_to_block()
-            message = line.dispatcher.call(message, None)
+            message = binding.dispatcher.call(message, None)
         if message.rows and message.rows.layout.has_own_mappings:
-            return present(*arrays_of(message, form, line.info), form, own_mappings=True)
-        return result_of(message, form, line.info)
+            return present(*arrays_of(message, form, binding.info), form, own_mappings=True)
+        return result_of(message, form, binding.info)
 
     def eval(self) -> Self:
         """The engine's model is in eval mode already."""

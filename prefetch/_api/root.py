@@ -25,14 +25,14 @@ class Root(Handle, Closing):
         names that the other lacks, but never allows a wrong shape.
         """
         refuse_to_block()
-        dispatcher = (self._line or self._connect()).dispatcher
+        dispatcher = (self._binding or self._connect()).dispatcher
         ticket = dispatcher.command(updates.snapshot(dispatcher, weights, strict, self._key))
         return updates.version_from(ticket.group.until(lambda: ticket.reply))
 
     async def aupdate(self, weights: Any, *, strict: bool = True) -> int:
         """`update` for asyncio and trio. Cancelling it ends the wait, not the update."""
         refuse_to_block()
-        dispatcher = (self._line or await self._aconnect()).dispatcher
+        dispatcher = (self._binding or await self._aconnect()).dispatcher
         ticket = dispatcher.command(updates.snapshot(dispatcher, weights, strict, self._key))
         await checkpoint()
         return updates.version_from(await ticket.group.auntil(lambda: ticket.reply))

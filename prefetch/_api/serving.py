@@ -4,17 +4,17 @@ import os
 import socket
 import threading
 import warnings
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from prefetch._calls.dispatcher import Dispatcher
 from prefetch._data import checks
 from prefetch._system import process
-from prefetch._system.threads import aside, refuse_green_threads
+from prefetch._system.threads import off_main_thread, refuse_green_threads
 
 if TYPE_CHECKING:
-    from prefetch._transport.lobby import Door
+    from prefetch._transport.acceptor import Terms
     from prefetch._transport.places import Listening, Place
-    from prefetch._transport.tls import Front
+    from prefetch._transport.tls import TlsListener
 
 NEEDS_UNIX = "needs Unix sockets, which this platform lacks; only the in-process engine works here"
 _IN_THE_CLEAR = (
@@ -25,10 +25,10 @@ _IN_THE_CLEAR = (
 class Host(Protocol):
     """The engine's server, in whichever process that is."""
 
-    def open_door(self, listener: socket.socket, door: "Door") -> None:
+    def add_listener(self, listener: socket.socket, terms: "Terms") -> None:
         """It takes the socket over."""
 
-    def shut_door(self, name: bytes) -> None: ...
+    def remove_listener(self, name: bytes) -> None: ...
 
 
 def checked_place(address: Any, context: Any, serving: bool) -> "Place":
@@ -52,47 +52,21 @@ def checked_place(address: Any, context: Any, serving: bool) -> "Place":
     return place
 
 
-class Server:
-    """Lets other programs `connect` to an engine. Made by `Engine.serve`, and ends with that."""
+class ServedAddress:
+    """The sockets behind a `Server`. They serve on when that is dropped, until the engine ends."""
 
-    def __init__(self, opening: "Opening", owner: object) -> None:
-        self._opening, self._owner = opening, owner  # which it keeps open
-
-    @property
-    def address(self) -> str:
-        """For `connect`. It has the real port, where 0 was asked for."""
-        return str(self._opening.place)
-
-    def close(self) -> None:
-        """Stop listening, and end the connections that came this way. The engine goes on."""
-        aside(self._opening.close)
-        self._owner = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        return f"<prefetch.Server at {self.address}{'' if self._opening.is_open else ', closed'}>"
-
-
-class Opening:
-    """What is to be undone. It serves on when its `Server` is dropped, until the engine ends."""
-
-    _open: ClassVar[set["Opening"]] = set()
+    _open: ClassVar[set["ServedAddress"]] = set()
 
     def __init__(self, address: Any, secret: Any, context: Any, allow_update: bool) -> None:
         self.place = place = checked_place(address, context, serving=True)
-        from prefetch._transport.lobby import Door
+        from prefetch._transport.acceptor import Terms
 
         key, allowed = place.key_for(secret, True), checks.flag("allow_update", allow_update)
-        self._door = Door(os.urandom(8), key, place.is_local, guests=True, allow_update=allowed)
+        self._terms = Terms(os.urandom(8), key, place.is_local, guests=True, allow_update=allowed)
         self._context = context
         self._lock = threading.Lock()  # never taken on the main thread
         self._host: Host | None = None
-        self._front: Front | None = None
+        self._tls: TlsListener | None = None
         self._inner: Listening | None = None
 
     @property
@@ -101,17 +75,17 @@ class Opening:
 
     def open(self, host: Host, dispatcher: Dispatcher) -> None:
         try:
-            if not (aside(self._listen, host, dispatcher) or self._context):
+            if not (off_main_thread(self._listen, host, dispatcher) or self._context):
                 warnings.warn(_IN_THE_CLEAR.format(self.place), RuntimeWarning, stacklevel=3)
             dispatcher.check()
         except BaseException:
-            aside(self.close)
+            off_main_thread(self.close)
             raise
 
     def _listen(self, host: Host, dispatcher: Dispatcher) -> bool:
         """Whether only this machine can reach it."""
         from prefetch._transport.places import Listening, Place
-        from prefetch._transport.tls import Front
+        from prefetch._transport.tls import TlsListener
 
         with self._lock:
             with process.no_fork:
@@ -119,10 +93,10 @@ class Opening:
                 outer = self._inner = Listening(self.place)
                 if self._context:
                     self._inner = Listening(Place.private())
-                    self._front = Front(outer.socket, self._context, self._inner.place.name)
+                    self._tls = TlsListener(outer.socket, self._context, self._inner.place.name)
             self.place, self._host = outer.place, host
             self._open.add(self)
-            host.open_door(self._inner.socket, self._door)
+            host.add_listener(self._inner.socket, self._terms)
             dispatcher.watch(self)
         return outer.is_private
 
@@ -130,24 +104,24 @@ class Opening:
         with self._lock:
             host, self._host = self._host, None
             self.ended()
-            if self._front:
-                self._front.join()
+            if self._tls:
+                self._tls.join()
             if host:
-                host.shut_door(self._door.name)
+                host.remove_listener(self._terms.name)
 
     def updated(self) -> None:
         pass
 
     def ended(self) -> None:
-        """The engine's server shuts its doors by itself, once it has said goodbye."""
+        """The engine's server closes its listeners by itself, once it has said goodbye."""
         self._open.discard(self)
         if self._inner:
             self._inner.remove_its_file()
-        if self._front:
-            self._front.stop()
+        if self._tls:
+            self._tls.stop()
 
     def _after_fork(self) -> None:
         if self._inner:
             self._inner.socket.close()
         self._open.discard(self)
-        self._lock, self._host, self._front, self._inner = threading.Lock(), None, None, None
+        self._lock, self._host, self._tls, self._inner = threading.Lock(), None, None, None

@@ -5,12 +5,14 @@ names the one to start from, and that is the last whose result has reached the c
 """
 
 import itertools
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from prefetch._calls.line import Lease, Line
+from prefetch._api.closing import ClosedByWith
+from prefetch._calls.binding import Binding
+from prefetch._calls.leases import Lease
 from prefetch._calls.together import acall_all, call_all
 from prefetch._data import checks, results
 from prefetch._data import tree as trees
@@ -34,23 +36,27 @@ class _Runs(NamedTuple):
     encode: Any
 
 
-class Session:
+class Session(ClosedByWith):
     """Steps a recurrent model, whose state stays on the engine's device. Made by `Handle.session`.
 
     A step that returns has advanced the state exactly once, and one that raises has not.
     """
 
-    def __init__(self, line: Line, owner: object, state: Any, batched: bool, axis: int) -> None:
-        line.check()
-        self._line, self._owner = line, owner  # which keeps the engine open
+    def __init__(
+        self, binding: Binding, owner: object, state: Any, batched: bool, axis: int
+    ) -> None:
+        binding.check()
+        self._binding, self._owner = binding, owner  # which keeps the engine open
         self._batched = checks.flag("batched", batched)
         self._axis = checks.count("axis", axis, least=0)
-        self._initial: InitialState | None = InitialState(state, batched, self._axis, line.info)
+        self._initial: InitialState | None = InitialState(state, batched, self._axis, binding.info)
         self._runs: _Runs | None = None  # made at the first step, which shows the rows
         self._serials = itertools.count(1)
         self._base = 0  # the serial of the last step that returned
         self._version: int | None = None
-        self._stepping: dict[int, object] = {}  # a lock that knows its holder, under the key 0
+        self._stepping: dict[
+            int, object
+        ] = {}  # the holder under the key 0: a lock that survives Ctrl-C
 
     @property
     def version(self) -> int | None:
@@ -69,9 +75,9 @@ class Session:
                 layout_of(trees.LEAF, (Leaf("uint8", (0,)),), target), runs.bounds[-1], (b"",)
             )
             requests = self._requests(runs, nothing, base, 0, b"")
-            reply = _joined(requests, call_all(self._line.dispatcher, requests, None))
+            reply = _joined(requests, call_all(self._binding.dispatcher, requests, None))
             if reply.rows or base == self._base:  # or else another thread has stepped on
-                layout, arrays = results.arrays_of(reply, initial.form, self._line.info)
+                layout, arrays = results.arrays_of(reply, initial.form, self._binding.info)
                 moved = [np.moveaxis(x, 0, initial.given_axis).copy() for x in arrays]
                 initial.warn_if_ambiguous(moved, stacklevel=3)
                 return results.present(layout, moved, initial.form)
@@ -85,7 +91,7 @@ class Session:
             if stepping.setdefault(0, claim) is not claim:
                 raise RuntimeError(_BUSY)
             requests, form = self._prepared(x, reset, serial)
-            replies = call_all(self._line.dispatcher, requests, checks.seconds(timeout))
+            replies = call_all(self._binding.dispatcher, requests, checks.seconds(timeout))
             result, version = self._outcome(requests, replies, form)
             self._base, self._version = serial, version  # from here on, no call lets Ctrl-C in
             return result
@@ -100,7 +106,7 @@ class Session:
             if stepping.setdefault(0, claim) is not claim:
                 raise RuntimeError(_BUSY)
             requests, form = self._prepared(x, reset, serial)
-            replies = await acall_all(self._line.dispatcher, requests)
+            replies = await acall_all(self._binding.dispatcher, requests)
             result, version = self._outcome(requests, replies, form)
             self._base, self._version = serial, version
             return result
@@ -114,13 +120,7 @@ class Session:
         if runs := self._runs:
             runs.lease.end()
         self._runs = self._owner = None
-        self._line = Line(self._line.dispatcher)  # the old one may keep frozen weights
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        self._binding = Binding(self._binding.dispatcher)  # the old one may keep frozen weights
 
     def __reduce__(self) -> Any:
         raise TypeError("a Session can't be pickled or copied; start one from its .state instead")
@@ -131,13 +131,13 @@ class Session:
     def _check(self) -> InitialState:
         if (initial := self._initial) is None:
             raise Fault.released("session").exception()
-        self._line.check()
+        self._binding.check()
         return initial
 
     def _prepared(self, x: Any, reset: Any, serial: int) -> tuple[list[Request], Form]:
         initial, runs = self._check(), self._runs
         if runs is None:
-            runs = self._runs = self._cut(initial, self._line.encode(x, self._batched)[0].count)
+            runs = self._runs = self._cut(initial, self._binding.encode(x, self._batched)[0].count)
         rows, form = runs.encode(x, self._batched)
         if rows.count != runs.bounds[-1]:
             raise InputError(f"sample has {rows.count} rows, but the state has {runs.bounds[-1]}")
@@ -145,11 +145,11 @@ class Session:
         return self._requests(runs, rows, self._base, serial, mask), form
 
     def _cut(self, initial: InitialState, count: int) -> _Runs:
-        line, longest = self._line, self._line.info.max_batch
+        binding, longest = self._binding, self._binding.info.max_batch
         digest, states = initial.cut(count, longest)
-        target = msgspec.structs.replace(line.target, state=digest, axis=self._axis)
-        encode = line.dispatcher.encoder.for_target(target).encode
-        lease = Lease(line.dispatcher, len(states))
+        target = msgspec.structs.replace(binding.target, state=digest, axis=self._axis)
+        encode = binding.dispatcher.encoder.for_target(target).encode
+        lease = Lease(binding.dispatcher, len(states))
         return _Runs([*range(0, count, longest), count], states, lease, target, encode)
 
     def _mask(self, reset: Any, count: int) -> bytes:
@@ -161,7 +161,7 @@ class Session:
     def _requests(
         self, runs: _Runs, rows: Rows, base: int, serial: int, mask: bytes
     ) -> list[Request]:
-        requests, next_id = [], self._line.dispatcher.next_id
+        requests, next_id = [], self._binding.dispatcher.next_id
         for run, token in enumerate(runs.lease.tokens):
             start, stop = runs.bounds[run], runs.bounds[run + 1]
             step = STEP.pack(token, base, serial) + mask[start:stop]
@@ -173,11 +173,14 @@ class Session:
     def _outcome(
         self, requests: list[Request], replies: list[Reply], form: Form
     ) -> tuple[Any, int]:
-        line, reply = self._line, replies[0] if len(replies) == 1 else _joined(requests, replies)
+        binding, reply = (
+            self._binding,
+            replies[0] if len(replies) == 1 else _joined(requests, replies),
+        )
         if self._initial is None:  # the release may have overtaken a first step
-            line.dispatcher.release([x.step[:TOKEN_SIZE] for x in requests if x.step])
+            binding.dispatcher.release([x.step[:TOKEN_SIZE] for x in requests if x.step])
             self._check()
-        return results.result_of(reply, form, line.info), line.version_of(reply.version)
+        return results.result_of(reply, form, binding.info), binding.version_of(reply.version)
 
 
 def _joined(requests: list[Request], replies: list[Reply]) -> Reply:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, Self
 
 from prefetch._api import sources
 from prefetch._api.buffer import Buffer, Found, Present, T
+from prefetch._api.closing import ClosedByWith
 from prefetch._api.feeder import Feeder, Prepare
-from prefetch._calls.line import Line
+from prefetch._calls.binding import Binding
 from prefetch._calls.loops import checkpoint
 from prefetch._data import checks
 from prefetch._data.errors import EndOfStream
@@ -34,7 +35,7 @@ class Item(NamedTuple):
     """Why it failed, or `None`."""
 
 
-class Stream:
+class Stream(ClosedByWith):
     """Results in source order, each handed out exactly once. Made by `Engine.stream`.
 
     Any number of threads and tasks may read it. A failed element raises in its place, and reading
@@ -43,7 +44,7 @@ class Stream:
 
     def __init__(
         self,
-        line: Line,
+        binding: Binding,
         owner: object,
         source: Iterable[Any] | AsyncIterable[Any],
         capacity: int | None,
@@ -53,22 +54,22 @@ class Stream:
         workers: int,
         start: int,
     ) -> None:
-        per_batch = 1 if checks.flag("batched", batched) else line.info.max_batch
+        per_batch = 1 if checks.flag("batched", batched) else binding.info.max_batch
         capacity = 4 * per_batch if capacity is None else checks.count("capacity", capacity)
         if max_staleness is not None:
             max_staleness = checks.count("max_staleness", max_staleness, least=0)
         checks.hook("prepare", prepare)
         workers, start = checks.count("workers", workers), checks.count("start", start, least=0)
-        line.check()
-        if line.weights:
+        binding.check()
+        if binding.weights:
             max_staleness = None  # no update makes its results stale
-        self._line = line
+        self._binding = binding
         self._owner = owner  # keeps the engine open
         self._counting = new_reentrant_lock()  # among readers only
         self._waits, self._wait_time = 0, 0.0
-        self._buffer = Buffer(line.dispatcher, capacity, bool(batched), max_staleness, start)
+        self._buffer = Buffer(binding.dispatcher, capacity, bool(batched), max_staleness, start)
         self._length = sources.length_of(source)
-        self._feeder = Feeder(self._buffer, line.encode, prepare, self._length is not None)
+        self._feeder = Feeder(self._buffer, binding.encode, prepare, self._length is not None)
         self._loop_thread: int | None = None
         self._unwatch = when_collected(self, on_a_thread(self._feeder.stop))
         try:
@@ -167,12 +168,6 @@ class Stream:
         except EndOfStream:
             raise StopAsyncIteration from None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     async def __aenter__(self) -> Self:
         return self
 
@@ -246,10 +241,12 @@ def _outcome(_: Found, output: Any, error: BaseException | None) -> tuple[Any, A
     return output, error
 
 
-def _item(line: Line, found: Found, output: Any, error: BaseException | None) -> Item:
+def _item(binding: Binding, found: Found, output: Any, error: BaseException | None) -> Item:
     run, attempt, place = found
     reply = attempt.reply if error is None else None
-    version = line.version_of(part_with(reply, place - attempt.skipped).version) if reply else None
+    version = (
+        binding.version_of(part_with(reply, place - attempt.skipped).version) if reply else None
+    )
     return Item(run.first + place, run.elements[place], output, version, error)
 
 
@@ -257,7 +254,7 @@ class Items:
     """A stream's `Item`s, for `for` and `async for`."""
 
     def __init__(self, stream: Stream) -> None:
-        self._stream, self._item = stream, functools.partial(_item, stream._line)
+        self._stream, self._item = stream, functools.partial(_item, stream._binding)
 
     def __len__(self) -> int:
         return len(self._stream)

@@ -36,7 +36,7 @@ from prefetch._data.messages import (
 from prefetch._data.samples import Encoder
 from prefetch._data.stats import Stats
 from prefetch._system import process
-from prefetch._system.threads import aside
+from prefetch._system.threads import off_main_thread
 
 
 class Watcher(Protocol):
@@ -52,7 +52,7 @@ class _Held(msgspec.Struct):
     since: float
 
 
-_NOBODY = Ticket(-1, Signal())
+_NOBODY = Ticket(-1, Signal())  # holds the room of a call that reads its own reply
 _STATS_INSIDE = 10.0  # seconds; a finalizer may hold the model's thread under the core's lock
 
 
@@ -279,7 +279,7 @@ class Dispatcher:
         if self.forked:
             self.check()
         inside, waiter = process.this_thread.inside, ThreadWaiter()
-        if inside == process.PLUMBING and not self._over:
+        if inside == process.LIBRARY_THREAD and not self._over:
             process.refuse_to_block()
         self._send_command(self.next_id(), GetStats(), waiter)
         while (reply := waiter.reply) is None:
@@ -349,7 +349,7 @@ class Dispatcher:
         if self.forked:
             return
         if process.may_wait_for_threads():
-            aside(self._close, fault, timeout)
+            off_main_thread(self._close, fault, timeout)
         else:
             self._refuse_more(fault)
             self.channel.stop()

@@ -11,7 +11,7 @@ from _queue import Empty, SimpleQueue
 from _thread import allocate_lock
 from collections.abc import Callable, Iterable, Iterator
 
-from prefetch._system.process import PLUMBING
+from prefetch._system.process import LIBRARY_THREAD
 from prefetch._system.signals import reraise_interruption
 from prefetch._system.threads import Thread
 
@@ -60,14 +60,15 @@ class ThreadPool:
 class SerialThread:
     """Runs tasks one after another, in order. It starts on first need."""
 
-    def __init__(self, name: str, inside: str = PLUMBING) -> None:
+    def __init__(self, name: str, inside: str = LIBRARY_THREAD) -> None:
         self.threads: set[Thread] = set()
         self._name, self._inside = name, inside
         self._tasks: dict[Task, None] = {}
         self._timers: dict[Task, float] = {}
         self._wakes: SimpleQueue[None] = SimpleQueue()
         self._running = allocate_lock()  # held by the thread, and never waited for
-        self._turn, self._started_in = object(), object()  # the same while a thread is on its way
+        # Each new thread changes `_turn`. So the two are the same while one has yet to begin.
+        self._turn, self._started_in = object(), object()
         self._released = False
 
     def call(self, task: Task) -> None:

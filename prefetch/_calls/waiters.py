@@ -25,7 +25,7 @@ from prefetch._system.signals import SIGNAL_DELAY
 T = TypeVar("T")
 
 _GROUP = attrgetter("group")
-_AT_ONCE = 3 if process.HAS_GIL else sys.maxsize
+_AT_ONCE = 3 if process.HAS_GIL else sys.maxsize  # threads that a relay wakes to begin with
 
 
 class Waiter(Protocol):

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from prefetch._cli import demo, factories, tune, views
+from prefetch._cli import demo, engine_flags, factories, loads, tune, views
 
 
 def run_demo(arguments: Namespace) -> int:
@@ -37,24 +37,34 @@ def run_demo(arguments: Namespace) -> int:
 
 
 def run_tune(arguments: Namespace) -> int:
-    extras = [name for name in ("compile", "cuda_graphs") if getattr(arguments, name)]
+    extras: list[dict[str, Any]] = [
+        *({"autocast": name} for name in ("bfloat16", "float16") if arguments.try_autocast),
+        *({name: True} for name in ("compile", "cuda_graphs") if getattr(arguments, name)),
+    ]
     try:
         if arguments.cuda_graphs and not torch.cuda.is_available():
             raise factories.UsageError("--cuda-graphs needs a CUDA device, and torch sees none")
         with contextlib.redirect_stdout(sys.stderr):  # the user's prints must not spoil the JSON
-            model, example = factories.load(arguments.factory)
-            tuner = tune.Tuner(model, example, arguments.budget, arguments.work / 1000, extras)
-            report = _with_progress(tuner)
+            report = _with_progress(tune.Tuner(_job_of(arguments), arguments.budget, extras))
     except factories.UsageError as error:
         print(f"prefetch tune: {error}", file=sys.stderr)
         return 2
     if arguments.json:
-        _print_json(msgspec.structs.asdict(report) | {"line": report.line})
+        fields = msgspec.structs.asdict(report)
+        lines = fields.pop("lines")
+        _print_json(fields | lines)
     else:
         console = Console(highlight=False, markup=False)
         console.print(views.tune_table(console, report))
         console.print(views.tune_notes(report), soft_wrap=True)
     return 0
+
+
+def _job_of(arguments: Namespace) -> tune.Job:
+    needs = engine_flags.read(arguments, engine_flags.OF_THE_MODEL)
+    model, example = factories.load(arguments.factory)
+    sweep = loads.Sweep(*factories.load_sweep(arguments.sweep)) if arguments.sweep else None
+    return tune.Job(model, example, needs, arguments.method, sweep, arguments.work / 1000)
 
 
 def _with_progress(tuner: tune.Tuner) -> tune.Report:

@@ -1,9 +1,12 @@
 """Finds the user's `package.module:factory`, and calls it."""
 
 import importlib
+import itertools
 import os
 import sys
 from typing import Any
+
+_ENOUGH_ELEMENTS = 1024
 
 
 class UsageError(Exception):
@@ -11,6 +14,32 @@ class UsageError(Exception):
 
 
 def load(target: str) -> tuple[Any, Any]:
+    """A model and its example."""
+    made = _call(target)
+    if not (_is_pair(made) and callable(made[0])):
+        raise UsageError(f"{target}() must return (model, example), got {type(made).__name__}")
+    return made[0], made[1]
+
+
+def load_sweep(target: str) -> tuple[list[Any], Any]:
+    """The first elements of a source, and their `prepare`."""
+    made = _call(target)
+    if not (_is_pair(made) and callable(made[1])):
+        raise UsageError(f"{target}() must return (source, prepare), got {type(made).__name__}")
+    try:
+        elements = list(itertools.islice(made[0], _ENOUGH_ELEMENTS))
+    except Exception as error:
+        raise UsageError(f"{target}()'s source can't be read: {one_line(error)}") from error
+    if not elements:
+        raise UsageError(f"{target}()'s source is empty")
+    return elements, made[1]
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, (tuple, list)) and len(value) == 2
+
+
+def _call(target: str) -> Any:
     module_name, _, name = target.partition(":")
     if not module_name or not name:
         raise UsageError(f"expected package.module:factory, got {target!r}")
@@ -28,12 +57,9 @@ def load(target: str) -> tuple[Any, Any]:
     except AttributeError:
         raise UsageError(f"{module_name} has no {name!r}") from None
     try:
-        made = factory()
+        return factory()
     except Exception as error:
         raise UsageError(f"{target}() failed: {one_line(error)}") from error
-    if not (isinstance(made, (tuple, list)) and len(made) == 2 and callable(made[0])):
-        raise UsageError(f"{target}() must return (model, example), got {type(made).__name__}")
-    return made[0], made[1]
 
 
 def one_line(error: BaseException) -> str:

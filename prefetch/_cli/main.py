@@ -6,7 +6,7 @@ import os
 import sys
 
 import prefetch
-from prefetch._cli import serve
+from prefetch._cli import engine_flags, serve
 
 
 def _amount(text: str) -> float:
@@ -60,6 +60,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     tune.add_argument("--compile", action="store_true", help="also try torch.compile")
     tune.add_argument("--cuda-graphs", action="store_true", help="also try CUDA graphs")
+    tune.add_argument("--try-autocast", action="store_true", help="also try bfloat16 and float16")
+    tune.add_argument("--method", metavar="NAME", help="measure this method of the model")
+    tune.add_argument(
+        "--sweep",
+        metavar="FACTORY",
+        help="measure a stream and its workers: package.module:factory returns (source, prepare)",
+    )
+    engine_flags.add(tune, engine_flags.OF_THE_MODEL)
     for command in demo, tune:
         command.add_argument("--json", action="store_true", help="print the figures as JSON")
     return parser

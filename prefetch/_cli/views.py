@@ -33,7 +33,9 @@ def demo_verdict(runs: list[demo.Run]) -> str:
         return f"The results differ from the model's own: {', '.join(wrong)}."
     return (
         "All four gave the same results. The ideal is a consumer that never waits.\n"
-        "A thread shares the GIL with the consumer; isolate=True moves it out of reach."
+        "In-process, the engine gains nothing here: this consumer is pure Python, and holds the "
+        "GIL that the model needs. isolate=True puts the model out of its reach.\n"
+        "In-process is right for callers that mostly wait, or run NumPy, torch or I/O."
     )
 
 
@@ -55,4 +57,4 @@ def tune_notes(report: tune.Report) -> str:
     if report.skipped:
         skipped = "; ".join(map(tune.spell, report.skipped))
         notes.append(f"Not tried, for lack of time: {skipped}. Raise --budget.")
-    return "\n".join([*notes, "", report.line])
+    return "\n".join([*notes, "", *report.lines.values()])

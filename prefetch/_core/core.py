@@ -69,7 +69,8 @@ class Core:
         """Returns once every replica is loaded."""
         self.pool = Pool()
         self.last_stats: Stats | None = None  # set when the engine has ended
-        self.before_batch: Callable[[], None] | None = None  # to read cancellations first
+        # The server's, so that no batch is planned with calls whose cancellations wait in a socket.
+        self.before_batch: Callable[[], None] | None = None
         self.asleep: Sized = ()  # answered callers of this process whose turn to wake has not come
         self._inbox: deque[Posted] = deque()
         self._hinted_rows = 0  # in the inbox, roughly
@@ -84,11 +85,11 @@ class Core:
         self._listeners: list[Listener] = []
         self._workers: list[Worker] = []
         self._running = len(options.devices)
-        self._impatient = False  # with the workers
+        self._impatient = False  # once `close` has timed out, nobody waits for the workers
         self._stragglers: list[str] = []
         self._gil_warned = options.isolate
         self._warned: dict[str, object] = {}
-        self._errands: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._control_wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._control = Thread("prefetch-control", self._attend)
 
         process.exit_aware.add(self)
@@ -171,13 +172,13 @@ class Core:
                 if self.last_stats:
                     self._refuse_late()
         except BaseException:  # after Ctrl-C, the control thread wakes the workers
-            self._errands.put(None)
+            self._control_wakes.put(None)
             raise
 
     def stop(self) -> None:
         """Begin to close."""
         self._fault = self._fault or Fault.closed()
-        self._errands.put(None)
+        self._control_wakes.put(None)
         self._wake_workers()
 
     @property
@@ -190,7 +191,7 @@ class Core:
         if threading.current_thread() not in [self._control, *(w.thread for w in self._workers)]:
             self._control.join(timeout)
             self._impatient = True
-            self._errands.put(None)
+            self._control_wakes.put(None)
             self._control.join()
 
     def take_stragglers(self) -> list[str]:
@@ -210,8 +211,8 @@ class Core:
             worker.wakes.put(None)
 
     def _call_control(self) -> None:
-        if self._errands.empty():
-            self._errands.put(None)
+        if self._control_wakes.empty():
+            self._control_wakes.put(None)
 
     def _refuse_late(self) -> None:
         """For messages that were posted as the engine ended, or after."""
@@ -250,7 +251,7 @@ class Core:
                 return step
             if step.seconds is not None:
                 self._wake_at = step.messages
-            try:  # noqa: SIM105 (this runs once per batch)
+            try:  # noqa: SIM105 (`suppress` would add three Python calls to each batch)
                 wakes.get(True, step.seconds)
             except queue.Empty:
                 pass
@@ -269,12 +270,11 @@ class Core:
                 self._receive()
             state.latencies.append((len(batch), *stages))
             self._scheduler.finish(batch, output.rows)
-            replies, self._scheduler.replies = self._scheduler.replies, defaultdict(list)
+            replies = self._take_replies()
             answered = sum(map(len, replies.values()))
             state.pacer.answered(answered, output.rows.count, now - started, now)
         batch.clear()  # so that the replies can say that the samples' memory is free
-        for peer, own in replies.items():
-            peer.deliver(own)
+        _deliver(replies)
 
     def fail(self, batch: list[Piece], fault: Fault) -> None:
         with self._changing():
@@ -351,7 +351,7 @@ class Core:
         """Cancels, counts, reports and refuses, however long a pass takes."""
         try:
             while self._running and not self._impatient:
-                self._errands.get()
+                self._control_wakes.get()
                 self._catch_up()
         except BaseException as error:
             self._fault = self._fault or Fault.broken("the engine's control thread died", error)

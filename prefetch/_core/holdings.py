@@ -11,27 +11,27 @@ from prefetch._data.rows import Rows
 _OVERTAKEN = Fault("RuntimeError", "a later step of this session has begun")
 
 
-class Kept(msgspec.Struct, eq=False):
+class SessionState(msgspec.Struct, eq=False):
     """One state of a session. Only replicas look at its tensors."""
 
     tensors: Any = None
 
 
-class Turn(msgspec.Struct, eq=False):
+class SessionStep(msgspec.Struct, eq=False):
     """What a replica needs for one step. It keeps the tensors alive while the device reads them."""
 
     count: int
     given: Rows  # the initial state
-    initial: Kept
-    before: Kept
-    after: Kept
+    initial: SessionState
+    before: SessionState
+    after: SessionState
     reset: bytes  # a bool for each row, or nothing
 
 
 class _Session(msgspec.Struct):
     given: Rows
-    initial: Kept
-    states: dict[int, Kept] = {}  # by the serial of the step that ends with it
+    initial: SessionState
+    states: dict[int, SessionState] = {}  # by the serial of the step that ends with it
     newest: int = 0
 
 
@@ -51,19 +51,19 @@ class Holdings:
         held = [token for token in tokens if self._holders.pop(token, None) is not None]
         return [token for token in held if self._sessions.pop(token, None) is None]
 
-    def begin(self, peer: object, request: Request, step: bytes) -> Turn | Fault:
+    def begin(self, peer: object, request: Request, step: bytes) -> SessionStep | Fault:
         """Its caller has given up on every other state than the one that it starts from."""
         token, base, serial = STEP.unpack_from(step)
         session = self._sessions.get(token)
         if session is None and request.initial:
-            session = self._sessions[token] = _Session(request.initial, Kept())
+            session = self._sessions[token] = _Session(request.initial, SessionState())
             self.hold(peer, token)
         if session is None or not (before := session.states.get(base) if base else session.initial):
             return Fault.lost_session()
-        after = Kept()
+        after = SessionState()
         if serial:  # or else it only reads
             if serial < session.newest:
                 return _OVERTAKEN
             session.newest, session.states = serial, {base: before, serial: after}
         reset = step[STEP.size :]
-        return Turn(request.rows.count, session.given, session.initial, before, after, reset)
+        return SessionStep(request.rows.count, session.given, session.initial, before, after, reset)

@@ -6,7 +6,7 @@ from typing import Final, Protocol
 
 import msgspec
 
-from prefetch._core.holdings import Turn
+from prefetch._core.holdings import SessionStep
 from prefetch._data.messages import Part, Reply, Request
 from prefetch._data.rows import Rows
 
@@ -59,7 +59,7 @@ class Piece(msgspec.Struct, eq=False, gc=False):
     keys: list[bytes] | None = None
     divisible: bool = False
     queue: int = NOT_QUEUED  # the priority under which it waits
-    turn: Turn | None = None  # of a session
+    session_step: SessionStep | None = None  # of a session
 
     def add(self, claim: Claim) -> None:
         self.claims += (claim,)

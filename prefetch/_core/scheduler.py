@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 from prefetch._core.cache import Cache
-from prefetch._core.holdings import Turn
+from prefetch._core.holdings import SessionStep
 from prefetch._core.pieces import NOT_QUEUED, Asker, Assembly, Claim, Peer, Piece
 from prefetch._core.queues import ReadyQueues
 from prefetch._data.errors import Fault
@@ -71,7 +71,9 @@ class Scheduler:
 
     # ---- What callers ask for
 
-    def admit(self, peer: Peer, request: Request, sent: float, turn: Turn | None = None) -> None:
+    def admit(
+        self, peer: Peer, request: Request, sent: float, session_step: SessionStep | None = None
+    ) -> None:
         rows, asker = request.rows, (peer, request.id)
         if request.priority == HINT:
             self._hint(request, sent)
@@ -93,7 +95,7 @@ class Scheduler:
                 self._advance(assembly)
         else:
             self._open[asker] = piece = Piece(rows, request.priority, sent, asker)
-            piece.turn = turn
+            piece.session_step = session_step
             self.queues.add(piece)
 
     def count_hits(self, keys: list[bytes]) -> None:

@@ -116,10 +116,10 @@ class State:
     def _admit_step(self, peer: Peer, request: Request, step: bytes, sent: float) -> None:
         if request.initial:
             request = msgspec.structs.replace(request, initial=self._ordered(request.initial))
-        if isinstance(turn := self._holdings.begin(peer, request, step), Fault):
-            self.reply((peer, request.id), fault=turn)
+        if isinstance(session_step := self._holdings.begin(peer, request, step), Fault):
+            self.reply((peer, request.id), fault=session_step)
         else:
-            self.scheduler.admit(peer, request, sent, turn)
+            self.scheduler.admit(peer, request, sent, session_step)
 
     def _add_barrier(self, asker: Asker, operation: Operation | Release) -> None:
         self.barriers.append(Perform(asker, operation, set(range(self._replicas))))

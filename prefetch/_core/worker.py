@@ -12,7 +12,7 @@ from prefetch._core.singles import SinglesWatch
 from prefetch._core.state import Perform, Run
 from prefetch._data.errors import BrokenError, Fault
 from prefetch._data.options import Options
-from prefetch._system.threads import Thread, aside
+from prefetch._system.threads import Thread, off_main_thread
 from prefetch._torch.outputs import Flight
 from prefetch._torch.runner import Runner
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from prefetch._core.core import Core
 
 _LONG_PASS = 1e-3  # seconds; after one, an extra system call costs nothing that matters
-_ROWS, _COUNT, _TURN = map(attrgetter, ["rows", "count", "turn"])
+_ROWS, _COUNT, _SESSION_STEP = map(attrgetter, ["rows", "count", "session_step"])
 
 
 class Worker:
@@ -46,7 +46,7 @@ class Worker:
     def start(self) -> None:
         """Returns once the model is loaded, or raises what kept it from loading."""
         self.thread.start()
-        if error := aside(self._loaded.get):
+        if error := off_main_thread(self._loaded.get):
             self.thread.join()
             raise error
 
@@ -104,7 +104,9 @@ class Worker:
         parts = list(map(_ROWS, batch))
         rows = sum(map(_COUNT, parts))
         try:
-            flight = runner.launch(parts, rows, list(map(_TURN, batch)) if batch[0].turn else None)
+            flight = runner.launch(
+                parts, rows, list(map(_SESSION_STEP, batch)) if batch[0].session_step else None
+            )
         except BaseException as error:
             if not (fault := runner.diagnose(error)).final:
                 self._singles.failed(rows, fault)

@@ -3,10 +3,10 @@
 from msgspec.structs import replace
 
 from prefetch._data.layout import Layout, layout_of
+from prefetch._data.memo import make_room
 from prefetch._data.tree import Path, Tree
 
 _MAX_KEY_SETS = 16_384  # beyond these, a mapping keeps the order that it was written in
-_MAX_LAYOUTS = 1024
 
 
 class KeyOrder:
@@ -19,8 +19,7 @@ class KeyOrder:
     def applied(self, layout: Layout) -> Layout:
         """It has the same leaves in the same places, so it fits the same buffers."""
         if (known := self._layouts.get(layout)) is None:
-            if len(self._layouts) >= _MAX_LAYOUTS:
-                self._layouts.clear()
+            make_room(self._layouts)
             known = layout_of(self._arranged(layout.tree, ()), layout.leaves, layout.target)
             self._layouts[layout] = known
         return known

@@ -16,7 +16,7 @@ from prefetch._data.rows import Rows
 from prefetch._data.stats import Stats
 from prefetch._data.tree import RAGGED
 from prefetch._data.weights import Weight
-from prefetch._system.pool import Pool
+from prefetch._system.pool import LARGE, Pool
 
 # Priorities, most urgent first.
 DIRECT: Final = 0
@@ -47,6 +47,10 @@ class Info(msgspec.Struct, frozen=True):
 
     def room_for(self, layout: Layout) -> int:
         return room_for(layout, self.max_pending, self.pending_bytes)
+
+    def samples_per_request(self, layout: Layout) -> int:
+        """Large ones go singly: the engine gathers them anyway, so joining is a copy more."""
+        return self.room_for(layout) if layout.row_bytes < LARGE else 1
 
 
 def room_for(layout: Layout, max_pending: int, pending_bytes: int) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from prefetch._data import leaves
+from prefetch._data import leaves, msgpack
 from prefetch._data.layout import STORAGE
 from prefetch._data.tree import Unusable
 from prefetch._system.signals import reraise_interruption
@@ -38,7 +38,7 @@ def pack(name: str, value: Any, key: bytes | None) -> Packed:
     """Or `ValueError`."""
     kind, shape = type(value).__name__, shape_of(name, value)
     try:
-        return Packed(msgspec.msgpack.encode(_plain(value)), kind, shape)
+        return Packed(bytes(msgpack.encode(_plain(value))), kind, shape)
     except (Unusable, RecursionError) as problem:
         reraise_interruption(problem)
         if key is None:

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from prefetch._data import leaves
+from prefetch._data import leaves, msgpack
 from prefetch._data import tree as trees
 from prefetch._data.layout import STORAGE, Array, Layout, Leaf, layout_of, round_up
 from prefetch._data.rows import Rows
@@ -30,7 +30,7 @@ def pack(output: Any, rows: int) -> tuple[Layout, Array]:
     return _layout(width), matrix
 
 
-def _packed(element: Any, row: int) -> bytes:
+def _packed(element: Any, row: int) -> bytearray:
     described: list[Leaf] = []
     data: list[bytes] = []
     tree = None
@@ -42,7 +42,7 @@ def _packed(element: Any, row: int) -> bytes:
     except Unusable as problem:
         problem.path = (row, *(list(trees.paths(tree))[len(data)] if tree else problem.path))
         raise ValueError(problem.describe("output")) from None
-    return msgspec.msgpack.encode((tree, described, data))
+    return msgpack.encode((tree, described, data))
 
 
 def unpack(row: Array) -> tuple[Tree, list[Leaf], list[Array]]:

@@ -12,12 +12,13 @@ from prefetch._data.arguments import CONSTANTS, Args, NumberWatch
 from prefetch._data.errors import InputError
 from prefetch._data.key_order import KeyOrder
 from prefetch._data.layout import Array, Layout, Leaf, Target, layout_of
+from prefetch._data.memo import make_room
 from prefetch._data.messages import Info
 from prefetch._data.rows import Rows, copy_of
 from prefetch._data.tree import MAX_ROWS, Unusable, check_size
 from prefetch._system.pool import LARGE, Pool
 
-_MAX_SHORTCUTS, _MAX_TARGETS = 1024, 64
+_MAX_TARGETS = 64
 _ndarray = np.ndarray
 
 
@@ -54,8 +55,7 @@ class Encoder:
     def for_target(self, target: Target) -> "Encoder":
         """Kept, since users make handles and sessions as they need them."""
         if (other := self._others.get(target)) is None:
-            if len(self._others) >= _MAX_TARGETS:
-                self._others.clear()
+            make_room(self._others, _MAX_TARGETS)
             other = Encoder(self._info, self._pool, target)
             other._key_order, other._numbers = self._key_order, self._numbers
             other._doubts = self._doubts
@@ -78,9 +78,8 @@ class Encoder:
                 if plain:
                     buffers = [x[key].tobytes() for key in layout.tree.keys]
                     return Rows(layout, count, tuple(buffers)), form
-                return Rows.copied(
-                    layout, [x[k] for k in layout.tree.keys], count, self._pool
-                ), form
+                in_order = [x[key] for key in layout.tree.keys]
+                return Rows.copied(layout, in_order, count, self._pool), form
             if not all(described):
                 signature, arrays = None, list(map(leaves.shared_array, x.values()))
                 if all(array is not None for array in arrays):
@@ -175,8 +174,7 @@ class Encoder:
         if (tensors := any(map(leaves.is_tensor, values))) or lengths:
             form = Form(batched, tensors, lengths)
         if signature and not (info.pad is not None and padding.fills_by_leaf(info.pad, tree)):
-            if len(self._shortcuts) >= _MAX_SHORTCUTS:
-                self._shortcuts.clear()
+            make_room(self._shortcuts)
             plain = size < LARGE and [array.dtype for array in arrays] == layout.storage
             self._shortcuts[signature] = layout, count, form, plain
         return Rows.copied(layout, arrays, count, self._pool), form

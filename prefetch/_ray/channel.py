@@ -44,7 +44,7 @@ from prefetch._system.threads import Thread
 from prefetch._transport import frames
 
 _OUTAGE_LIMIT = 60.0  # seconds with no replica up, before the engine counts as broken
-_GONE = Fault("GoneError", "the engine's actors are gone: it was closed, or its owner died")
+_GONE = Fault.gone("the engine's actors are gone: it was closed, or its owner died")
 
 _decode = frames.decoder(frames.FROM_ENGINE)
 
@@ -99,9 +99,8 @@ class RayChannel(Channel):
         self._closing = False
         self._tokens: set[bytes] = set()  # of this process's sessions and frozen handles
         self._renewed = 0.0
-        self._drained = (
-            False  # the replicas have ended every request; their answers may be on the way
-        )
+        # Once the replicas have ended every request. Their answers may still be on the way.
+        self._drained = False
         self._verdict: Fault | None = None  # ends the loop
         self._fault: Fault | None = None  # the loop has ended
         self._deadline: float | None = None
@@ -186,7 +185,7 @@ class RayChannel(Channel):
         for peer in self._peers:
             route = peer.route
             if (route.outbox and peer.exchanges < 2) or (route.shares and not peer.exchanges):
-                messages, route.outbox = frames.encode(route.outbox), []
+                messages, route.outbox = bytes(frames.encode(route.outbox)), []
                 peer.exchanges += 1
                 answered = functools.partial(self._answered, peer, peer.session)
                 self._when(peer.actor.exchange.remote(peer.session, messages), answered)

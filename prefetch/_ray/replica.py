@@ -150,9 +150,9 @@ class Replica:
         replies = await self._callers[caller].exchange(_decode(messages))
         warnings = [self._warnings.popleft() for _ in range(len(self._warnings))]
         try:
-            return frames.encode(replies + warnings)
+            return bytes(frames.encode(replies + warnings))
         except msgspec.EncodeError:
-            return frames.encode([*map(frames.sendable, replies), *warnings])
+            return bytes(frames.encode([*map(frames.sendable, replies), *warnings]))
 
     async def leave(self, caller: str) -> None:
         if known := self._callers.pop(caller, None):

@@ -1,7 +1,7 @@
 """Which replica gets which rows, and what follows when one dies. Plain state: no Ray, no thread.
 
 Rows that were in flight when a replica died go to another. Those that have seen two deaths run
-with no others of this process beside them, so that further deaths can be laid at their door.
+with no others of this process beside them, so that a further death can be blamed on them.
 """
 
 import itertools
@@ -127,10 +127,10 @@ class Router:
         for route in up:
             route.reserved = route.reserved and bool(route.shares or self._suspects)
         if self._suspects and up:
-            dock = next((route for route in up if route.reserved), up[-1])
-            dock.reserved = True
-            if not dock.shares:
-                self._assign(dock, self._suspects.popleft())
+            apart = next((route for route in up if route.reserved), up[-1])
+            apart.reserved = True
+            if not apart.shares:
+                self._assign(apart, self._suspects.popleft())
         free = [route for route in up if not route.reserved]
         while free and self._waiting:
             share = self._waiting.popleft()

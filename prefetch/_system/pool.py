@@ -31,7 +31,8 @@ class _Shelf:
 
     def __init__(self) -> None:
         self.blocks = 0
-        self.leases: dict[tuple[Segment, int], _Lease] = {}  # a dead reference calls nobody back
+        # Held here, since a weak reference that is itself collected never runs its callback.
+        self.leases: dict[tuple[Segment, int], _Lease] = {}
         self.idle: deque[_Lease] = deque()  # the last freed on the right
         self.without_pages: deque[tuple[Segment, int]] = deque()
 

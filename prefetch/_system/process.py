@@ -14,11 +14,11 @@ HAS_GIL: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
 class _Thread(threading.local):
-    inside: str | None = None  # "the model", "a future's callback" or `PLUMBING`
+    inside: str | None = None  # "the model", "a future's callback" or `LIBRARY_THREAD`
 
 
-# The only code of a user's that can run there.
-PLUMBING = "a finalizer or a log handler on a thread of the library's"
+# What error messages call such a thread: by the only code of a user's that can run on it.
+LIBRARY_THREAD = "a finalizer or a log handler on a thread of the library's"
 this_thread = _Thread()
 main_thread = threading.main_thread().ident  # the only one that runs signal handlers
 
@@ -33,7 +33,7 @@ def refuse_to_block() -> None:
 
 def may_wait_for_threads() -> bool:
     """Not where they may need this one, nor once the interpreter has frozen them."""
-    return this_thread.inside != PLUMBING and not sys.is_finalizing()
+    return this_thread.inside != LIBRARY_THREAD and not sys.is_finalizing()
 
 
 def keep_forever(value: object) -> None:

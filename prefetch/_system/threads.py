@@ -22,7 +22,7 @@ class Thread(threading.Thread):
     """A daemon. Its `start` and `join` survive Ctrl-C and signal handlers, unlike its base's."""
 
     def __init__(
-        self, name: str, target: Callable[[], object], inside: str | None = process.PLUMBING
+        self, name: str, target: Callable[[], object], inside: str | None = process.LIBRARY_THREAD
     ) -> None:
         """With `inside`, it may not block on an engine."""
         super().__init__(target=target, name=name, daemon=True)
@@ -33,7 +33,7 @@ class Thread(threading.Thread):
         super().run()
 
     def start(self) -> None:
-        aside(super().start)
+        off_main_thread(super().start)
 
     def start_soon(self) -> None:
         """In one step that waits for nothing, so a finalizer may call it. Raises `RuntimeError`."""
@@ -47,7 +47,7 @@ class Thread(threading.Thread):
             self.run()
 
     def join(self, timeout: float | None = None) -> None:
-        aside(super().join, timeout)
+        off_main_thread(super().join, timeout)
 
     def end_for_exit(self) -> None:
         """A daemon thread that is still inside torch when the interpreter ends would abort it."""
@@ -78,7 +78,7 @@ def _awaits_device(ident: int) -> bool:
     return frame is not None and frame.f_globals.get("__name__", "").startswith("torch.cuda")
 
 
-def aside(function: Callable[..., T], *arguments: Any) -> T:
+def off_main_thread(function: Callable[..., T], *arguments: Any) -> T:
     """Call it off the main thread, so that no signal handler can come between its steps.
 
     Ctrl-C ends only the wait for it.

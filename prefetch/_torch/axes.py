@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 
 from prefetch._data import tree as trees
 from prefetch._data.layout import Layout
+from prefetch._data.memo import make_room
 from prefetch._data.tree import Path, Tree
 
-_MAX_KNOWN = 1024
 _SETTLED = -1
 _RAGGED = "For a list with one element per row, as a detector returns, pass ragged=True."
 
@@ -53,8 +53,7 @@ class Axes:
             raise ValueError(verdict)
         else:
             for table in self._sizes, self._verdicts, self._batched:
-                if len(table) >= _MAX_KNOWN:
-                    table.clear()
+                make_room(table)
             self._sizes[key] = size
             if self._is_doubtful(layout, size):
                 self.doubt = key, layout, size

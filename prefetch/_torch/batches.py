@@ -12,6 +12,7 @@ from prefetch._data import ragged
 from prefetch._data.arguments import Args
 from prefetch._data.errors import BrokenError, Fault, Refused
 from prefetch._data.layout import Layout, Target, round_up
+from prefetch._data.memo import make_room
 from prefetch._data.options import Options
 from prefetch._data.rows import Rows
 from prefetch._system.pool import Pool
@@ -25,8 +26,6 @@ from prefetch._torch.lengths import Lengths
 from prefetch._torch.model import Model
 from prefetch._torch.outputs import Flight, Output, Relabelled
 from prefetch._torch.states import States
-
-_MAX_KNOWN = 1024
 
 
 class Method(msgspec.Struct):
@@ -65,19 +64,19 @@ class Batches:
             for name in ("", *options.methods)
         }
         self._method = self.methods[""]  # of the batch in hand
-        self._states: States | None = None  # the same
+        self._states: States | None = None  # of the batch in hand, if it has sessions
         self._advice = ""  # for the error of a step
         self._settled: set[Target | None] = set()  # sessions whose axis has proved right
 
-    def launch(self, parts: list[Rows], rows: int, turns: list[Any] | None) -> Flight:
+    def launch(self, parts: list[Rows], rows: int, steps: list[Any] | None) -> Flight:
         """`parts` share a layout. Raises what the model raises: pass that to `diagnose`.
 
-        `turns` has one for each part, if they are sessions' steps.
+        `steps` has one for each part, if the parts belong to sessions.
         """
         target = parts[0].layout.target
         self._method = self.method_of(target) if target else self.methods[""]
         if target and target.state:
-            return self._step(parts, rows, turns or [], target)
+            return self._step(parts, rows, steps or [], target)
         flight = self.within_memory(parts, rows)
         return self.marked(flight, parts) if self._method.lengths else flight
 
@@ -88,10 +87,10 @@ class Batches:
         self._method = method
         return method
 
-    def _step(self, parts: list[Rows], rows: int, turns: list[Any], target: Target) -> Flight:
+    def _step(self, parts: list[Rows], rows: int, steps: list[Any], target: Target) -> Flight:
         """Never in parts: after running out of memory, the scheduler halves it by session."""
         states = self._states = States(
-            turns, target.axis, self._device, self.model.floats == "bfloat16"
+            steps, target.axis, self._device, self.model.floats == "bfloat16"
         )
         try:
             flight = self._launch(parts[0].layout, parts, rows)
@@ -112,8 +111,7 @@ class Batches:
         outcome = self.probe(parts[0].slice(0, 1).repeated(other))
         if isinstance(outcome, Exception):
             raise outcome
-        if len(self._settled) >= _MAX_KNOWN:
-            self._settled.clear()
+        make_room(self._settled)
         self._settled.add(target)
 
     def marked(self, flight: Flight, parts: list[Rows]) -> Flight:
@@ -162,7 +160,7 @@ class Batches:
 
     def probe(self, rows: Rows) -> Layout | Exception:
         """An eager pass outside the pipeline, for the layout of its output alone."""
-        with self.pipeline.turns:
+        with self.pipeline.device_lock:
             try:
                 pairs = zip(rows.arrays(), rows.layout.leaves, strict=True)
                 inputs = [tensors.wrap(x.copy(), leaf.dtype).to(self._device) for x, leaf in pairs]

@@ -3,11 +3,9 @@
 import builtins
 import collections
 import contextlib
-import functools
 import getpass
 import itertools
 import os
-import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -17,12 +15,12 @@ import torch
 
 from prefetch._data.arguments import Args
 from prefetch._data.layout import Layout
+from prefetch._data.memo import make_room
 
 _MAX_SEEN = 4096
 _MOST_CONSTANTS = 8
 _MOST_COMPILATIONS = 256
 _one_at_a_time = threading.Lock()
-_keeper_lock = threading.Lock()
 _serial = itertools.count()
 
 
@@ -45,34 +43,6 @@ def _name_the_user() -> None:
         getpass.getuser()
     except (KeyError, OSError):
         os.environ["USER"] = f"uid_{os.getuid()}"
-
-
-def make_safe_to_leave() -> None:
-    """Call this on a thread that may compile, and then end before its process does.
-
-    A CUDA build of torch 2.11 that finds no device installs a stand-in for it, which the first
-    thread to compile owns and frees. The next use is a segfault. So a thread that never ends goes
-    first.
-    """
-    exposed = torch.version.cuda and torch.__version__ < "2.13" and "torch._dynamo" in sys.modules
-    if exposed and hasattr(torch._C, "_ensureCUDADeviceGuardSet") and not torch.cuda.is_available():
-        with _keeper_lock:
-            _start_keeper()
-
-
-@functools.cache
-def _start_keeper() -> None:
-    installed = threading.Event()
-
-    def keep() -> None:
-        try:
-            torch._C._ensureCUDADeviceGuardSet()
-        finally:
-            installed.set()
-        threading.Event().wait()
-
-    threading.Thread(target=keep, name="torch-device-guard", daemon=True).start()
-    installed.wait()
 
 
 def _template(call: Callable[..., Any], positional: Any, named: Any) -> Any:
@@ -130,8 +100,7 @@ class Compiled:
             return function(self._call, batch.positional, batch.named)
         with _compiling():
             output = function(self._call, batch.positional, batch.named)
-        if len(self._seen) >= _MAX_SEEN:
-            self._seen.clear()
+        make_room(self._seen, _MAX_SEEN)
         self._seen.add((layout.code, size))
         return output
 

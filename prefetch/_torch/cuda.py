@@ -15,12 +15,12 @@ from prefetch._system.pool import Pool
 from prefetch._system.process import keep_forever
 from prefetch._torch import memory, proof, streams, tensors
 from prefetch._torch.capture import explain
+from prefetch._torch.device_lock import lock_of
 from prefetch._torch.graphs import Graphs
 from prefetch._torch.host import Forward
 from prefetch._torch.outputs import Output
 from prefetch._torch.slot import Results, Slot, SlotFlight, fatal
 from prefetch._torch.staging import Staging, Views, offsets
-from prefetch._torch.turns import turns_on
 
 _MOST_RESERVED = 256 << 20  # bytes set aside in a slot for a full batch that may never come
 _RUNS_EAGERLY = "prefetch: CUDA graph capture failed, so the model runs eagerly. "
@@ -32,14 +32,14 @@ class CudaPipeline:
 
     def __init__(self, device: torch.device, forward: Forward, max_batch: int, pool: Pool) -> None:
         torch.cuda.set_device(device)
-        self.turns = turns_on(device)
+        self.device_lock = lock_of(device)
         self._streams = streams.borrow(device)
         torch.cuda.set_stream(self._streams.compute)
         self._forward = forward
         self._max_batch = max_batch
         self._slots = [Slot(self._streams, pool) for _ in range(self.depth)]
         self._free = deque(self._slots)
-        self._graphs = Graphs(self._streams, self._slots, self.turns, forward)
+        self._graphs = Graphs(self._streams, self._slots, self.device_lock, forward)
         # By layout, the example and sizes of graphs that have met no other sample yet.
         self._unproved: dict[bytes, tuple[Rows, list[int]]] = {}
         self._warned = False
@@ -59,7 +59,7 @@ class CudaPipeline:
         slot, layout = self._free[0], parts[0].layout
         graph = self._graphs.get(layout, size, slot) if may_replay else None
         overlapped = not (graph and graph.has_copies)
-        with self.turns:
+        with self.device_lock:
             inputs = graph.inputs if graph else self._views("inputs", layout, size)
             inputs.fill(parts)
             run = graph.replay if graph else functools.partial(self._eager, layout, inputs, size)
@@ -95,7 +95,7 @@ class CudaPipeline:
     def drop_graphs(self, layout: Layout | None = None) -> None:
         """That layout's, or all."""
         self.drain()
-        with self.turns:
+        with self.device_lock:
             self._graphs.drop(layout)
             torch.cuda.empty_cache()
         if layout is None:
@@ -171,7 +171,7 @@ class CudaPipeline:
             # CUDA now fails every call, which in one of torch's destructors aborts the process.
             keep_forever(self)
             return
-        with self.turns:
+        with self.device_lock:
             self._graphs.drop()
             self._slots.clear()
             self._free.clear()

@@ -11,11 +11,11 @@ import xxhash
 
 from prefetch._data.layout import Layout
 from prefetch._torch.capture import Recorder, SpoiledError
+from prefetch._torch.device_lock import DeviceLock
 from prefetch._torch.host import Forward
 from prefetch._torch.slot import Results, Slot
 from prefetch._torch.staging import Views
 from prefetch._torch.streams import Streams
-from prefetch._torch.turns import Turns
 
 # Bytes of a batch's input and output. Up to this, the copies take the device less time than
 # queueing them on streams of their own takes the host, so the graph makes them.
@@ -39,8 +39,15 @@ Key = tuple[bytes, int, Slot]
 
 
 class Graphs:
-    def __init__(self, streams: Streams, slots: list[Slot], turns: Turns, forward: Forward) -> None:
-        self._streams, self._slots, self._turns, self._forward = streams, slots, turns, forward
+    def __init__(
+        self, streams: Streams, slots: list[Slot], device_lock: DeviceLock, forward: Forward
+    ) -> None:
+        self._streams, self._slots, self._device_lock, self._forward = (
+            streams,
+            slots,
+            device_lock,
+            forward,
+        )
         self._graphs: dict[Key, Graph] = {}
         self._pool: Any = None
         self._replica, self._recorders = next(_replicas), itertools.count()
@@ -73,7 +80,7 @@ class Graphs:
     def _record_all(
         self, layout: Layout, outputs: Iterable[tuple[int, Layout]]
     ) -> dict[Key, Graph]:
-        with self._turns.alone():
+        with self._device_lock.exclusive():
             # A graph can't use the memory that eager passes have left in torch's cache, and torch
             # can't free that memory once the capture has begun.
             torch.cuda.empty_cache()

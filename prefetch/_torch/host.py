@@ -22,7 +22,7 @@ Forward = Callable[[Layout, list[torch.Tensor], int], tuple[Layout, list[torch.T
 
 class HostPipeline:
     depth = 1
-    turns = contextlib.nullcontext()
+    device_lock = contextlib.nullcontext()
 
     def __init__(self, device: torch.device, forward: Forward, pool: Pool) -> None:
         self._device = None if device.type == "cpu" else device

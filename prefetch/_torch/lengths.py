@@ -12,10 +12,10 @@ import numpy as np
 from prefetch._data import padding
 from prefetch._data import tree as trees
 from prefetch._data.layout import Layout, Leaf, layout_of
+from prefetch._data.memo import make_room
 from prefetch._data.rows import Rows
 from prefetch._data.tree import Tree
 
-_MAX_KNOWN = 1024
 _UNSURE = (
     "prefetch: unpad=True cuts the outputs {}, which have the padded length. The model did not run "
     "at a shorter one, so that may be chance. Name the outputs to cut, as in unpad=['tokens']."
@@ -41,8 +41,7 @@ class Lengths:
             return output
         length, sizes = asked.leaves[next(iter(fills))].shape[0], _sizes(output)
         others = tuple([leaf for n, leaf in enumerate(asked.leaves) if n not in fills])
-        if len(self._seen) >= _MAX_KNOWN:
-            self._seen.clear()
+        make_room(self._seen)
         seen = self._seen.setdefault((asked.tree, others, output.tree), {})
         seen[length] = sizes
         for other in self._lengths_to_try(length, others):

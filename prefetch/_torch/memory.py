@@ -3,9 +3,9 @@
 import torch
 
 from prefetch._data.layout import Layout
+from prefetch._data.memo import make_room
 
 _FIRST_PROBE = 256  # passes; the memory may have been another program's, and free again by then
-_MAX_LAYOUTS = 1024
 _SIGNS = (
     "out of memory",
     "can't allocate memory",
@@ -29,8 +29,7 @@ class RowLimits:
         self._probing = False
 
     def ran_out(self, layout: Layout, rows: int) -> None:
-        if len(self.limits) >= _MAX_LAYOUTS:
-            self.limits.clear()
+        make_room(self.limits)
         self.limits[layout.code] = (rows + 1) // 2
         if self._probing:
             self._probing = False

@@ -14,7 +14,7 @@ from torch import nn
 from prefetch._data import weights
 from prefetch._data.layout import FLOATS
 from prefetch._data.options import Options, check_model
-from prefetch._torch import loading, tensors
+from prefetch._torch import modes, tensors
 from prefetch._torch.copying import Copy
 
 _SHARED = (
@@ -43,7 +43,7 @@ class Model:
         self.warnings += [f"prefetch: {self._leak}"] if self._leak else []
         self.module: nn.Module | None = weights.module_of(model)
         if self.module is not None:
-            loading.set_mode(self.module, False)
+            modes.set_mode(self.module, False)
             self.module.to(device)
         # By the method's name; the model's own call has none.
         self.calls = {name: _call_of(model, entry) for name, entry in entries.items()}

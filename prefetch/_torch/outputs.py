@@ -10,12 +10,12 @@ import torch
 from prefetch._data import leaves
 from prefetch._data import tree as trees
 from prefetch._data.layout import Layout, Leaf, layout_of
+from prefetch._data.memo import make_room
 from prefetch._data.rows import Rows
 from prefetch._data.tree import Unusable
 from prefetch._torch import tensors
 from prefetch._torch.axes import MisalignedError
 
-_MAX_KNOWN = 1024
 _known: dict[Any, Layout] = {}  # of flat dicts and tuples that have passed the full check
 
 
@@ -81,8 +81,7 @@ def flatten(output: Any, rows: int) -> tuple[Layout, list[torch.Tensor]]:
                 return layout, values
     layout, found = _examine(output, rows)
     if signature and all(map(operator.is_, found, values)):
-        if len(_known) >= _MAX_KNOWN:
-            _known.clear()
+        make_room(_known)
         _known[signature] = layout
     return layout, found
 

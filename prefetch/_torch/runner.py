@@ -24,11 +24,12 @@ from prefetch._data.messages import (
 from prefetch._data.options import Options
 from prefetch._data.rows import Rows
 from prefetch._system.pool import Pool
-from prefetch._torch import loading, slot
+from prefetch._torch import loading, modes, slot
 from prefetch._torch.batches import Batches
 from prefetch._torch.capture import take_workspace
-from prefetch._torch.compiler import Compiled, make_safe_to_leave
+from prefetch._torch.compiler import Compiled
 from prefetch._torch.cuda import CudaPipeline
+from prefetch._torch.device_guard import make_safe_to_leave
 from prefetch._torch.frozen import FrozenModels
 from prefetch._torch.model import Model
 from prefetch._torch.outputs import Output
@@ -58,7 +59,7 @@ class Runner:
             adopt = index == 0 and (options.isolate or not options.copy)
             if options.factory and options.seed is not None:
                 _seed(options.seed)
-            with batches.pipeline.turns:
+            with batches.pipeline.device_lock:
                 self.model = batches.model = Model(model, options, device, adopt)
             batches.pipeline.drain()  # the caller may train on as soon as the constructor returns
             batches.frozen = FrozenModels(self.model, functools.partial(_load, options.key, device))
@@ -90,7 +91,7 @@ class Runner:
                 finally:
                     self._batches.pipeline.drain()  # the snapshot is freed next, on another stream
             case Release():
-                with self._batches.pipeline.turns:
+                with self._batches.pipeline.device_lock:
                     self._batches.frozen.release(op.tokens)
             case Warmup():
                 return self._warm_up(op.row.singles()[0])
@@ -107,7 +108,7 @@ class Runner:
         return None
 
     def _freeze(self, freeze: Freeze, version: int) -> list[str]:
-        with self._batches.pipeline.turns:
+        with self._batches.pipeline.device_lock:
             return self._batches.frozen.hold(freeze, version)
 
     def _update(self, update: Update) -> list[str]:
@@ -115,16 +116,16 @@ class Runner:
         module, pipeline = self.model.updatable(), self._batches.pipeline
         graphed = isinstance(pipeline, CudaPipeline) and pipeline.has_graphs()
         compiled = [x.compiled for x in self._batches.methods.values() if x.compiled]
-        with pipeline.turns:
+        with pipeline.device_lock:
             warnings = self._batches.frozen.part_from_the_live_model(not update.already_loaded)
         if update.already_loaded:
-            refilled = not loading.acts_on_its_mode(module)
+            refilled = not modes.acts_on_its_mode(module)
         else:
             tables = Tables(module) if graphed or compiled else None
-            with pipeline.turns:
+            with pipeline.device_lock:
                 more, changed = loading.load(module, update, self._options.key, self._device)
             warnings += more
-            refilled = tables is None or tables.refill(self._derive, pipeline.turns)
+            refilled = tables is None or tables.refill(self._derive, pipeline.device_lock)
             refilled &= not changed
         for each in () if refilled else compiled:
             each.forget_sizes()
@@ -157,7 +158,7 @@ class Runner:
             if not isinstance(pipeline, CudaPipeline) or self._options.ragged:
                 return []
             if compiled and compiled.records_graphs:
-                with pipeline.turns.alone():
+                with pipeline.device_lock.exclusive():
                     for _ in range(2):  # torch records on a later run than the one that compiles
                         self._run_every_size(row)
             elif self._options.cuda_graphs and not slot.CAN_GRAPH:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from prefetch._data.layout import STORAGE, Array, Layout
+from prefetch._data.memo import make_room
 from prefetch._data.rows import Rows, columns, join_into
 from prefetch._torch import tensors
 
@@ -108,8 +109,7 @@ class Staging:
             return known
         *starts, size = offsets(layout, rows)
         self.reserve(size)
-        if len(self._views) >= _MAX_VIEWS:
-            self._views.clear()
+        make_room(self._views, _MAX_VIEWS)
         host, device = self._host[:size].detach(), self._device[:size].detach()
         memory = host.numpy()
         host_leaves: list[Array] = [

@@ -10,17 +10,19 @@ from prefetch._data.tree import Unusable
 from prefetch._torch import tensors
 
 if TYPE_CHECKING:
-    from prefetch._core.holdings import Turn
+    from prefetch._core.holdings import SessionStep
 
 _split_copy: Any = torch.split_with_sizes_copy  # whose stub says that it returns nothing
 
 
 class States:
-    def __init__(self, turns: "list[Turn]", axis: int, device: torch.device, halve: bool) -> None:
+    def __init__(
+        self, steps: "list[SessionStep]", axis: int, device: torch.device, halve: bool
+    ) -> None:
         """`halve` says that the model takes bfloat16, which callers can't cast to."""
-        self._turns, self._axis, self._device, self._halve = turns, axis, device, halve
-        self._layout = turns[0].given.layout
-        self._counts = [turn.count for turn in turns]
+        self._steps, self._axis, self._device, self._halve = steps, axis, device, halve
+        self._layout = steps[0].given.layout
+        self._counts = [step.count for step in steps]
 
     def gathered(self, size: int) -> Any:
         """For a pass of `size` rows, in memory that the model may change."""
@@ -31,33 +33,33 @@ class States:
 
     def _columns(self, size: int) -> list[torch.Tensor]:
         axis, spare, joined = self._axis, size - sum(self._counts), []
-        for column in zip(*map(self._before, self._turns), strict=True):
+        for column in zip(*map(self._before, self._steps), strict=True):
             if spare > 0:
                 column += (column[-1].narrow(axis, -1, 1),) * spare
             whole = column[0].clone() if len(column) == 1 else torch.cat(column, axis)
             joined.append(whole.narrow(axis, 0, size).contiguous() if spare < 0 else whole)
         return joined
 
-    def _before(self, turn: "Turn") -> list[torch.Tensor]:
-        if turn.before is turn.initial or (turn.reset and 0 not in turn.reset):
-            return self._initial(turn)
-        before = self._here(turn.before.tensors)
-        if not turn.reset:
+    def _before(self, step: "SessionStep") -> list[torch.Tensor]:
+        if step.before is step.initial or (step.reset and 0 not in step.reset):
+            return self._initial(step)
+        before = self._here(step.before.tensors)
+        if not step.reset:
             return before
-        mask = torch.from_numpy(np.frombuffer(turn.reset, np.uint8) != 0)
+        mask = torch.from_numpy(np.frombuffer(step.reset, np.uint8) != 0)
         mask = mask.to(self._device, non_blocking=True)
         return [
             torch.where(mask.view(-1, *[1] * (x.ndim - self._axis - 1)), first, x)
-            for first, x in zip(self._initial(turn), before, strict=True)
+            for first, x in zip(self._initial(step), before, strict=True)
         ]
 
-    def _initial(self, turn: "Turn") -> list[torch.Tensor]:
-        if turn.initial.tensors is None:
-            pairs = zip(turn.given.arrays(), turn.given.layout.leaves, strict=True)
+    def _initial(self, step: "SessionStep") -> list[torch.Tensor]:
+        if step.initial.tensors is None:
+            pairs = zip(step.given.arrays(), step.given.layout.leaves, strict=True)
             made = [tensors.wrap(array[0].copy(), leaf.dtype) for array, leaf in pairs]
             made = [x.bfloat16() if self._halve and x.is_floating_point() else x for x in made]
-            turn.initial.tensors = [x.to(self._device) for x in made]
-        return self._here(turn.initial.tensors)
+            step.initial.tensors = [x.to(self._device) for x in made]
+        return self._here(step.initial.tensors)
 
     def _here(self, state: list[torch.Tensor]) -> list[torch.Tensor]:
         """Another replica may have taken the last step."""
@@ -91,12 +93,12 @@ class States:
         """Each session gets memory of its own: a view would keep the whole batch's alive."""
         axis, rows = self._axis, sum(self._counts)
         own = [x.narrow(axis, 0, rows) for x in found] if rows < size else found
-        if len(self._turns) == 1:
-            self._turns[0].after.tensors = [x.clone() for x in own]
+        if len(self._steps) == 1:
+            self._steps[0].after.tensors = [x.clone() for x in own]
             return
         columns = [_split_copy(x, self._counts, axis) for x in own]
-        for turn, state in zip(self._turns, zip(*columns, strict=True), strict=True):
-            turn.after.tensors = state
+        for step, state in zip(self._steps, zip(*columns, strict=True), strict=True):
+            step.after.tensors = state
 
     def may_be_confused(self, size: int) -> bool:
         """Whether the model could take another axis for the rows."""

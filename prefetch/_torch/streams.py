@@ -17,7 +17,7 @@ class Streams(NamedTuple):
     upload: torch.cuda.Stream
     compute: torch.cuda.Stream
     download: torch.cuda.Stream
-    workspace_pool: Any  # for the graphs that are captured on these streams; see `capture`
+    workspace_pool: Any  # where cuBLAS keeps the workspace of graphs captured on these streams
 
 
 _lock = threading.Lock()

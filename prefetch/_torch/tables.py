@@ -32,7 +32,7 @@ class Tables:
         self._module = module
         self._before = self._slots()
 
-    def refill(self, derive: Callable[[], None], turn: AbstractContextManager[None]) -> bool:
+    def refill(self, derive: Callable[[], None], device_lock: AbstractContextManager[None]) -> bool:
         """Put the new values into the old tensors, and those back. Returns whether all could be.
 
         `derive` has the model build again what it has dropped.
@@ -43,7 +43,7 @@ class Tables:
         if any(path not in after for path in gone):
             derive()
             after = self._slots()
-        with turn:
+        with device_lock:
             put_back = [path in after and _put_back(before[path], after[path]) for path in gone]
         return whole and all(put_back)
 

@@ -1,1 +1,1 @@
-"""The channel between the processes of one machine."""
+"""The channel between processes: Unix sockets with shared memory, or TCP."""

@@ -18,7 +18,7 @@ import msgspec
 from prefetch._data.errors import Fault
 
 if TYPE_CHECKING:
-    from prefetch._transport.server import Server
+    from prefetch._transport.server import SocketServer
 
 _F_SETSIG = 10  # which some builds of Python lack
 
@@ -37,8 +37,8 @@ def main() -> NoReturn:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     if sys.platform == "linux":
         _arm(int(sys.argv[2]))
-    doors = socket.socket(fileno=int(sys.argv[3]))
-    doors.set_inheritable(False)
+    listeners = socket.socket(fileno=int(sys.argv[3]))
+    listeners.set_inheritable(False)
     del sys.argv[1:]
     pickled = lifeline.read(int.from_bytes(lifeline.read(8), "little"))
     requests: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -48,10 +48,10 @@ def main() -> NoReturn:
         # Slow imports, so only now that the lifeline is watched.
         from prefetch._core.core import Core
         from prefetch._transport.pickling import unpack
-        from prefetch._transport.server import Server
+        from prefetch._transport.server import SocketServer
 
         core = Core(*unpack(pickle.loads(pickled)))
-        server = Server(core)
+        server = SocketServer(core)
     except BaseException as error:
         _report(reports, (None, Fault.of_start(error, "the engine's process")))
         _exit(1)
@@ -66,24 +66,24 @@ def main() -> NoReturn:
         core.close()
 
     threading.Thread(target=close_on_request, daemon=True).start()
-    threading.Thread(target=_keep_doors, args=(doors, server), daemon=True).start()
+    threading.Thread(target=_take_listeners, args=(listeners, server), daemon=True).start()
     _report(reports, (server.invitation, None))
     server.join()
     _exit(0)
 
 
-def _keep_doors(requests: socket.socket, server: "Server") -> None:
-    from prefetch._transport.lobby import Door
+def _take_listeners(requests: socket.socket, server: "SocketServer") -> None:
+    from prefetch._transport.acceptor import Terms
 
     with contextlib.suppress(OSError, msgspec.DecodeError):  # the owner has gone
         while True:
             data, descriptors, _, _ = socket.recv_fds(requests, 4096, 1)
-            door = msgspec.msgpack.decode(data, type=Door)
+            terms = msgspec.msgpack.decode(data, type=Terms)
             if descriptors:
                 os.set_inheritable(descriptors[0], False)
-                server.open_door(socket.socket(fileno=descriptors[0]), door)
+                server.add_listener(socket.socket(fileno=descriptors[0]), terms)
             else:
-                server.shut_door(door.name)
+                server.remove_listener(terms.name)
             requests.send(data)
 
 

@@ -23,20 +23,20 @@ from prefetch._data.messages import HINT, STREAM, Info, Reply, Request, ToEngine
 from prefetch._data.stats import Stats
 from prefetch._system import process
 from prefetch._system.pool import Pool
-from prefetch._system.threads import Thread, aside
+from prefetch._system.threads import Thread, off_main_thread
 from prefetch._transport import frames, handshake
 from prefetch._transport.endpoint import Endpoint
 from prefetch._transport.shortcut import Route, Shortcut
 from prefetch._transport.sockets import Disconnected
 from prefetch._transport.version_page import VersionPage
 
-_NAP = 0.25  # seconds
+_NAP = 0.25  # seconds at most for which the receiving thread leaves the socket to the feeders
 _RAISE_LIMIT = "raise the limit on open files (ulimit -n) or use fewer clients, then make a new one"
 _log = logging.getLogger("prefetch")
 
 
-class Address(msgspec.Struct, frozen=True):
-    """An invitation to an engine on this machine."""
+class LocalInvitation(msgspec.Struct, frozen=True):
+    """What `Engine.client` hands to other processes of this machine."""
 
     path: str
     secret: bytes
@@ -61,7 +61,7 @@ class Address(msgspec.Struct, frozen=True):
             raise _no_descriptor(error).exception() from error
 
     def __repr__(self) -> str:
-        return f"Address({self.path!r})"
+        return f"LocalInvitation({self.path!r})"
 
 
 def _no_descriptor(error: OSError) -> Fault:
@@ -105,7 +105,7 @@ class SocketChannel(Channel):
     @property
     def version(self) -> int:
         if self._page is None:
-            aside(self._connected.wait)
+            off_main_thread(self._connected.wait)
         if self._page is None:
             raise (self._fault or Fault.closed("client")).exception()
         return self._page.read()
@@ -129,7 +129,7 @@ class SocketChannel(Channel):
         self._assisted = True
         if receive and self._sender.ident and self._reading.acquire(blocking=False):
             try:
-                process.this_thread.inside = process.PLUMBING
+                process.this_thread.inside = process.LIBRARY_THREAD
                 if not self._fault:
                     self._read()
             finally:
@@ -303,7 +303,7 @@ class SocketChannel(Channel):
             return Fault.closed("client")
         if connected:
             return Fault.broken("the engine's process died, or dropped the connection")
-        return Fault("GoneError", "no engine answers: it was closed, or its process died")
+        return Fault.gone("no engine answers: it was closed, or its process died")
 
     def _release(self) -> None:
         self._shortcut.finish()

@@ -12,8 +12,8 @@ from prefetch._core.core import Core
 from prefetch._data.messages import Reply, Request
 from prefetch._system.pool import Pool
 from prefetch._transport import frames, guests
+from prefetch._transport.acceptor import Terms
 from prefetch._transport.endpoint import Endpoint
-from prefetch._transport.lobby import Door
 from prefetch._transport.sockets import Disconnected
 
 _MOST_UNREAD = 64 << 20  # bytes of replies, beyond which a client's next requests are left unread
@@ -24,17 +24,17 @@ Notify = Callable[["Connection"], None]
 
 class Connection:
     def __init__(
-        self, sock: socket.socket, door: Door, core: Core, on_backlog: Notify, on_return: Notify
+        self, sock: socket.socket, terms: Terms, core: Core, on_backlog: Notify, on_return: Notify
     ) -> None:
-        self.door, self._core = door, core
+        self.terms, self._core = terms, core
         self.wants_updates, self.wants_logs = True, False
         self.heard = self._answered = monotonic()  # kept up for guests only
         self._guest, limits = None, (frames.MAX_FRAME, frames.MAX_FRAME)
-        if door.guests:
-            self._guest = guests.Guest(door.allow_update, lambda: core.vouched_for)
-            longest = guests.LONGEST_WITH_UPDATES if door.allow_update else guests.LONGEST_FRAME
+        if terms.guests:
+            self._guest = guests.Guest(terms.allow_update, lambda: core.vouched_for)
+            longest = guests.LONGEST_WITH_UPDATES if terms.allow_update else guests.LONGEST_FRAME
             limits = longest, guests.LARGEST_LAYOUT
-        self._pool = Pool(shared=door.local)  # its own, since a client can write to all of it
+        self._pool = Pool(shared=terms.local)  # its own, since a client can write to all of it
         self.endpoint = Endpoint(
             sock,
             frames.TO_ENGINE,
@@ -48,7 +48,7 @@ class Connection:
         """Under the lock of the version, and before any news."""
         if self._guest:
             info = replace(self._core.info, warnings=(), largest_layout=guests.LARGEST_LAYOUT)
-            self.tell(frames.Welcome(info, self._core.version, self.door.allow_update))
+            self.tell(frames.Welcome(info, self._core.version, self.terms.allow_update))
 
     @property
     def overloaded(self) -> bool:

@@ -66,7 +66,7 @@ class _Route(msgspec.Struct):
     def enter(self, sock: socket.socket, _: Callable[[], bool] = bool) -> VersionPage | None:
         handshake.tune(sock)
         if self.to.context and self.far_end:
-            tunnel = self._dig_a_tunnel(self.to.context, self.far_end)
+            tunnel = self._open_tunnel(self.to.context, self.far_end)
             try:
                 return handshake.prove(sock, self.to.key, local=False)
             except ConnectionResetError as error:
@@ -76,7 +76,7 @@ class _Route(msgspec.Struct):
             raise PermissionError("it belongs to another user")
         return handshake.prove(sock, self.to.key, self.local)
 
-    def _dig_a_tunnel(self, context: ssl.SSLContext, plain: socket.socket) -> Tunnel:
+    def _open_tunnel(self, context: ssl.SSLContext, plain: socket.socket) -> Tunnel:
         try:
             with process.no_fork, socket.socket(self.family) as sock:
                 handshake.tune(sock)

@@ -71,7 +71,7 @@ class Endpoint:
             frames.decoder(expects, self._borrower.borrow, limits[1]), limits[0]
         )
         self._writing = threading.Lock()
-        self._flushing = True  # or about to, with the rest of a frame
+        self._flushing = True  # while set, only `flush` writes: a frame may be half written
         self._in_hand: _Frame | None = None
         self._queued: dict[int, int] = {}  # bytes, by the thread that queued them
         self._flushed = 0

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from prefetch._data import msgpack
 from prefetch._data.errors import Fault
 from prefetch._data.layout import Layout, layout_from
 from prefetch._data.messages import (
@@ -104,19 +105,19 @@ FROM_ENGINE: Any = list[Reply | Welcome | Updated | Log | Warned | Goodbye | _EI
 # ---- Encoding
 
 # The usual case, with a hook that is no Python function. A block makes it raise `AttributeError`.
-encode_without_blocks = msgspec.msgpack.Encoder(enc_hook=operator.attrgetter("code")).encode
+encode_without_blocks = msgspec.msgpack.Encoder(enc_hook=operator.attrgetter("code")).encode_into
 
 
-def encode(messages: Messages, lend: Callable[[Block], object] = lambda _: None) -> bytes:
+def encode(messages: Messages, lend: Callable[[Block], object] = lambda _: None) -> bytearray:
     """`lend` may return something to stand for a block. Otherwise its bytes go along."""
 
     def plain(value: Layout | Block) -> object:
         return value.code if isinstance(value, Layout) else lend(value) or value.data
 
-    return msgspec.msgpack.encode(messages, enc_hook=plain)
+    return msgpack.encode(messages, plain)
 
 
-def framed(body: bytes) -> bytes:
+def framed(body: bytes | bytearray) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 

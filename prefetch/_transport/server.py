@@ -16,9 +16,9 @@ from prefetch._data.errors import Fault
 from prefetch._system import process
 from prefetch._system.threads import Thread
 from prefetch._transport import frames, handshake
-from prefetch._transport.client import Address
+from prefetch._transport.acceptor import Acceptor, Terms
+from prefetch._transport.client import LocalInvitation
 from prefetch._transport.connection import Connection
-from prefetch._transport.lobby import Door, Lobby
 from prefetch._transport.places import Listening, Place
 from prefetch._transport.sockets import Disconnected
 from prefetch._transport.version_page import VersionPage
@@ -30,7 +30,7 @@ _SWEEP_EVERY = 1.0  # seconds, while any connection could be overdue
 _log = logging.getLogger("prefetch")
 
 
-class Server:
+class SocketServer:
     def __init__(self, core: Core) -> None:
         self._core = core
         self._lock = threading.Lock()
@@ -47,10 +47,10 @@ class Server:
             self._private = Listening(Place.private())
             self._woken, self._waker = socket.socketpair()
             self._selector = selectors.DefaultSelector()
-            self._lobby = Lobby(self._selector, self._page, self._admit)
-            self._lobby.open(self._private.socket, door := Door(b"", handshake.challenge()))
+            self._acceptor = Acceptor(self._selector, self._page, self._admit)
+            self._acceptor.open(self._private.socket, terms := Terms(b"", handshake.challenge()))
             process.fork_aware.add(self)
-        self.invitation = Address(self._private.place.name, door.key, core.info)
+        self.invitation = LocalInvitation(self._private.place.name, terms.key, core.info)
         for sock in self._woken, self._waker:
             sock.setblocking(False)
         self._selector.register(self._woken, selectors.EVENT_READ)
@@ -61,18 +61,18 @@ class Server:
         self._thread = Thread("prefetch-server", self._live)
         self._thread.start()
 
-    def open_door(self, listener: socket.socket, door: Door) -> None:
+    def add_listener(self, listener: socket.socket, terms: Terms) -> None:
         with self._lock:
             if self._fault:
                 listener.close()
             else:
-                self._lobby.open(listener, door)
+                self._acceptor.open(listener, terms)
         self._wake()
 
-    def shut_door(self, name: bytes) -> None:
+    def remove_listener(self, name: bytes) -> None:
         with self._lock:
-            self._lobby.shut(name)
-            for connection in [x for x in self._connections.values() if x.door.name == name]:
+            self._acceptor.shut(name)
+            for connection in [x for x in self._connections.values() if x.terms.name == name]:
                 connection.tell(frames.Goodbye(Fault.gone("the address is no longer served"), None))
                 self._drop(connection)
 
@@ -99,7 +99,7 @@ class Server:
                 self._page.write(self._core.version)
             connections = list(self._connections.values())
         for connection in connections:
-            is_a_nudge = connection.door.local  # whose page has the version
+            is_a_nudge = connection.terms.local  # whose page has the version
             if connection.wants_updates and not (is_a_nudge and connection.endpoint.backlogged):
                 connection.tell(frames.Updated(self._core.version))
 
@@ -173,13 +173,13 @@ class Server:
                 if key.fileobj in self._connections:
                     self._serve(key.data, mask)
             elif key.fileobj is not self._woken:
-                self._lobby.attend_to(key.fileobj)
+                self._acceptor.attend_to(key.fileobj)
                 if self._sweep_at is None:
                     self._sweep_at = time.monotonic() + _SWEEP_EVERY
                     self._wake()
 
-    def _admit(self, sock: socket.socket, door: Door) -> None:
-        connection = Connection(sock, door, self._core, self._note_backlog, self._note_return)
+    def _admit(self, sock: socket.socket, terms: Terms) -> None:
+        connection = Connection(sock, terms, self._core, self._note_backlog, self._note_return)
         with self._page_lock:
             connection.welcome()
             self._connections[sock] = connection
@@ -188,14 +188,14 @@ class Server:
     def _sweep(self) -> None:
         """A shortcut sends no pings, but it holds nothing either, and TCP's keep-alive ends it."""
         now = time.monotonic()
-        self._lobby.dismiss_the_late(now)
-        pinging = [x for x in self._connections.values() if x.wants_updates and not x.door.local]
+        self._acceptor.dismiss_the_late(now)
+        pinging = [x for x in self._connections.values() if x.wants_updates and not x.terms.local]
         for connection in pinging:
             if connection.heard < now - _FORGOTTEN_AFTER:
                 self._handle(self._selector.select(0))  # this process may be the one that stalled
                 if connection.heard < now - _FORGOTTEN_AFTER:
                     self._drop(connection)
-        self._sweep_at = now + _SWEEP_EVERY if pinging or self._lobby.strangers else None
+        self._sweep_at = now + _SWEEP_EVERY if pinging or self._acceptor.unauthenticated else None
 
     def _serve(self, connection: Connection, mask: int) -> None:
         try:
@@ -227,7 +227,7 @@ class Server:
         with selectors.DefaultSelector() as slow:
             for sock, connection in self._connections.items():
                 lost = frames.Goodbye(Fault.gone(fault.message), None)
-                connection.tell(lost if connection.door.guests else goodbye)
+                connection.tell(lost if connection.terms.guests else goodbye)
                 slow.register(sock, selectors.EVENT_WRITE, connection.endpoint)
             deadline = time.monotonic() + _FAREWELL
             while slow.get_map() and (left := deadline - time.monotonic()) > 0:
@@ -240,7 +240,7 @@ class Server:
             connection.close()
 
     def _release(self) -> None:
-        self._lobby.close()
+        self._acceptor.close()
         for sock in self._woken, self._waker, *self._connections:
             sock.close()
         self._selector.close()

@@ -33,12 +33,14 @@ class Lender:
         self._numbers = itertools.count()
         self.lent: dict[int, Block] = {}
 
-    def encode(self, messages: Messages, loans: list[int]) -> tuple[bytes, list[Segment]]:
+    def encode(self, messages: Messages, loans: list[int]) -> tuple[bytearray, list[Segment]]:
         """With the segments whose descriptors the peer needs first. It lists the `loans` made."""
+        body = bytearray()
         try:
-            return frames.encode_without_blocks(messages), []
+            frames.encode_without_blocks(messages, body)
+            return body, []
         except AttributeError:
-            pass
+            del body
         new: dict[int, Segment] = {}
 
         def lend(block: Block) -> msgspec.msgpack.Ext | None:
@@ -84,7 +86,7 @@ class Borrower:
         self.missed = False  # whether a loan lay in memory that is not mapped here
         self._on_return = on_return
         self._segments: dict[int, Segment] = {}
-        self._debts: dict[int, object] = {}  # a dead reference calls nobody back
+        self._debts: dict[int, object] = {}  # keeps the weak references alive until they call back
 
     def accept(self, descriptor: int) -> None:
         try:

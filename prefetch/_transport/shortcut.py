@@ -22,13 +22,13 @@ from prefetch._system.signals import SIGNAL_DELAY
 from prefetch._transport import frames
 from prefetch._transport.endpoint import Endpoint, Wake
 from prefetch._transport.sockets import Disconnected
-from prefetch._transport.stencil import Stencil
+from prefetch._transport.templates import FrameTemplate
 from prefetch._transport.version_page import VersionPage
 
 _LAST_REPLY = 1.0  # seconds for a caller to finish reading from an engine that has ended
 _LARGEST_SAMPLE = 16 << 20  # bytes; the last one may stay lent until the next call
 _HANDSHAKE = 2.0  # seconds; an engine that is out of descriptors never answers
-_SLICE = int(SIGNAL_DELAY * 1000)
+_SLICE = int(SIGNAL_DELAY * 1000)  # milliseconds of one poll
 _PING = frames.framed(frames.encode([]))
 
 
@@ -52,10 +52,10 @@ class Route(Protocol):
 
 
 class _Routine(NamedTuple):
-    """The frames of the call that a client keeps making, and what its reply says besides."""
+    """The frames of a call that a client keeps repeating, with its reply's layout and version."""
 
-    request: Stencil
-    reply: Stencil
+    request: FrameTemplate
+    reply: FrameTemplate
     layout: Layout
     version: int
 
@@ -68,16 +68,18 @@ class Shortcut:
         self._route = route
         self.open = False
         self.replaceable = False  # Ctrl-C has shut it
-        # Ids on the main connection, whose hints may not be overtaken.
+        # Ids on the main connection. A call that overtook its own hint would be computed alone.
         self.last_hint = self.last_answered = -1
         self._wake = wake
         self._kind: object = None  # of the last request
         self._outcome: object = None
         self._routine: _Routine | None = None
         sock = route.new_socket() if route else socket.socket(socket.AF_UNIX)
-        no_backlog = id  # whoever sends also flushes
+        no_backlog = id  # does nothing, since whoever sends here also flushes
         self.endpoint = Endpoint(sock, frames.FROM_ENGINE, pool, no_backlog, wake, blocking=True)
-        self._users: dict[int, object] = {}  # a lock that knows its holder, under the key 0
+        self._users: dict[
+            int, object
+        ] = {}  # the holder under the key 0: a lock that survives Ctrl-C
         self._finished = False
         # A thread that slept in the read itself would also wake when the engine took its request.
         self._readable = select.poll()
@@ -192,8 +194,8 @@ class Shortcut:
         def build_reply(blanks: list[bytes]) -> Reply:
             return Reply(0, Rows(answer.layout, answer.count, tuple(blanks)), reply.version)
 
-        stencils = Stencil(build_request, sent), Stencil(build_reply, received)
-        self._routine = _Routine(*stencils, answer.layout, reply.version)
+        templates = FrameTemplate(build_request, sent), FrameTemplate(build_reply, received)
+        self._routine = _Routine(*templates, answer.layout, reply.version)
 
     def finish(self) -> None:
         """Let a caller read the reply that may be on its way, and take no other."""

@@ -56,7 +56,8 @@ class SocketIO:
         self._on_descriptor = on_descriptor
         self.writes_whole = HAS_GIL and sys.platform == "linux" and sock.family == socket.AF_UNIX
         self._descriptor = sock.fileno() if self.writes_whole else -1
-        self._gate = ctypes.c_int(-1)  # the descriptor, while whole writes are allowed
+        # The descriptor while `write_whole` is allowed; otherwise -1, which makes its `send` fail.
+        self._gate = ctypes.c_int(-1)
         memory = mmap.mmap(-1, _BUFFER, access=mmap.ACCESS_COPY)
         self._buffer = memoryview(memory)
         self._header = header = _Header(vector_count=1, buffer_size=_BUFFER)

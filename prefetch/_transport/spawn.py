@@ -24,14 +24,14 @@ from prefetch._data.options import Options
 from prefetch._data.stats import Stats
 from prefetch._system import process
 from prefetch._system.signals import reraise_interruption
-from prefetch._system.threads import aside
+from prefetch._system.threads import off_main_thread
 from prefetch._transport import frames
-from prefetch._transport.client import Address, SocketChannel
-from prefetch._transport.lobby import Door
+from prefetch._transport.acceptor import Terms
+from prefetch._transport.client import LocalInvitation, SocketChannel
 from prefetch._transport.pickling import pack
 
-Report = tuple[Address | None, Fault | None]
-_BUSY_CHILD = 2.0  # seconds
+Report = tuple[LocalInvitation | None, Fault | None]
+_BUSY_CHILD = 2.0  # seconds to wait for its echo, which a pass that holds its GIL delays
 
 # Not `multiprocessing`, which would run the user's main module again.
 _BOOTSTRAP = (
@@ -39,14 +39,14 @@ _BOOTSTRAP = (
 )
 
 
-def spawn(model: Any, options: Options) -> tuple[SocketChannel, Address, "_Child"]:
+def spawn(model: Any, options: Options) -> tuple[SocketChannel, LocalInvitation, "_Child"]:
     pickled = pickle.dumps(pack(model, options))
-    child = aside(_Child)
+    child = off_main_thread(_Child)
     try:
-        address = aside(child.load, pickled)
-        return aside(_OwnersChannel, address, child), address, child
+        invitation = off_main_thread(child.load, pickled)
+        return off_main_thread(_OwnersChannel, invitation, child), invitation, child
     except BaseException:
-        aside(child.end, 0)
+        off_main_thread(child.end, 0)
         raise
 
 
@@ -61,9 +61,9 @@ class _Child:
         with process.no_fork, contextlib.ExitStack() as theirs:
             self._reports, report = _pipe()
             tripwire, self._tripwire = _pipe()
-            self._doors, doors = socket.socketpair(type=socket.SOCK_DGRAM)
-            self._doors.settimeout(_BUSY_CHILD)
-            ends: list[Any] = [report, tripwire, doors]
+            self._listeners, listeners = socket.socketpair(type=socket.SOCK_DGRAM)
+            self._listeners.settimeout(_BUSY_CHILD)
+            ends: list[Any] = [report, tripwire, listeners]
             passed = [theirs.enter_context(end).fileno() for end in ends]
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOTSTRAP, *map(str, passed), *paths],
@@ -77,16 +77,16 @@ class _Child:
         process.exit_aware.add(self)
         self._asking = threading.Lock()
 
-    def load(self, pickled: bytes) -> Address:
+    def load(self, pickled: bytes) -> LocalInvitation:
         self.send(len(pickled).to_bytes(8, "little"), pickled)
         with io.BufferedReader(self._reports) as reports:
             if not (size := int.from_bytes(reports.read(8), "little")):
                 fate = self.fate()
                 raise BrokenError(f"the engine's process {fate} while starting; see its stderr")
-            address, fault = msgspec.msgpack.decode(reports.read(size), type=Report)
-        if address is None:
+            invitation, fault = msgspec.msgpack.decode(reports.read(size), type=Report)
+        if invitation is None:
             raise (fault or Fault.broken("the engine's process did not start")).exception()
-        return address
+        return invitation
 
     def send(self, *buffers: bytes) -> None:
         try:
@@ -97,19 +97,19 @@ class _Child:
         except (OSError, ValueError) as error:  # it has ended, which shows elsewhere
             reraise_interruption(error)
 
-    def open_door(self, listener: socket.socket, door: Door) -> None:
+    def add_listener(self, listener: socket.socket, terms: Terms) -> None:
         with listener:
-            self._ask(door, [listener.fileno()])
+            self._ask(terms, [listener.fileno()])
 
-    def shut_door(self, name: bytes) -> None:
-        self._ask(Door(name, b""), [])
+    def remove_listener(self, name: bytes) -> None:
+        self._ask(Terms(name, b""), [])
 
-    def _ask(self, door: Door, descriptors: list[int]) -> None:
+    def _ask(self, terms: Terms, descriptors: list[int]) -> None:
         """The child echoes what it has done. A pass that holds its GIL leaves that for later."""
-        request = msgspec.msgpack.encode(door)
+        request = msgspec.msgpack.encode(terms)
         with self._asking, contextlib.suppress(OSError):
-            socket.send_fds(self._doors, [request], descriptors)
-            while self._doors.recv(4096) not in (request, b""):
+            socket.send_fds(self._listeners, [request], descriptors)
+            while self._listeners.recv(4096) not in (request, b""):
                 pass
 
     def kill(self) -> None:
@@ -136,7 +136,7 @@ class _Child:
     def _let_go(self) -> None:
         self._lifeline.close()
         self._tripwire.close()
-        self._doors.close()
+        self._listeners.close()
 
     def at_exit(self) -> None:
         self.ask_to_close()
@@ -150,9 +150,9 @@ class _Child:
 class _OwnersChannel(SocketChannel):
     """Closing it closes the engine, and the child ends with it."""
 
-    def __init__(self, address: Address, child: _Child) -> None:
+    def __init__(self, invitation: LocalInvitation, child: _Child) -> None:
         self._child = child
-        super().__init__(address, address.info)
+        super().__init__(invitation, invitation.info)
         self._endpoint.send([frames.Subscribe(updates=True, logs=True)], urgent=False)
 
     def open(self, receiver: Receiver) -> None:

@@ -13,7 +13,7 @@ import time
 
 from prefetch._system import process
 from prefetch._system.threads import Thread
-from prefetch._transport import handshake, lobby
+from prefetch._transport import acceptor, handshake
 
 _CHUNK = 256 << 10
 
@@ -83,12 +83,12 @@ class _Way:
         return False
 
 
-class Front:
+class TlsListener:
     """Accepts TLS, and leads each connection to the engine's socket at `path`."""
 
     def __init__(self, listener: socket.socket, context: ssl.SSLContext, path: str) -> None:
         self._listener, self._context, self._path = listener, context, path
-        self._shaking: dict[Tunnel, None] = {}  # the oldest first
+        self._in_handshake: dict[Tunnel, None] = {}  # the oldest first
         self._lock = threading.Lock()
         self._closed = False
         self._woken, self._waker = socket.socketpair()
@@ -116,7 +116,7 @@ class Front:
                 except (BlockingIOError, ConnectionError, ssl.SSLError):
                     continue
                 except (OSError, RuntimeError):  # out of descriptors or threads
-                    self._dismiss(keep=len(self._shaking) - 1)
+                    self._dismiss(keep=len(self._in_handshake) - 1)
                     time.sleep(0.01)
         self._dismiss(keep=0)
 
@@ -125,27 +125,27 @@ class Front:
             handshake.tune(sock)
             secure = self._context.wrap_socket(sock, True, do_handshake_on_connect=False)
             tunnel = Tunnel(secure, plain := socket.socket(socket.AF_UNIX))
-        self._dismiss(keep=lobby.MOST_STRANGERS - 1)
+        self._dismiss(keep=acceptor.MOST_UNAUTHENTICATED - 1)
         with self._lock:
-            self._shaking[tunnel] = None
+            self._in_handshake[tunnel] = None
         Thread("prefetch-tunnel", lambda: self._serve(tunnel, secure, plain)).start()
 
     def _serve(self, tunnel: Tunnel, secure: ssl.SSLSocket, plain: socket.socket) -> None:
         with secure, plain, contextlib.suppress(OSError):
             try:
-                secure.settimeout(lobby.PATIENCE)
+                secure.settimeout(acceptor.PATIENCE)
                 secure.do_handshake()
             finally:
                 with self._lock:
-                    self._shaking.pop(tunnel, None)
+                    self._in_handshake.pop(tunnel, None)
             handshake.tune(plain)
             plain.connect(self._path)
             tunnel.run()
 
     def _dismiss(self, keep: int) -> None:
         with self._lock:
-            while len(self._shaking) > max(keep, 0):
-                del self._shaking[oldest := next(iter(self._shaking))]
+            while len(self._in_handshake) > max(keep, 0):
+                del self._in_handshake[oldest := next(iter(self._in_handshake))]
                 oldest.hang_up()
 
     def _after_fork(self) -> None:

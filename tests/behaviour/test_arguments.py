@@ -126,7 +126,7 @@ def test_unusable_arguments(agent, x, message):
 
 
 def test_dataclasses_are_structure(agent, start_once):
-    if start_once.port == "tcp":
+    if start_once.channel == "tcp":
         start_once.engines[0].warmup(Pose(sample(0), 0.0), method="move")
     result = agent.method("move").infer(Pose(sample(1), 2.0))["next"]
     assert type(result) is Pose and (result.place.tolist(), result.speed) == ([3, 3], 2)

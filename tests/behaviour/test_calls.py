@@ -69,8 +69,10 @@ def test_max_pending(start, gate):
         engine.submit(sample(3), timeout=0.01)
     with concurrent.futures.ThreadPoolExecutor() as pool:
         large = pool.submit(engine.infer, rows(*range(10, 20)), batched=True)
-        until(lambda: engine.stats().pending == 3)
+        until(lambda: engine.stats().waiting == 10)
         assert futures.pop().cancel()
+        until(lambda: engine.stats().pending == 2)
+        assert engine.stats().waiting == 10  # larger than the limit, so it goes only alone
         gate.open()
         assert len(large.result()) == 10
     assert gate.batches == [[1000], [1], list(range(10, 20))]
@@ -85,7 +87,7 @@ def test_timed_out_and_cancelled_calls_never_reach_the_model(start, gate):
     future = engine.submit(sample(7))
     assert future.cancel() and future.cancelled()
     assert concurrent.futures.wait([future], PATIENCE).done == {future}
-    if start.port == "ray":  # a cancellation takes a round trip there
+    if start.channel == "ray":  # a cancellation takes a round trip there
         engine.submit(sample(2000))
         until(lambda: engine.stats().pending == 2)
     gate.open()

@@ -72,7 +72,7 @@ def test_close_with_a_timeout_ends_the_calls_of_a_hung_pass(start, gate):
         start.engines[0].close()
     assert all(isinstance(each.exception(), prefetch.ClosedError) for each in (running, waiting))
     left_behind = [each for each in caught if "left behind" in str(each.message)]
-    assert len(left_behind) == (start.port not in ("isolated", "ray"))
+    assert len(left_behind) == (start.channel not in ("isolated", "ray"))
 
 
 @pytest.mark.anyio

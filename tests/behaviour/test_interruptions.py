@@ -263,7 +263,7 @@ def test_the_collector_may_finalize_streams_and_clients_on_any_thread(start):
     class Episode:
         def __init__(self):
             self.results = self.run()  # a cycle, so only the collector ends it
-            self.client = start.port != "ray" and start.engines[0].client()
+            self.client = start.channel != "ray" and start.engines[0].client()
 
         def run(self):
             with handle.stream(map(sample, itertools.count()), capacity=4) as results:

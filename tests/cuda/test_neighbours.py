@@ -9,7 +9,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import prefetch
-from prefetch._torch import graphs, turns
+from prefetch._torch import device_lock, graphs
 from tests.cuda.support import GRAPHED, distinct, echo, graphs_must_hold, prove_graphs
 from tests.support import PATIENCE, until
 
@@ -97,7 +97,7 @@ def test_another_engine_waits_out_a_capture(pool):
 
     def call_meanwhile():
         futures.append(other.submit(distinct(0, 3), batched=True))
-        gate = turns.turns_on(torch.device("cuda", torch.cuda.current_device()))
+        gate = device_lock.lock_of(torch.device("cuda", torch.cuda.current_device()))
         until(lambda: futures[0].done() or gate._changed._waiters)
 
     futures = []
@@ -128,8 +128,8 @@ def an_engine_inside_a_pass():
 
 
 def test_a_capture_waits_for_a_slow_engine_and_holds_up_no_third(pool, monkeypatch):
-    monkeypatch.setattr(turns, "_SHORT_PASS", 0.01)
-    gate = turns.turns_on(torch.device("cuda", torch.cuda.current_device()))
+    monkeypatch.setattr(device_lock, "_SHORT_PASS", 0.01)
+    gate = device_lock.lock_of(torch.device("cuda", torch.cuda.current_device()))
     model = Interrupted(pool, None, times=0)
     with prefetch.Engine(echo) as third, an_engine_inside_a_pass() as go:
         starting = pool.submit(prefetch.Engine, model, **GRAPHED)
@@ -142,8 +142,8 @@ def test_a_capture_waits_for_a_slow_engine_and_holds_up_no_third(pool, monkeypat
 
 
 def test_two_slow_engines_can_not_take_turns_for_ever(pool, monkeypatch):
-    monkeypatch.setattr(turns, "_SHORT_PASS", 0)
-    gate, entered = turns.Turns(), [threading.Semaphore(0) for _ in range(2)]
+    monkeypatch.setattr(device_lock, "_SHORT_PASS", 0)
+    gate, entered = device_lock.DeviceLock(), [threading.Semaphore(0) for _ in range(2)]
     leave, stop = [threading.Semaphore(0) for _ in range(2)], threading.Event()
 
     def engine(index):
@@ -153,7 +153,7 @@ def test_two_slow_engines_can_not_take_turns_for_ever(pool, monkeypatch):
                 leave[index].acquire(timeout=PATIENCE)
 
     def capture():
-        with gate.alone():
+        with gate.exclusive():
             stop.set()
 
     pool.submit(engine, 0)
@@ -175,8 +175,8 @@ def test_two_slow_engines_can_not_take_turns_for_ever(pool, monkeypatch):
 
 
 def test_a_capture_gives_up_on_an_engine_that_hangs(monkeypatch):
-    monkeypatch.setattr(turns, "_SHORT_PASS", 0.01)
-    monkeypatch.setattr(turns, "_LONGEST_PASS", 0.01)
+    monkeypatch.setattr(device_lock, "_SHORT_PASS", 0.01)
+    monkeypatch.setattr(device_lock, "_LONGEST_PASS", 0.01)
     with an_engine_inside_a_pass():
         with pytest.warns(RuntimeWarning, match="another engine's pass"):
             engine = prefetch.Engine(echo, **GRAPHED)

@@ -107,7 +107,7 @@ def test_random_models_options_calls_and_updates_in_process(seed):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_random_models_options_calls_and_updates(start, seed):
-    draw = random.Random(f"{start.port} {seed}")
+    draw = random.Random(f"{start.channel} {seed}")
     names = draw.sample(list(zoo.KINDS), 8)
     use_at_random(draw, start(Herd(names, 0), **draw_options(draw)), names)
 

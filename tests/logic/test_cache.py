@@ -6,7 +6,7 @@ from prefetch._core.cache import Cache, cost
 from prefetch._data.layout import Leaf, layout_of
 from prefetch._data.rows import Rows
 from prefetch._data.tree import LEAF
-from tests.support import linux_only, output_of, python
+from tests.support import HAS_GIL, linux_only, output_of, python
 
 CAPACITY = 3000
 KEYS = st.lists(st.integers(0, 9).map(lambda n: bytes([n])), min_size=1, max_size=7, unique=True)
@@ -88,4 +88,5 @@ FILL = """
 def test_the_bound_holds_for_the_memory_of_the_process(capacity, key, result, leaves, turnovers):
     grown = output_of(python(FILL, capacity, key, result, leaves, turnovers))
     grown = list(map(int, grown.split()))
-    assert capacity / 2 < max(grown) <= capacity
+    # Without a GIL the cache allows for the allocator's worst rounding, which some sizes escape.
+    assert capacity / (2 if HAS_GIL else 2.5) < max(grown) <= capacity

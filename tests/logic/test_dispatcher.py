@@ -13,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from prefetch._calls.dispatcher import Dispatcher
 from prefetch._calls.waiters import Signal, Ticket
 from prefetch._data.errors import Fault
-from prefetch._data.messages import DIRECT, STREAM, Promote, Reply, Request
+from prefetch._data.messages import DIRECT, STREAM, Cancel, Promote, Reply, Request
 from tests.logic.support import ManualChannel, ManualClerk, request_for
 
 
@@ -94,7 +94,8 @@ def test_streams_that_fill_the_room_are_hurried_for_a_direct_call():
     assert channel.promoted == set(channel.requests) == {streamed.id}
 
 
-def test_a_promotion_that_overtakes_its_request_is_repeated():
+@pytest.mark.parametrize("kind", [Promote, Cancel])
+def test_a_message_that_overtakes_its_request_is_repeated(kind):
     dispatcher = Dispatcher(channel := ManualChannel(max_pending=1))
     dispatcher.clerk, post, posted = ManualClerk(), channel.post, []
     first, held = request_for([1]), request_for([2], priority=STREAM)
@@ -103,14 +104,14 @@ def test_a_promotion_that_overtakes_its_request_is_repeated():
 
     def overtaken(message, urgent=False):
         if type(message) is Request and message.id == held.id:
-            dispatcher.promote([held.id])
+            dispatcher.promote([held.id]) if kind is Promote else dispatcher.abandon(held.id)
         posted.append(type(message))
         post(message)
 
     channel.post = overtaken
     dispatcher.deliver([Reply(first.id)])
     dispatcher.clerk.work()
-    assert posted == [Promote, Request, Promote]
+    assert posted == [kind, Request, kind]
 
 
 def interrupted_at(point, call):

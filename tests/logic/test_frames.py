@@ -10,7 +10,7 @@ from prefetch._data.layout import layout_from
 from prefetch._data.messages import STEP, Cancel, Command, GetStats, Promote, Request
 from prefetch._data.rows import Rows
 from prefetch._transport import frames
-from prefetch._transport.stencil import Stencil
+from prefetch._transport.templates import FrameTemplate
 from tests.logic.support import LAYOUTS, rows_of
 
 REQUESTS = st.builds(
@@ -85,9 +85,9 @@ def test_a_stencil_agrees_with_the_codec(blanks, changes):
     def build(blanks):
         return Request(0, Rows(LAYOUTS[0], 1, tuple(blanks[:2])), list(blanks[2:]) or None)
 
-    stencil = Stencil(build, list(map(len, blanks)))
+    template = FrameTemplate(build, list(map(len, blanks)))
     frame = frames.framed(frames.encode([build(blanks)]))
-    assert stencil.fill(blanks) == frame and stencil.blanks_of(frame) == tuple(blanks)
-    found = stencil.blanks_of(other := damaged(frame, changes))
+    assert template.fill(blanks) == frame and template.blanks_of(frame) == tuple(blanks)
+    found = template.blanks_of(other := damaged(frame, changes))
     assert found is None or frames.framed(frames.encode([build(found)])) == other
-    assert stencil.blanks_of(frame + b"!") is None
+    assert template.blanks_of(frame + b"!") is None

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefetch._core.holdings import Holdings, Turn
+from prefetch._core.holdings import Holdings, SessionStep
 from prefetch._data.messages import STEP, Freeze, Update
 from prefetch._ray.leases import LEASE, Leases
 from tests.logic.support import request_for
@@ -17,10 +17,10 @@ def test_only_steps_that_return_count_whatever_comes_late(events):
 
     def run(base, serial):
         request = request_for([0], initial=None if base else request_for([0]).rows)
-        turn = holdings.begin(PEER, request, STEP.pack(TOKEN, base, serial))
-        if isinstance(turn, Turn):
-            turn.after.tensors = (*(turn.before.tensors or ()), serial)
-            return turn.after.tensors
+        step = holdings.begin(PEER, request, STEP.pack(TOKEN, base, serial))
+        if isinstance(step, SessionStep):
+            step.after.tensors = (*(step.before.tensors or ()), serial)
+            return step.after.tensors
         return None
 
     for serial, event in enumerate([*events, "returns"], 1):

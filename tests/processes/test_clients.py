@@ -215,6 +215,9 @@ def test_a_lone_caller_that_repeats_itself_still_sees_every_change(cache):
 def test_a_client_whose_second_connection_is_never_accepted_still_works(monkeypatch):
     monkeypatch.setattr("prefetch._transport.shortcut._HANDSHAKE", 0.01)
     with prefetch.Engine(Probe()) as engine, engine.client() as client:
-        server, lobby = engine._server, engine._server._lobby
-        accept, lobby._accept = lobby._accept, lambda door: server._connections or accept(door)
+        server, acceptor = engine._server, engine._server._acceptor
+        accept, acceptor._accept = (
+            acceptor._accept,
+            lambda terms: server._connections or accept(terms),
+        )
         assert [client.infer(sample(n), timeout=PATIENCE)[0] for n in range(3)] == [0, 1, 2]

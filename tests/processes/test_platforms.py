@@ -1,12 +1,18 @@
 """Other event loops, and other systems as far as taking a feature away can stand for them."""
 
+import importlib.util
 import pickle
+import sys
 
 import pytest
 import trio
 
 import prefetch
-from tests.support import PATIENCE, Probe, either, output_of, python, sample, script
+from tests.support import HAS_GIL, PATIENCE, Probe, either, output_of, python, sample, script
+
+needs_gevent = pytest.mark.skipif(
+    not HAS_GIL and not importlib.util.find_spec("gevent"), reason="no free-threaded build"
+)
 
 
 def test_without_unix_the_engine_works_in_process_and_says_what_does_not():
@@ -62,6 +68,7 @@ def test_a_full_socket_blocks_no_caller_where_only_its_mode_counts():
         assert output_of(python(code, pickle.dumps(engine.client()).hex(), pid)) == "1225.0\n"
 
 
+@needs_gevent
 @pytest.mark.parametrize("before", ["", "import torch, prefetch"], ids=["early", "late"])
 def test_under_gevent_the_engine_refuses_and_names_a_fix(before):
     code = f"""
@@ -77,6 +84,7 @@ def test_under_gevent_the_engine_refuses_and_names_a_fix(before):
     assert output_of(python(code)) == "True True\n" * 2
 
 
+@needs_gevent
 @pytest.mark.parametrize(
     ("early", "late"),
     [("monkey.patch_all(thread=False, queue=False)", ""), ("", "monkey.patch_all()")],
@@ -99,6 +107,7 @@ def test_greenlets_use_an_engine_on_a_real_thread(early, late):
     assert output_of(python(code)) == "True True 32\n"
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="nest_asyncio breaks asyncio's timeouts")
 @either
 def test_a_nested_run_may_wait_for_calls_of_its_own_batch(isolate):
     code = """

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from tests.support import either, linux_only, output_of, script
+from tests.support import HAS_GIL, either, linux_only, output_of, script
 
 pytestmark = linux_only
 
@@ -51,14 +51,16 @@ def test_results_of_many_shapes_stay_within_the_cache():
             for nodes in counts:
                 for edges in range(1, 100):
                     yield {"nodes": np.zeros(nodes, "i1"), "edges": np.zeros(edges, "i1")}
-        engine = prefetch.Engine(lambda graph: graph, cache="4MB")
+        engine = prefetch.Engine(lambda graph: graph, cache=%r)
         sum(1 for _ in engine.stream(graphs(range(1, 25))))  # fills every table but the cache
         before = resident()
         for nodes in range(1, 80):
             [future.result() for future in list(map(engine.submit, graphs([nodes])))]
         print(engine.stats().cache_bytes, resident() - before)
     """
-    counted, grown = map(int, words_of(code))
+    counted, grown = map(int, words_of(code % "4MB"))
+    if not HAS_GIL:  # whose allocator takes 5 MB more for these calls even without a cache
+        grown -= int(words_of(code % None)[1])
     assert 3.9e6 < counted <= 4e6 and grown < 6e6
 
 
@@ -89,6 +91,28 @@ def test_a_result_too_large_for_memory_fails_alone(isolate, short):
     """
     unmappable = isolate and short == "the caller"
     assert words_of(code, isolate) == ["RuntimeError" if unmappable else "MemoryError", "1.0", "0"]
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        "frames.encode([data])",
+        "Lender(Pool(shared=False)).encode([data], [])",
+        "packing.pack('state', data, None)",
+        "ragged._packed(np.frombuffer(data, np.uint8)[: 80 << 20], 0)",
+    ],
+)
+def test_an_encoder_that_runs_out_of_memory_raises(encode):
+    code = f"""
+        from prefetch._data import packing, ragged
+        from prefetch._system.pool import Pool
+        from prefetch._transport import frames
+        from prefetch._transport.sharing import Lender
+        data = bytes(200 << 20)
+        allow(100)
+        print(outcome(lambda: {encode}))
+    """
+    assert words_of(code) == ["MemoryError"]
 
 
 @pytest.mark.parametrize("short", ["the engine", "the caller"])

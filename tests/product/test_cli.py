@@ -46,6 +46,27 @@ def wrong_example():
     return torch.nn.Linear(3, 2), np.zeros(5)
 
 
+class Detector(torch.nn.Module):
+    def detect(self, x):
+        return [row[row > 0] for row in x]
+
+
+def detector():
+    return Detector(), np.array([1.0, -1, 2])
+
+
+def sweep():
+    return range(1, 9), lambda n: np.ones(n)
+
+
+def empty_sweep():
+    return [], str
+
+
+def unreadable_sweep():
+    return ["absent.jpg"], open
+
+
 def test_help_and_version():
     assert command("--version").stdout == f"prefetch {prefetch.__version__}\n"
     assert "{demo,tune,serve}" in command("--help").stdout
@@ -66,7 +87,7 @@ def test_demo_as_json():
 def test_demo_is_plain_text_when_piped():
     done = command("demo", "--seconds", 0.1)
     assert done.stdout.isascii() and "\x1b" not in done.stdout
-    assert all(name in done.stdout for name in [*VARIANTS, "same results"])
+    assert all(name in done.stdout for name in [*VARIANTS, "same results", "In-process is right"])
     assert not done.stderr
 
 
@@ -102,8 +123,32 @@ def test_tune_prints_a_line_that_works():
         np.testing.assert_allclose(engine.infer(example), model.bias.detach())
 
 
+def test_tune_takes_what_a_model_needs_and_measures_a_sweep():
+    flags = "--ragged", "--pad", 0, "--method", "detect", "--sweep", f"{HERE}:sweep"
+    report = json.loads(command("tune", f"{HERE}:detector", *flags, "--budget", 6, "--json").stdout)
+    assert report["trials"][1]["options"] == {"max_batch": 64, "workers": 2}
+    assert all(trial["agrees"] and trial["results_per_second"] for trial in report["trials"])
+    names = dict(zip(["model", "example", "source", "prepare"], detector() + sweep(), strict=True))
+    with eval(report["line"], names | {"prefetch": prefetch}) as names["engine"]:
+        eval(report["warmup"], names)
+        assert list(map(len, eval(report["stream"], names))) == list(range(1, 9))
+
+
+@pytest.mark.parametrize(
+    ("factory", "cause"),
+    [
+        ("good", "must return (source, prepare)"),
+        ("empty_sweep", "is empty"),
+        ("unreadable_sweep", "prepare failed on 'absent.jpg': FileNotFoundError"),
+    ],
+)
+def test_a_wrong_sweep_gets_one_line(factory, cause):
+    done = command("tune", f"{HERE}:good", "--sweep", f"{HERE}:{factory}", code=2)
+    assert cause in done.stderr.splitlines()[-1] and "Traceback" not in done.stderr
+
+
 def test_tune_never_picks_options_that_change_the_answer():
-    tuner = tune.Tuner(lambda x: x + x.element_size(), np.zeros(2), budget=4, work=0, extras=[])
+    tuner = tune.Tuner(tune.Job(lambda x: x + x.element_size(), np.zeros(2)), 4, extras=[])
     tuner.changes = [{"max_batch": 4}, {"max_batch": 256, "dtype": torch.float16}]
     report = tuner.run(lambda *_: None)
     assert [trial.agrees for trial in report.trials] == [True, False]

@@ -122,7 +122,7 @@ def test_the_secret_shows_nowhere(server, caplog):
     caplog.set_level(logging.DEBUG)
     with Relay(server.address) as relay, prefetch.connect(relay.address, secret=SECRET) as client:
         client.infer(sample(1))
-        shown = [repr(client), repr(server), repr(vars(client)), repr(vars(server._opening))]
+        shown = [repr(client), repr(server), repr(vars(client)), repr(vars(server._served))]
         for address, secret in (
             (server.address, SECRET * 2),
             (f"tcp://me:{SECRET}@localhost:1", SECRET),

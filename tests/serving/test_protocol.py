@@ -11,7 +11,7 @@ import msgspec
 import pytest
 
 import prefetch
-from prefetch._transport import frames, handshake, lobby
+from prefetch._transport import acceptor, frames, handshake
 from tests.serving import wire
 from tests.serving.recording import start_an_engine
 from tests.support import SECRET, sample
@@ -115,11 +115,11 @@ def test_changed_frames_harm_only_their_own_connection(caplog):
 
 def test_a_crowd_that_stalls_holds_up_nobody_and_is_sent_away(server, client, monkeypatch):
     with contextlib.ExitStack() as stack:
-        for number in range(lobby.MOST_STRANGERS + 50):
+        for number in range(acceptor.MOST_UNAUTHENTICATED + 50):
             stack.enter_context(wire.dial(server.address)).sendall(b"prefetch"[: number % 9])
         newcomer = stack.enter_context(prefetch.connect(server.address, secret=SECRET))
         assert newcomer.infer(sample(1))[0] == client.infer(sample(1))[0] == 1
-        monkeypatch.setattr(lobby, "PATIENCE", 0.0)
+        monkeypatch.setattr(acceptor, "PATIENCE", 0.0)
         assert len(wire.read_to_the_end(stack.enter_context(wire.dial(server.address)))) == 43
 
 

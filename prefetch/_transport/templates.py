@@ -14,7 +14,7 @@ from prefetch._data.messages import Message
 from prefetch._transport import frames
 
 
-class Stencil:
+class FrameTemplate:
     def __init__(self, build: Callable[[list[bytes]], Message], sizes: Sequence[int]) -> None:
         """`build` makes the message from its blanks, which come in its order and aren't empty."""
         low, high = (

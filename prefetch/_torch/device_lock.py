@@ -14,8 +14,8 @@ _SHORT_PASS = 1.0  # seconds for which all engines are held up for the sake of a
 _LONGEST_PASS = 300.0  # seconds; a compilation counts as a pass
 
 
-class Turns:
-    """`with turns:` is work that may run beside other work. It does not nest."""
+class DeviceLock:
+    """A readers-writer lock: `with lock:` shares the device, and does not nest."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition(threading.Lock())
@@ -37,7 +37,7 @@ class Turns:
                 self._changed.notify_all()
 
     @contextlib.contextmanager
-    def alone(self) -> Iterator[None]:
+    def exclusive(self) -> Iterator[None]:
         """No other thread works meanwhile. Raises `TimeoutError` if one seems to hang."""
         with self._one_at_a_time:
             try:
@@ -67,8 +67,8 @@ class Turns:
         self._changed.notify_all()
 
 
-_by_device: dict[torch.device, Turns] = {}
+_by_device: dict[torch.device, DeviceLock] = {}
 
 
-def turns_on(device: torch.device) -> Turns:
-    return _by_device.setdefault(device, Turns())
+def lock_of(device: torch.device) -> DeviceLock:
+    return _by_device.setdefault(device, DeviceLock())
