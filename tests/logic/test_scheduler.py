@@ -160,3 +160,33 @@ def test_a_streams_run_is_cut_to_fill_a_batch():
     scheduler.admit(PEER, request_for([9]), 0.0)
     batches = [[values_in(piece.rows) for piece in scheduler.plan()] for _ in range(2)]
     assert batches == [[[9], [1, 2, 3]], [[4]]]
+
+
+def next_batch(scheduler):
+    """Plans and finishes it. Returns its values."""
+    batch = scheduler.plan()
+    values = [value for piece in batch for value in values_in(piece.rows)]
+    scheduler.finish(batch, answer(values, 0))
+    return values
+
+
+def test_a_promotion_holds_for_the_rows_that_are_queued_later():
+    scheduler = Scheduler(MAX_BATCH, 16, 0)
+    scheduler.admit(PEER, request_for([11, 12, 13, 14], priority=STREAM), 0.0)
+    scheduler.admit(PEER, awaited := request_for(range(8), priority=STREAM), 0.0)
+    scheduler.promote((PEER, awaited.id))
+    assert [next_batch(scheduler)[0] for _ in range(3)] == [0, 4, 11]
+
+
+def test_hints_are_dropped_while_calls_fill_max_pending():
+    scheduler = Scheduler(MAX_BATCH, 2, 100 * ENTRY)
+    scheduler.admit(PEER, request_for([1, 2]), 0.0)
+    scheduler.admit(PEER, request_for([3], keyed=True, priority=HINT), 0.0)
+    assert next_batch(scheduler) == [1, 2] and not scheduler.plan()
+
+
+def test_layouts_take_turns():
+    scheduler = Scheduler(1, 16, 0)
+    for value, layout in (1, 0), (2, 0), (3, 0), (11, 1), (12, 1):
+        scheduler.admit(PEER, request_for([value], LAYOUTS[layout]), 0.0)
+    assert [next_batch(scheduler) for _ in range(5)] == [[1], [11], [2], [12], [3]]

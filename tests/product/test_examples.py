@@ -2,12 +2,15 @@
 
 import re
 import tracemalloc
+import types
+from functools import partial
 
 import pytest
 
 import prefetch
 from examples import sweep
 from tests.product.support import run
+from tests.support import ROOT, until
 
 
 def example(name, *arguments, **options):
@@ -81,8 +84,32 @@ def test_control_draws_both_timelines(tmp_path):
     pytest.importorskip("gymnasium")
     out = example("control", "--ticks", 70, "--png", tmp_path / "control.png").stdout
     assert figures(r"blocking: (\d+) steps waited", out)[0] > 0
-    assert "prefetched:" in out
+    assert figures(r"prefetched: \d+ steps waited, (\d+) of 70 ticks missed", out)[0] < 70
     assert (tmp_path / "control.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_control_asks_ahead_and_never_waits_for_a_chunk_that_comes_in_time(monkeypatch):
+    pytest.importorskip("gymnasium")
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    from examples import control
+
+    now = [0.0]  # the loop's clock, which stands still while the model runs
+
+    def look():
+        now[0] += 1e-4
+        return now[0]
+
+    def sleep(seconds):
+        until(lambda: engine.stats().pending == 0)
+        now[0] += seconds
+
+    monkeypatch.setattr(control, "time", types.SimpleNamespace(perf_counter=look, sleep=sleep))
+    with prefetch.Engine(lambda obs: obs[:, None, :1].expand(-1, control.HORIZON, 1)) as engine:
+        blocking = control.control(partial(control.Blocking, engine), 70)
+        ahead = control.control(partial(engine.chunks, refill_at=control.REFILL_AT), 70)
+    assert (blocking.asked, blocking.waits) == ([0, 30, 60], 2)
+    assert (ahead.asked, ahead.waits, ahead.missed) == (list(range(0, 70, 6)), 0, [])
+    assert min(ahead.in_hand.values()) == 24
 
 
 @pytest.mark.ray
