@@ -6,13 +6,16 @@ INSTALL := $(BIN)/python $(PIP_INSTALL) -c constraints.txt torch==2.13.0
 PYTEST := $(BIN)/python -m pytest
 PARALLEL := -n auto --maxprocesses 8 --dist worksteal
 STANDIN := tests/cuda-standin/run
+NEWEST_TORCH ?= 2.14.1
 
-# What `gpu-report` needs beside torch and NumPy, and the machine that its wheels are for.
-GPU_PACKAGES := -c constraints.txt anyio cloudpickle hypothesis msgspec pytest pytest-timeout pytest-xdist rich xxhash
+# What the tests need beside torch and NumPy.
+TEST_PACKAGES := -c constraints.txt anyio cloudpickle hypothesis msgspec pytest pytest-timeout pytest-xdist rich xxhash
+# The machine that `gpu-wheels` are for.
 GPU_PYTHON ?= 3.12
 GPU_ARCH ?= x86_64
 
-.PHONY: demo test test-cuda test-cuda-long test-ray test-torch-2.11 test-torch-2.7 test-lerobot lint bench gpu-wheels gpu-report
+.PHONY: demo test test-cuda test-cuda-long test-ray test-torch-2.7 test-torch-2.11 test-torch-newest
+.PHONY: test-free-threaded test-lerobot test-install lint bench gpu-wheels gpu-report
 
 demo: .venv/base
 	$(BIN)/prefetch demo
@@ -39,8 +42,22 @@ test-ray: .venv/dev
 	$(PYTEST) --only ray -m 'not cuda'
 	$(STANDIN) --gpus 2 -- $(PYTEST) --only ray -m cuda
 
+# With no GPU, the stand-in lets PyPI's torch run on the CPU without gigabytes of CUDA.
 test-torch-2.11: .venv/dev .venv/vision
-	$(STANDIN) --torch 2.11.0 --gpus 0 -- $(PYTEST) $(PARALLEL)
+	$(STANDIN) --torch 2.11.0 --gpus 0 -- $(PYTEST) $(PARALLEL) $(TESTS)
+
+test-torch-newest: .venv/dev .venv/vision
+	$(STANDIN) --torch $(NEWEST_TORCH) --gpus 0 -- $(PYTEST) $(PARALLEL) $(TESTS)
+
+# The examples, Ray and the real architectures need packages that have no such build.
+# With its default warnings, `pytest.warns` would not see those of the library's threads.
+test-free-threaded: TESTS ?= tests/logic tests/behaviour tests/processes tests/serving
+test-free-threaded: .venv/free-threaded/made
+	PYTHON_CONTEXT_AWARE_WARNINGS=0 $(STANDIN) --torch $(NEWEST_TORCH) --gpus 0 -- \
+		.venv/free-threaded/bin/python -m pytest $(PARALLEL) $(TESTS)
+
+test-install: .venv/dev
+	$(PYTEST) --only install tests/product/test_install.py
 
 # The oldest torch. This and the next need micromamba, whose torch compiles only with that prefix.
 test-torch-2.7: .venv/torch-2.7/ready
@@ -59,13 +76,13 @@ bench: .venv/bench .venv/vision
 
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet --disable-pip-version-check --dest build/wheels --only-binary :all: \
-		--python-version $(GPU_PYTHON) $(foreach glibc,2014 _2_28,--platform manylinux$(glibc)_$(GPU_ARCH)) $(GPU_PACKAGES)
+		--python-version $(GPU_PYTHON) $(foreach glibc,2014 _2_28,--platform manylinux$(glibc)_$(GPU_ARCH)) $(TEST_PACKAGES)
 
 # With the machine's own torch and no network. It changes nothing outside build/.
 gpu-report:
 	@test -d build/wheels || { echo 'build/wheels is missing: run `make gpu-wheels` where there is a network'; exit 2; }
 	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-index --find-links build/wheels \
-		--no-warn-conflicts --upgrade --target build/site $(GPU_PACKAGES)
+		--no-warn-conflicts --upgrade --target build/site $(TEST_PACKAGES)
 	PYTHONPATH="$(CURDIR):$(CURDIR)/build/site$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) benchmarks/gpu_report.py
 
 $(BIN)/python:
@@ -82,6 +99,12 @@ $(BIN)/python:
 
 .venv/dev .venv/bench: .venv/%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e '.[$*]'
+	touch $@
+
+.venv/free-threaded/made: constraints.txt | $(BIN)/python
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge python-freethreading=3.14 pip
+	$(@D)/bin/python $(PIP_INSTALL) $(TEST_PACKAGES) prometheus-client starlette trio trustme uvicorn \
+		filelock fsspec jinja2 networkx numpy sympy typing-extensions
 	touch $@
 
 # PyPI's torch 2.7 brings gigabytes of CUDA. LeRobot's requirements clash with the other tests'.

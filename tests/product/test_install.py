@@ -1,0 +1,63 @@
+"""The last commit, installed outside the checkout in each way that the docs name."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import prefetch
+from tests.support import ROOT, Script
+
+pytestmark = [pytest.mark.install, pytest.mark.timeout(900)]
+
+OUTSIDE = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+MODEL = """
+def make():
+    import numpy, torch
+    return torch.nn.ReLU(), numpy.zeros(2)
+"""
+CLIENT = """
+import importlib.util, prefetch
+assert not importlib.util.find_spec("torch")
+print(prefetch.connect("./engine").infer([-1.0, 2.0]).tolist())
+"""
+
+
+def output(*command, cwd):
+    done = subprocess.run(command, cwd=cwd, env=OUTSIDE, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """With a clone, its wheel, an environment that has torch, and a light one with a client."""
+    home = tmp_path_factory.mktemp("home")
+    (home / "models.py").write_text(MODEL)
+    output("git", "clone", ROOT, "clone", cwd=home)
+    for name in "full", "light":
+        output(sys.executable, "-m", "venv", name, cwd=home)
+    output("full/bin/pip", "install", "torch==2.13.0", cwd=home)
+    output("full/bin/pip", "wheel", "--no-deps", "./clone", cwd=home)
+    output("light/bin/pip", "install", "anyio", "msgspec", "numpy", "xxhash", cwd=home)
+    output("light/bin/pip", "install", "--no-deps", "./clone", cwd=home)
+    return home
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_commands_run(home, source):
+    target = next(home.glob("*.whl")) if source == "wheel" else f"git+{(home / 'clone').as_uri()}"
+    output("full/bin/pip", "uninstall", "--yes", "torch-prefetch", cwd=home)
+    output("full/bin/pip", "install", "torch==2.13.0", target, cwd=home)
+    command = home / "full/bin/prefetch"
+    assert output(command, "--version", cwd=home) == f"prefetch {prefetch.__version__}\n"
+    demo = json.loads(output(command, "demo", "--seconds", "0.1", "--json", cwd=home))
+    assert demo["same_results"] and len(demo["variants"]) == 4
+    serve = command, "serve", "models:make", "--listen", "./engine", "--isolate"
+    with Script(serve, cwd=home, env=OUTSIDE, stdout=subprocess.PIPE, text=True) as server:
+        assert server.stdout.readline().startswith("serving models:make")
+        assert output("light/bin/python", "-c", CLIENT, cwd=home) == "[0.0, 2.0]\n"
+        server.terminate()
+        assert server.wait() == 0
