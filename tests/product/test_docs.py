@@ -1,18 +1,67 @@
-"""Each page's Python blocks run as one script, and its links lead somewhere."""
+"""Each page's Python blocks run as one script, its commands work, and its links lead somewhere."""
 
+import os
 import re
+import shlex
+import subprocess
+import sys
 
 import pytest
 
 from tests.product.support import run
-from tests.support import ROOT
+from tests.support import ROOT, SECRET, Script
 
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {page.name: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 NEEDS = {"migrating.md": "tensordict", "ray.md": "ray"}
+USERS_CODE = """
+import numpy, torch
+make = factory = lambda: (torch.nn.Linear(3, 2), numpy.zeros(3))
+files = lambda: (range(9), lambda n: numpy.full(3, n, float))
+"""
 
 
-def code_of(name):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", PAGES[name].read_text(), re.S | re.M))
+def code_of(name, language="python"):
+    blocks = re.findall(rf"^```{language}\n(.*?)^```", PAGES[name].read_text(), re.S | re.M)
+    return "\n".join(blocks)
+
+
+def commands(program):
+    lines = [line for name in PAGES for line in code_of(name, "sh").splitlines()]
+    words = [shlex.split(line, comments=True) for line in lines if line.startswith(program)]
+    assert words
+    return pytest.mark.parametrize("words", words, ids=" ".join)
+
+
+@pytest.fixture
+def project(tmp_path):
+    for module in "my_package/models.py", "package/module.py":
+        (tmp_path / module).parent.mkdir()
+        (tmp_path / module).write_text(USERS_CODE)
+    return tmp_path
+
+
+@commands("make")
+def test_make_has_the_target(words):
+    """Running it would run these tests. test_install.py runs the lines with pip."""
+    assert subprocess.check_output([*words, "--dry-run"], cwd=ROOT)
+
+
+@commands("prefetch tune")
+def test_tune_runs(words, project):
+    assert "prefetch.Engine(model" in run("-m", *words, "--budget", 0.1, cwd=project).stdout
+
+
+@commands("prefetch serve")
+def test_serve_runs(words, project):
+    certificate = pytest.importorskip("trustme").CA().issue_cert("localhost")
+    certificate.cert_chain_pems[0].write_to_path(project / "cert.pem")
+    certificate.private_key_pem.write_to_path(project / "key.pem")
+    words[words.index("--listen") + 1] = "tcp://127.0.0.1:0"
+    options = {"cwd": project, "env": os.environ | {"PREFETCH_SECRET": SECRET}}
+    with Script([sys.executable, "-m", *words], stdout=subprocess.PIPE, **options) as server:
+        assert b"at tcp://127.0.0.1:" in server.stdout.readline()
+        server.terminate()
+        assert server.wait() == 0
 
 
 @pytest.mark.parametrize(
