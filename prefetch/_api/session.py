@@ -54,9 +54,8 @@ class Session(ClosedByWith):
         self._serials = itertools.count(1)
         self._base = 0  # the serial of the last step that returned
         self._version: int | None = None
-        self._stepping: dict[
-            int, object
-        ] = {}  # the holder under the key 0: a lock that survives Ctrl-C
+        # The holder under the key 0: a lock that survives Ctrl-C.
+        self._stepping: dict[int, object] = {}
 
     @property
     def version(self) -> int | None:

@@ -58,9 +58,8 @@ def run(arguments: argparse.Namespace) -> int:
     engine = None
     try:
         options, terms = engine_options(arguments), {"allow_update": arguments.allow_update}
-        ServedAddress(
-            arguments.listen, None, context := _context(arguments), **terms
-        )  # checks alone
+        # Only for its checks, so that a bad address fails before the model loads.
+        ServedAddress(arguments.listen, None, context := _context(arguments), **terms)
         with contextlib.redirect_stdout(sys.stderr):  # so that the first line says "ready"
             model, example = load(arguments.factory)
             engine = prefetch.Engine(model, example=example, **options)

@@ -59,7 +59,7 @@ class Piece(msgspec.Struct, eq=False, gc=False):
     keys: list[bytes] | None = None
     divisible: bool = False
     queue: int = NOT_QUEUED  # the priority under which it waits
-    session_step: SessionStep | None = None  # of a session
+    session_step: SessionStep | None = None
 
     def add(self, claim: Claim) -> None:
         self.claims += (claim,)

@@ -77,9 +77,8 @@ class Shortcut:
         sock = route.new_socket() if route else socket.socket(socket.AF_UNIX)
         no_backlog = id  # does nothing, since whoever sends here also flushes
         self.endpoint = Endpoint(sock, frames.FROM_ENGINE, pool, no_backlog, wake, blocking=True)
-        self._users: dict[
-            int, object
-        ] = {}  # the holder under the key 0: a lock that survives Ctrl-C
+        # The holder under the key 0: a lock that survives Ctrl-C.
+        self._users: dict[int, object] = {}
         self._finished = False
         # A thread that slept in the read itself would also wake when the engine took its request.
         self._readable = select.poll()
