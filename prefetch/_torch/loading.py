@@ -24,6 +24,10 @@ _NOT_LOADED = (
     "prefetch: update did not load {}, which the learner {}, so the engine may answer otherwise "
     "than the learner. Keep what the answers depend on in a buffer of a fixed shape."
 )
+_UNTIED = (
+    "prefetch: update has different values for {}, which are tied in the engine's model, so the "
+    "engine answers otherwise than the learner. Start the engine from a model like the learner."
+)
 
 
 class Loaded(NamedTuple):
@@ -70,6 +74,8 @@ def load(module: nn.Module, update: Update, key: bytes, device: torch.device) ->
     changed = any(_constants(own[names[name]]) != _constants(x) for name, x in packed.items())
     given = {names[name]: value for name, value in (dense | packed).items() if name in names}
     transient = {name: value for name, value in dense.items() if name not in names}
+    if untied := _untied(own, {names[name]: dense[name] for name in dense.keys() & names.keys()}):
+        warnings.append(_UNTIED.format(fitting.listed(map(weights.plain_name, untied))))
     before = attributes | buffers
     # A buffer that the model has rebound under inference mode can be changed only there.
     state: list[Any] = [*own.values(), *before.values()]
@@ -95,6 +101,25 @@ def _as_tensor(weight: torch.Tensor | Weight) -> torch.Tensor:
 
 def _constants(value: Any) -> str:
     return repr(tree_map_only(torch.Tensor, lambda tensor: tensor.shape, value))
+
+
+def _untied(own: dict[str, Any], given: dict[str, torch.Tensor]) -> set[str]:
+    """The names that are one weight in the module, but are given different values."""
+    first_names: dict[object, str] = {}
+    found: set[str] = set()
+    for name, value in given.items():
+        if memory_of(weight := own[name]):
+            first = first_names.setdefault((weight.data_ptr(), weight.shape, weight.stride()), name)
+            if first != name and not _are_equal(given[first], value):
+                found |= {first, name}
+    return found
+
+
+def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    other = other.to(one)
+    return one.shape == other.shape and (
+        torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
+    )
 
 
 def _completed(own: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

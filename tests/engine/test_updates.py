@@ -166,6 +166,20 @@ def test_a_part_of_tied_weights_loads():
         check(engine, model)
 
 
+def test_two_values_for_one_tied_weight_are_named(start):
+    engine = start(zoo.build("tied", 0))
+    diverged = zoo.build("tied", 1)
+    diverged[0].weight.data[0, 0] = torch.nan
+    engine.update(diverged)  # with no warning, though NaN differs from itself
+    untied = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    untied[1].weight.data.copy_(untied[0].weight)
+    engine.update(untied)
+    check(engine, untied)
+    untied[1].weight.data[3, 3] += 1
+    with pytest.warns(RuntimeWarning, match=r"different values for '0.weight', '1.weight', which"):
+        engine.update(untied)
+
+
 def test_engines_that_adopt_one_module_drop_their_caches_together():
     model = Probe()
     with (
