@@ -133,11 +133,8 @@ class ConnectedClient(Client):
         if self._unwatch:
             self._unwatch()
         self._unwatch = when_collected(self, on_a_thread(stop, dispatcher))
-        self._info, self._dispatcher, self._binding = (
-            dispatcher.info,
-            dispatcher,
-            Binding(dispatcher),
-        )
+        binding = Binding(dispatcher)  # first, so that Ctrl-C leaves all three set or none
+        self._info, self._dispatcher, self._binding = dispatcher.info, dispatcher, binding
         self._watcher = watcher = _Watcher(self)
         dispatcher.watch(watcher)
         if self._closed:  # meanwhile

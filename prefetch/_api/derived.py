@@ -28,10 +28,8 @@ class Derived(Handle):
         return self._root._reconnects and not self._weights
 
     def _connect(self) -> Binding:
-        dispatcher, weights = (
-            (self._root._binding or self._root._connect()).dispatcher,
-            self._weights,
-        )
+        dispatcher = (self._root._binding or self._root._connect()).dispatcher
+        weights = self._weights
         if (binding := self._last) is None or binding.dispatcher is not dispatcher:
             if weights:
                 weights.check_kept_for(dispatcher)

@@ -75,9 +75,10 @@ class Many:
         binding, dispatcher, keys, hit = self._binding, self._binding.dispatcher, None, None
         if binding.info.cached or self._keys:  # a bad key is an error with or without a cache
             keys = binding.keys_of(rows, True, self._keys and [self._keys[n] for n in places])
-            keys, hit = (
-                (keys, dispatcher.channel.recall(keys)) if binding.info.cached else (None, None)
-            )
+            if binding.info.cached:
+                hit = dispatcher.channel.recall(keys)
+            else:
+                keys = None
         self.messages.append(hit or Request(dispatcher.next_id(), rows, keys, DIRECT, True))
         self._runs.append((places, forms))
 

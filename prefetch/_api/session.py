@@ -54,7 +54,7 @@ class Session(ClosedByWith):
         self._serials = itertools.count(1)
         self._base = 0  # the serial of the last step that returned
         self._version: int | None = None
-        # The holder under the key 0: a lock that survives Ctrl-C.
+        # A lock, whose holder is under the key 0. Releasing it is no call, so Ctrl-C can't stop it.
         self._stepping: dict[int, object] = {}
 
     @property
@@ -172,10 +172,8 @@ class Session(ClosedByWith):
     def _outcome(
         self, requests: list[Request], replies: list[Reply], form: Form
     ) -> tuple[Any, int]:
-        binding, reply = (
-            self._binding,
-            replies[0] if len(replies) == 1 else _joined(requests, replies),
-        )
+        binding = self._binding
+        reply = replies[0] if len(replies) == 1 else _joined(requests, replies)
         if self._initial is None:  # the release may have overtaken a first step
             binding.dispatcher.release([x.step[:TOKEN_SIZE] for x in requests if x.step])
             self._check()

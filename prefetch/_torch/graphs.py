@@ -42,12 +42,8 @@ class Graphs:
     def __init__(
         self, streams: Streams, slots: list[Slot], device_lock: DeviceLock, forward: Forward
     ) -> None:
-        self._streams, self._slots, self._device_lock, self._forward = (
-            streams,
-            slots,
-            device_lock,
-            forward,
-        )
+        self._streams, self._slots = streams, slots
+        self._device_lock, self._forward = device_lock, forward
         self._graphs: dict[Key, Graph] = {}
         self._pool: Any = None
         self._replica, self._recorders = next(_replicas), itertools.count()

@@ -190,10 +190,8 @@ class SocketChannel(Channel):
         old.endpoint.close()
         with contextlib.suppress(OSError):
             self._new_shortcut()
-            self._shortcut.last_hint, self._shortcut.last_answered = (
-                old.last_hint,
-                old.last_answered,
-            )
+            self._shortcut.last_hint = old.last_hint
+            self._shortcut.last_answered = old.last_answered
             self._shortcut.connect()
 
     # ---- The receiving thread

@@ -69,10 +69,8 @@ class Connection:
                 if type(message) is Reply:
                     hits.append(message)
                 elif type(message) is frames.Subscribe:
-                    self.wants_updates, self.wants_logs = (
-                        message.updates,
-                        message.logs and not guest,
-                    )
+                    self.wants_updates = message.updates
+                    self.wants_logs = message.logs and not guest
                     if not message.updates and _descriptors_are_scarce(self.endpoint.socket):
                         raise Disconnected  # a shortcut, which its client can do without
                 elif type(message) is Request and message.keys and (hit := core.answer(message)):

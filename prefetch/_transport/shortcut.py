@@ -77,7 +77,7 @@ class Shortcut:
         sock = route.new_socket() if route else socket.socket(socket.AF_UNIX)
         no_backlog = id  # does nothing, since whoever sends here also flushes
         self.endpoint = Endpoint(sock, frames.FROM_ENGINE, pool, no_backlog, wake, blocking=True)
-        # The holder under the key 0: a lock that survives Ctrl-C.
+        # A lock, whose holder is under the key 0. Releasing it is no call, so Ctrl-C can't stop it.
         self._users: dict[int, object] = {}
         self._finished = False
         # A thread that slept in the read itself would also wake when the engine took its request.
@@ -140,7 +140,7 @@ class Shortcut:
                 self._wake(True)
             raise
         finally:
-            if 0 in users and users[0] is request:  # no call, so Ctrl-C can't stop it
+            if 0 in users and users[0] is request:
                 del users[0]
                 if self._finished:
                     endpoint.close()
