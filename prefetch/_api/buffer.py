@@ -2,7 +2,7 @@
 
 Elements gather in `pending`, and leave it as a run, which is one request. Readers take no lock:
 whoever deletes a place from a run's `unread` hands that element out, or after Ctrl-C puts it back.
-Only the feeder, its workers and the clerk make and resend runs, under `_sealing`.
+Only the feeder, its workers and the housekeeper make and resend runs, under `_sealing`.
 """
 
 import contextlib
@@ -258,7 +258,7 @@ class Buffer:
                 late.append(attempt)
             elif attempt.reply and oldest > 0 and _is_stale(attempt.reply, oldest):
                 self._oldest_wanted = max(self._oldest_wanted, oldest)
-                self.dispatcher.clerk.call(self._refresh_for_a_reader)
+                self.dispatcher.housekeeper.call(self._refresh_for_a_reader)
             if (wanted := wanted - len(run.unread)) <= 0:
                 break
         if late:
@@ -266,7 +266,7 @@ class Buffer:
             for attempt in late:
                 attempt.promoted = True
         if self.pending and wanted > 0 and not self.waits_for_a_full_batch:
-            self.dispatcher.clerk.call(self.seal)
+            self.dispatcher.housekeeper.call(self.seal)
         if self.fillable.waiters and self._handed_out() > self.refill_at:
             self.fillable.notify()  # a Ctrl-C has kept a reader from doing so
         return None
@@ -339,7 +339,7 @@ class Buffer:
 
     def updated(self) -> None:
         if self.max_staleness is not None and not self.stopped:
-            self.dispatcher.clerk.call(self.refresh)
+            self.dispatcher.housekeeper.call(self.refresh)
 
     def refresh(self) -> None:
         """Recompute ahead of the readers, unless one is about to take what it has waited for."""

@@ -22,7 +22,7 @@ _SKIPS = 16, 4096  # holds that are left out after one in vain: at first, and at
 
 
 class Hold:
-    """One thread at a time adds elements. The clerk sends those that are overdue."""
+    """One thread at a time adds elements. The housekeeper sends those that are overdue."""
 
     def __init__(self, buffer: Buffer, sized: bool) -> None:
         self._buffer, self._sized = buffer, sized
@@ -47,7 +47,7 @@ class Hold:
             self._reset()
         elif gathered == 1:
             self._begin(now)
-        elif now > self.due:  # the clerk may be waiting for the GIL
+        elif now > self.due:  # the housekeeper may be waiting for the GIL
             buffer.seal(urgent=True)
 
     def mind(self, timeout: float) -> None:
@@ -63,7 +63,8 @@ class Hold:
         buffer = self._buffer
         buffer.waits_for_a_full_batch = self._sized and not self._skips
         if (hurried := buffer.runs_low()) and self._skips:
-            buffer.dispatcher.clerk.call(buffer.seal)  # it gets the GIL once the source blocks
+            # The housekeeper gets the GIL once the source blocks.
+            buffer.dispatcher.housekeeper.call(buffer.seal)
         self._skips = max(0, self._skips - 1)
         self.due = now + (_LONGEST if self._sized else _BRIEFLY if hurried else _STALL)
         if self._deadline < self._alarm:
@@ -74,10 +75,10 @@ class Hold:
         return min(self.due, self.newest + _STALL)
 
     def _arm(self) -> None:
-        """An alarm that is early stays, since each wake-up of the clerk takes the GIL."""
+        """An alarm that is early stays, since each wake-up of the housekeeper takes the GIL."""
         with self._arming:
             self._alarm = due = self._deadline
-            self._buffer.dispatcher.clerk.call_later(due - perf_counter(), self._look)
+            self._buffer.dispatcher.housekeeper.call_later(due - perf_counter(), self._look)
 
     def _look(self) -> None:
         buffer = self._buffer

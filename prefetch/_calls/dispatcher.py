@@ -2,7 +2,7 @@
 
 There is no lock. Each step is one atomic change of a table, and whoever pops a request's id from
 `_open` ends it. A request enters `_open` before its room is checked, so that two callers can't take
-the same room. Only the clerk, a thread of the library's, admits the requests that had to be held.
+the same room. Only the housekeeper's thread admits the requests that had to be held.
 """
 
 import contextlib
@@ -64,7 +64,7 @@ class Dispatcher:
         self.encoder = Encoder(channel.info, channel.pool)
         self.next_id = itertools.count().__next__
         self.feeders = threads.ThreadPool("prefetch-feeder")
-        self.clerk = threads.SerialThread("prefetch-clerk")
+        self.housekeeper = threads.SerialThread("prefetch-housekeeper")
         self.futures = threads.SerialThread("prefetch-futures")
         self.callbacks = threads.SerialThread("prefetch-callbacks", "a future's callback")
         self.fault: Fault | None = None  # once set, no request is accepted
@@ -160,7 +160,7 @@ class Dispatcher:
         elif self._leave(number):
             self._held[number] = _Held(request, waiter, admitted, perf_counter())
             self._turns[request.priority].append(number)
-            self.clerk.call(self._admit)
+            self.housekeeper.call(self._admit)
 
     def is_held(self, number: int) -> bool:
         return number in self._held
@@ -178,7 +178,7 @@ class Dispatcher:
                 self._withdrawn.pop(number, None)
                 raise
         if self._held and not self.forked:
-            self.clerk.call(self._admit)
+            self.housekeeper.call(self._admit)
 
     def release(self, tokens: list[bytes]) -> None:
         """Sessions and frozen handles."""
@@ -191,7 +191,7 @@ class Dispatcher:
             if held := self._held.get(number):
                 held.request = msgspec.structs.replace(held.request, priority=DIRECT)
                 self._turns[DIRECT].append(number)
-                self.clerk.call(self._admit)
+                self.housekeeper.call(self._admit)
         if sent := [number for number in numbers if number in self._open]:
             self._background.difference_update(sent)
             self.channel.post(Promote(sent), True)
@@ -219,11 +219,11 @@ class Dispatcher:
             self._background.discard(number)
         was_open = self._open.pop(number, None) is not None
         if self._held:
-            self.clerk.call(self._admit)
+            self.housekeeper.call(self._admit)
         return was_open
 
     def _admit(self) -> None:
-        """On the clerk's thread."""
+        """On the housekeeper's thread."""
         for turns in self._turns:
             while turns:
                 if (held := self._held.get(turns[0])) and not self._admit_one(held):
@@ -330,7 +330,7 @@ class Dispatcher:
         else:
             wake(waiters)
         if self._held:
-            self.clerk.call(self._admit)
+            self.housekeeper.call(self._admit)
 
     def updated(self) -> None:
         for watcher in self._living_watchers():
@@ -358,12 +358,12 @@ class Dispatcher:
         self._refuse_more(fault)
         self.channel.close(timeout)
         self._release_threads()
-        threads.join([self.clerk, self.futures, self.callbacks, self.feeders], 0.3)
+        threads.join([self.housekeeper, self.futures, self.callbacks, self.feeders], 0.3)
 
     def at_exit(self) -> None:
         self._refuse_more(Fault.closed())
         self._release_threads()
-        threads.join([self.clerk, self.futures, self.callbacks], 1)
+        threads.join([self.housekeeper, self.futures, self.callbacks], 1)
         threads.join([self.feeders], 0.2)
         for thread in self.feeders.threads | self.callbacks.threads:
             thread.end_for_exit()
@@ -371,12 +371,12 @@ class Dispatcher:
     def _refuse_more(self, fault: Fault) -> None:
         self.fault = self.fault or fault
         if self._held:
-            self.clerk.call(self._admit)
+            self.housekeeper.call(self._admit)
         for watcher in self._living_watchers():
             watcher.ended()
 
     def _release_threads(self) -> None:
-        for owner in self.feeders, self.clerk, self.futures, self.callbacks:
+        for owner in self.feeders, self.housekeeper, self.futures, self.callbacks:
             owner.release()
 
     def _living_watchers(self) -> list[Watcher]:

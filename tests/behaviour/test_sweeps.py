@@ -180,15 +180,15 @@ def lengthen(monkeypatch, *holds):
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_source_with_a_length_is_held_for_full_batches(start, gate, monkeypatch, workers):
     def prepare(element):
-        """Each comes only while the reader waits, and after the clerk has had its turn."""
+        """Each comes only while the reader waits, and after the housekeeper has had its turn."""
         until(lambda: stream and stream._buffer.readers)
-        clerk.call((done := threading.Event()).set)
+        housekeeper.call((done := threading.Event()).set)
         return done.wait() and sample(element)
 
     lengthen(monkeypatch, "_STALL", "_LONGEST")
     monkeypatch.setattr(hold, "_BRIEFLY", 0)
     engine, stream = start(Probe(gate), max_batch=4), None
-    clerk = engine.stats() and engine._dispatcher.clerk
+    housekeeper = engine.stats() and engine._dispatcher.housekeeper
     stream = engine.stream(range(11), prepare=prepare, workers=workers)
     assert values(stream) == list(range(11)) and list(map(len, gate.batches)) == [4, 4, 3]
 

@@ -76,7 +76,7 @@ class ManualChannel(Channel):
         return sum(request.rows.count for request in self.requests.values())
 
 
-class ManualClerk:
+class ManualHousekeeper:
     def __init__(self):
         self.tasks = {}
         self.call = self.tasks.setdefault

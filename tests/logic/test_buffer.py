@@ -11,7 +11,14 @@ from prefetch._calls.dispatcher import Dispatcher
 from prefetch._data.errors import Fault
 from prefetch._data.messages import Part, Reply
 from prefetch._data.samples import SINGLE
-from tests.logic.support import LAYOUTS, ManualChannel, ManualClerk, answer, rows_of, values_in
+from tests.logic.support import (
+    LAYOUTS,
+    ManualChannel,
+    ManualHousekeeper,
+    answer,
+    rows_of,
+    values_in,
+)
 
 RARELY = st.sampled_from([False, False, False, True])
 
@@ -25,7 +32,7 @@ class BufferMachine(RuleBasedStateMachine):
     def start(self, capacity, max_pending, staleness):
         self.channel = ManualChannel(max_pending, max_batch=3)
         self.dispatcher = Dispatcher(self.channel)
-        self.dispatcher.clerk = self.clerk = ManualClerk()
+        self.dispatcher.housekeeper = self.housekeeper = ManualHousekeeper()
         self.buffer = Buffer(self.dispatcher, capacity, False, staleness)
         self.read = 0
         self.unusable, self.poisoned = set(), set()
@@ -66,8 +73,8 @@ class BufferMachine(RuleBasedStateMachine):
             self.buffer.updated()
 
     @rule()
-    def let_the_clerk_work(self):
-        self.clerk.work()
+    def let_the_housekeeper_work(self):
+        self.housekeeper.work()
 
     @rule(hurry=st.booleans(), interrupted=RARELY)
     def take(self, hurry, interrupted=False):
@@ -120,7 +127,7 @@ class BufferMachine(RuleBasedStateMachine):
 
     def teardown(self):
         for _ in range(0 if self.closed else 4 * (self.buffer.taken - self.read)):
-            self.clerk.work()
+            self.housekeeper.work()
             while self.channel.requests:
                 self.compute(0)
             self.take(hurry=True)

@@ -1,4 +1,4 @@
-"""Admission, on a channel and a clerk whose every move the test makes."""
+"""Admission, on a channel and a housekeeper whose every move the test makes."""
 
 import gc
 import itertools
@@ -14,7 +14,7 @@ from prefetch._calls.dispatcher import Dispatcher
 from prefetch._calls.waiters import Signal, Ticket
 from prefetch._data.errors import Fault
 from prefetch._data.messages import DIRECT, STREAM, Cancel, Promote, Reply, Request
-from tests.logic.support import ManualChannel, ManualClerk, request_for
+from tests.logic.support import ManualChannel, ManualHousekeeper, request_for
 
 
 class DispatcherMachine(RuleBasedStateMachine):
@@ -22,7 +22,7 @@ class DispatcherMachine(RuleBasedStateMachine):
     def start(self, limit):
         self.limit, self.channel = limit, ManualChannel(limit)
         self.dispatcher = Dispatcher(self.channel)
-        self.dispatcher.clerk = self.clerk = ManualClerk()
+        self.dispatcher.housekeeper = self.housekeeper = ManualHousekeeper()
         self.tickets, self.rows = {}, {}
 
     @rule(rows=st.sampled_from([0, 1, 1, 1, 2, 7]), priority=st.sampled_from([DIRECT, STREAM]))
@@ -52,14 +52,14 @@ class DispatcherMachine(RuleBasedStateMachine):
     def let_the_others_work(self, acknowledge):
         if acknowledge:
             self.channel.acknowledge()
-        self.clerk.work()
+        self.housekeeper.work()
 
     @rule(end=st.sampled_from([False] * 9 + [True]))
     def end_and_start_again(self, end):
         if end:
             self.dispatcher._release_threads = lambda: None
             self.dispatcher.ended(Fault.closed())
-            self.clerk.work()
+            self.housekeeper.work()
             assert all(ticket.reply.fault == Fault.closed() for ticket in self.tickets.values())
             self.start(self.limit)
 
@@ -86,18 +86,18 @@ TestDispatcher = DispatcherMachine.TestCase
 
 def test_streams_that_fill_the_room_are_hurried_for_a_direct_call():
     dispatcher = Dispatcher(channel := ManualChannel(max_pending=2))
-    dispatcher.clerk = ManualClerk()
+    dispatcher.housekeeper = ManualHousekeeper()
     streamed, direct = request_for([1, 2], priority=STREAM), request_for([3])
     for request in streamed, direct:
         dispatcher.send(request, Ticket(request.id, Signal()))
-    dispatcher.clerk.work()
+    dispatcher.housekeeper.work()
     assert channel.promoted == set(channel.requests) == {streamed.id}
 
 
 @pytest.mark.parametrize("kind", [Promote, Cancel])
 def test_a_message_that_overtakes_its_request_is_repeated(kind):
     dispatcher = Dispatcher(channel := ManualChannel(max_pending=1))
-    dispatcher.clerk, post, posted = ManualClerk(), channel.post, []
+    dispatcher.housekeeper, post, posted = ManualHousekeeper(), channel.post, []
     first, held = request_for([1]), request_for([2], priority=STREAM)
     for request in first, held:
         dispatcher.send(request, Ticket(request.id, Signal()))
@@ -110,7 +110,7 @@ def test_a_message_that_overtakes_its_request_is_repeated(kind):
 
     channel.post = overtaken
     dispatcher.deliver([Reply(first.id)])
-    dispatcher.clerk.work()
+    dispatcher.housekeeper.work()
     assert posted == [kind, Request, kind]
 
 
@@ -138,7 +138,8 @@ def interrupted_at(point, call):
 def test_ctrl_c_at_any_point_leaves_all_the_room(how):
     for point in itertools.count():
         dispatcher = Dispatcher(channel := ManualChannel(max_pending=2))
-        dispatcher.clerk, channel.exchange = ManualClerk(), lambda request: Reply(request.id)
+        dispatcher.housekeeper = ManualHousekeeper()
+        channel.exchange = lambda request: Reply(request.id)
         first, second = request_for([1, 2, 3]), request_for([4, 5, 6])
         if how == "abandon":
             dispatcher.send(first, Ticket(first.id, Signal()))
@@ -149,7 +150,7 @@ def test_ctrl_c_at_any_point_leaves_all_the_room(how):
         if first.id in channel.requests:
             dispatcher.deliver([Reply(first.id)])
         channel.acknowledge()
-        dispatcher.clerk.work()
+        dispatcher.housekeeper.work()
         assert second.id in channel.requests
         if not interrupted:
             break
