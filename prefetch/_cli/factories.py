@@ -17,7 +17,7 @@ def load(target: str) -> tuple[Any, Any]:
     """A model and its example."""
     made = _call(target)
     if not (_is_pair(made) and callable(made[0])):
-        raise UsageError(f"{target}() must return (model, example), got {type(made).__name__}")
+        raise UsageError(f"{target}() must return (model, example), got {_kind_of(made)}")
     return made[0], made[1]
 
 
@@ -25,7 +25,7 @@ def load_sweep(target: str) -> tuple[list[Any], Any]:
     """The first elements of a source, and their `prepare`."""
     made = _call(target)
     if not (_is_pair(made) and callable(made[1])):
-        raise UsageError(f"{target}() must return (source, prepare), got {type(made).__name__}")
+        raise UsageError(f"{target}() must return (source, prepare), got {_kind_of(made)}")
     try:
         elements = list(itertools.islice(made[0], _ENOUGH_ELEMENTS))
     except Exception as error:
@@ -37,6 +37,13 @@ def load_sweep(target: str) -> tuple[list[Any], Any]:
 
 def _is_pair(value: Any) -> bool:
     return isinstance(value, (tuple, list)) and len(value) == 2
+
+
+def _kind_of(made: Any) -> str:
+    """A pair's parts are named, since one of them is what is wrong."""
+    if _is_pair(made):
+        return f"({type(made[0]).__name__}, {type(made[1]).__name__})"
+    return type(made).__name__
 
 
 def _call(target: str) -> Any:

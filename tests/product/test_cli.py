@@ -137,7 +137,7 @@ def test_tune_takes_what_a_model_needs_and_measures_a_sweep():
 @pytest.mark.parametrize(
     ("factory", "cause"),
     [
-        ("good", "must return (source, prepare)"),
+        ("good", "must return (source, prepare), got (Linear, ndarray)"),
         ("empty_sweep", "is empty"),
         ("unreadable_sweep", "prepare failed on 'absent.jpg': FileNotFoundError"),
     ],
