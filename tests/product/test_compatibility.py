@@ -1,4 +1,4 @@
-"""`released.txt` holds the surface of commit f41294c. A later release only adds lines to it."""
+"""`released.txt` holds the surface of every release up to 0.2.0. A later one only adds lines."""
 
 import re
 from pathlib import Path
