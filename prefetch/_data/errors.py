@@ -59,7 +59,7 @@ class EndOfStream(Error):
 
 
 class GoneError(ClosedError, BrokenError):
-    """A client found no engine to connect to, and nothing tells whether it was closed or died."""
+    """A client has no engine, and can't tell whether that is for good."""
 
 
 _TYPES: dict[str, type[Exception]] = {

@@ -98,6 +98,7 @@ def _as_array(value: Any) -> Array:
     if not isinstance(value, (list, int, float, complex)) and not hasattr(value, "__array__"):
         name = type(value).__name__
         fix = ". For a transformers decoder, pass use_cache=False" * name.endswith("Cache")
+        fix += ". For a distribution, use its parameters or a sample" * hasattr(value, "log_prob")
         raise Unusable(f"is a {name}; expected an array, a tensor or a number{fix}")
     try:
         array = np.asarray(value)

@@ -26,6 +26,7 @@ class MisalignedError(ValueError):
         elif rows in shape:
             axis = shape.index(rows)
             fix = f"If the batch is its axis {axis}, return it as .movedim({axis}, 0), in forward=."
+            fix += " A model for sessions needs no change, but takes no example=." * (axis == 1)
         else:
             fix = "Every leaf needs the batch as its first axis; forward= can expand or drop one."
         super().__init__(f"{trees.spell('output', path)} {found}; expected {rows}. {fix}")

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from prefetch._core.holdings import SessionStep
 
 _split_copy: Any = torch.split_with_sizes_copy  # whose stub says that it returns nothing
+_REARRANGE = "forward= can rearrange what the model returns."
 
 
 class States:
@@ -68,7 +69,11 @@ class States:
     def split(self, output: Any, size: int) -> tuple[Any, list[torch.Tensor]]:
         """What the model has returned, as `y` and the new state's leaves. Or `ValueError`."""
         if not isinstance(output, (tuple, list)) or len(output) != 2:
-            raise ValueError(f"in a session, the model must return (y, state); got {type(output)}")
+            length = f" of {len(output)}" if isinstance(output, (tuple, list)) else ""
+            kind = type(output).__name__ + length
+            raise ValueError(
+                f"in a session, the model must return (y, state); got a {kind}. {_REARRANGE}"
+            )
         y, state = output
         given, axis = self._layout, self._axis
         if type(state) is torch.Tensor:
@@ -83,6 +88,10 @@ class States:
         shapes = [getattr(leaf, "shape", None) if torch.is_tensor(leaf) else leaf for leaf in found]
         wanted = [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for x in given.leaves]
         rearranged = tree != given.tree and _skeleton(tree) != _skeleton(given.tree)
+        if rearranged and tree == trees.LEAF and torch.is_tensor(state):
+            raise ValueError(
+                f"the new state must be like the old, but it is one tensor. {_REARRANGE}"
+            )
         if rearranged or not all(map(torch.is_tensor, found)) or shapes != wanted:
             got = [tuple(x.shape) if torch.is_tensor(x) else type(x).__name__ for x in found]
             names = f" named {[trees.dotted(x) for x in trees.paths(tree)]}" * rearranged

@@ -343,3 +343,12 @@ def test_infer_many_that_times_out_never_reaches_the_model(start, gate):
     until(lambda: engine.stats().pending == 1)
     gate.open()
     assert busy.result()[0] == engine.infer(sample(1000))[0] and set(gate.seen) == {1000}
+
+
+def test_a_method_that_returns_a_distribution_is_told_what_to_return():
+    methods = {"policy": lambda model, x: torch.distributions.Categorical(logits=model(x))}
+    with (
+        prefetch.Engine(torch.nn.Linear(2, 2), methods=methods, device="cpu") as engine,
+        pytest.raises(prefetch.ModelError, match=r"is a Categorical.*its parameters or a sample"),
+    ):
+        engine.proxy().policy(np.ones(2))

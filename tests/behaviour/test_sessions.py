@@ -188,8 +188,9 @@ def test_two_rows_of_two_layers_are_not_taken_for_each_other():
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (lambda x, state: x, r"must return \(y, state\)"),
-        (lambda x, state: (x, state["h"]), "must be like the old"),
+        (lambda x, state: x, r"must return \(y, state\); got a Tensor. forward="),
+        (lambda x, state: (x, x, state), "got a tuple of 3"),
+        (lambda x, state: (x, state["h"]), r"must be like the old, but it is one tensor\. forward"),
         (lambda x, state: (x, {"c": state["h"]}), r"named \['c'\]"),
         (lambda x, state: (x, {"h": state["h"][:, :1]}), r"has leaves \[\(1, 1\)\]"),
         (lambda x, state: (x @ torch.ones(3), state), r"as \(rows, 2\).*Check the initial state"),
@@ -201,6 +202,12 @@ def test_a_model_that_does_not_fit_its_state(model, message):
         pytest.raises(prefetch.ModelError, match=message),
     ):
         engine.session({"h": sample(0)}).step(sample(1))
+
+
+def test_a_recurrent_layer_with_an_example_is_told_to_leave_it_out():
+    gru, x = torch.nn.GRU(4, 3, num_layers=2, batch_first=True), np.ones((1, 4))
+    with pytest.raises(prefetch.ModelError, match=r"sessions.*no example="):
+        prefetch.Engine(gru, example=x, device="cpu")
 
 
 def test_a_state_that_can_not_be_used():
