@@ -90,6 +90,8 @@ def test_timed_out_and_cancelled_calls_never_reach_the_model(start, gate):
     if start.channel == "ray":  # a cancellation takes a round trip there
         engine.submit(sample(2000))
         until(lambda: engine.stats().pending == 2)
+    else:  # the question follows the cancellations, which may still be on the socket
+        assert engine.stats().pending == 1
     gate.open()
     assert engine.infer(sample(2000))[0] == 2000
     assert set(gate.seen) == {1000, 2000}
