@@ -108,7 +108,10 @@ def test_an_encoder_that_runs_out_of_memory_raises(encode):
         from prefetch._system.pool import Pool
         from prefetch._transport import frames
         from prefetch._transport.sharing import Lender
-        data = bytes(200 << 20)
+        data, ballast = bytes(200 << 20), []
+        allow(10)
+        while outcome(lambda: ballast.append(bytes(50 << 20))) == "answered":
+            pass  # free-threaded Python's allocator has reserved address space ahead
         allow(100)
         print(outcome(lambda: {encode}))
     """
