@@ -88,7 +88,7 @@ class States:
         shapes = [getattr(leaf, "shape", None) if torch.is_tensor(leaf) else leaf for leaf in found]
         wanted = [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for x in given.leaves]
         rearranged = tree != given.tree and _skeleton(tree) != _skeleton(given.tree)
-        if rearranged and tree == trees.LEAF and torch.is_tensor(state):
+        if rearranged and torch.is_tensor(state):
             raise ValueError(
                 f"the new state must be like the old, but it is one tensor. {_REARRANGE}"
             )
