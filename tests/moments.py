@@ -10,6 +10,7 @@ import prefetch
 
 _LIBRARY = str(Path(prefetch.__file__).parent)
 _ITS_TOOLS = "threading", "contextlib", "queue", "concurrent.futures._base", "weakref"
+_LOOPS = "asyncio.events", "trio._core._entry_queue"
 
 
 def _counts(frame):
@@ -19,8 +20,8 @@ def _counts(frame):
     caller = frame
     while caller and caller.f_code.co_filename.startswith(_LIBRARY):
         caller = caller.f_back
-    # Between two steps of a task, asyncio itself logs what is raised and loses the task.
-    return caller is not frame and caller.f_globals.get("__name__") != "asyncio.events"
+    # What is raised between two steps of a task is the loop's: asyncio loses the task, trio ends.
+    return caller is not frame and caller.f_globals.get("__name__") not in _LOOPS
 
 
 class Moment:

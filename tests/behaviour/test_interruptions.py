@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import gc
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
+import trio
 
 import prefetch
 from tests.moments import moments
@@ -79,24 +81,33 @@ def stats(handle, _):
     assert handle.stats().version >= 0
 
 
-def on_a_loop(handle, x):
-    async def calls():
-        assert (await handle.ainfer(sample(x)))[0, 0] == x
-        assert await handle.aupdate(weights(1))
-        async with handle.stream([sample(x + 0.5)]) as results:
-            assert (await results.aget())[0, 0] == x + 0.5
+async def awaited_calls(handle, x):
+    assert (await handle.ainfer(sample(x)))[0, 0] == x
+    assert await handle.aupdate(weights(1))
+    async with handle.stream([sample(x + 0.5)]) as results:
+        assert (await results.aget())[0, 0] == x + 0.5
 
+
+def run_on_asyncio(function, *arguments):
     with contextlib.closing(asyncio.new_event_loop()) as loop:
         try:
-            loop.run_until_complete(task := loop.create_task(calls()))
+            loop.run_until_complete(task := loop.create_task(function(*arguments)))
         finally:
             task.cancel()
             loop.run_until_complete(asyncio.gather(task, return_exceptions=True))
 
 
+def on_asyncio(handle, x):
+    run_on_asyncio(awaited_calls, handle, x)
+
+
+def on_trio(handle, x):
+    trio.run(awaited_calls, handle, x)
+
+
 CALLS = [infer, infer_in_time, infer_twice, infer_rows, infer_large, submit, cancel, hint]
-CALLS += [many, frozen, stream, chunks, update, stats, on_a_loop]
-ROWS = {infer_rows: 2, many: 2, stream: 2, on_a_loop: 2}
+CALLS += [many, frozen, stream, chunks, update, stats, on_asyncio, on_trio]
+ROWS = {infer_rows: 2, many: 2, stream: 2, on_asyncio: 2, on_trio: 2}
 
 
 @pytest.fixture(scope="module")
@@ -136,15 +147,24 @@ def test_what_a_handler_raises_reaches_the_caller_and_harms_nothing(handle, call
         assert handle.stats().rows - before <= ROWS.get(call, 1) + 1, f"twice at {moment.where}"
 
 
+async def awaited_step(session):
+    await session.astep(100)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [lambda s: s.step(100), partial(run_on_asyncio, awaited_step), partial(trio.run, awaited_step)],
+    ids=["blocking", "asyncio", "trio"],
+)
 @pytest.mark.parametrize("first", [False, True])
-def test_an_interrupted_step_has_not_advanced_the_state(start_once, first):
+def test_an_interrupted_step_has_not_advanced_the_state(start_once, first, step):
     engine = start_once(lambda x, state: (state + x, state + x))
     session, total = engine.session(0), 0
     for moment in moments():
         if first:
             session, total = engine.session(0), 0
         with contextlib.suppress(KeyboardInterrupt):
-            moment.run(lambda s=session: s.step(100), raising(KeyboardInterrupt))
+            moment.run(lambda s=session: step(s), raising(KeyboardInterrupt))
             total += 100
         total += 1
         assert session.step(1, timeout=PATIENCE) == total, moment.where
