@@ -5,7 +5,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import prefetch
-from tests.cuda.support import GRAPHED, Tagged, distinct, prove_graphs, schedules
+from tests.cuda.support import GRAPHED, Tagged, distinct, gpu_only, prove_graphs, schedules, standin
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error:prefetch")]
 passes = []
@@ -43,6 +43,12 @@ class Choosing(Tagged):
         return (x if self.echoes else self.tag[: len(x)]).clone()
 
 
+def tied(*arguments):
+    model = Tagged(*arguments)
+    model.twin = model.tag
+    return model
+
+
 def test_a_table_is_refilled_in_place_and_the_graphs_stay():
     with prefetch.Engine(Tabled(), **GRAPHED) as engine:
         prove_graphs(engine)
@@ -67,6 +73,28 @@ def test_state_that_is_baked_in_runs_eagerly_until_the_next_warmup():
         passes.clear()
         assert_array_equal(engine.infer(distinct(1, 3), batched=True), distinct(1, 3))
         assert not passes
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_tied_weights_load_from_the_device(isolate, monkeypatch):
+    if standin:  # which can't compare
+        monkeypatch.setattr(torch, "equal", lambda one, other: one.tolist() == other.tolist())
+    with prefetch.Engine(tied(), isolate=isolate, **GRAPHED) as engine:
+        for seed in schedules():
+            engine.update(tied(seed + 1, "cuda"))
+            result = engine.infer(distinct(seed, 3), batched=True)
+            assert_array_equal(result["tag"], torch.full((3, 2), seed + 1))
+
+
+@gpu_only
+def test_two_values_on_the_device_for_one_tied_weight_are_named():
+    learner = Tagged(1, "cuda")
+    learner.twin = Tagged(2, "cuda").tag
+    with (
+        prefetch.Engine(tied(), **GRAPHED) as engine,
+        pytest.warns(RuntimeWarning, match="different values for 'tag', 'twin'"),
+    ):
+        engine.update(learner)
 
 
 def test_ragged_results_leave_the_device():
