@@ -24,19 +24,23 @@ GAMES, MOST_STONES, MEMORY = 128, 8, 64
 SIGHT = MOST_STONES + 5  # the first pile, and each side's last take
 FREEZE_EVERY, LEAGUE = 20, 8  # versions; opponents
 
+Move = tuple[torch.Tensor, torch.Tensor]  # the stones taken, and the chance of taking that many
+
 
 class Policy(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.memory, self.head = nn.GRU(SIGHT, MEMORY), nn.Linear(MEMORY, 3)
 
-    def act(self, sight: torch.Tensor, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def act(self, sight: torch.Tensor, state: torch.Tensor) -> tuple[Move, torch.Tensor]:
         thought, state = self.memory(sight[None], state)
-        return 1 + torch.multinomial(self.head(thought[0])[:, :2].softmax(1), 1)[:, 0], state
+        chances = self.head(thought[0])[:, :2].softmax(1)
+        choice = torch.multinomial(chances, 1)
+        return (1 + choice[:, 0], chances.gather(1, choice)[:, 0]), state
 
 
 def play(sides: list[prefetch.Session], me: int) -> tuple[np.ndarray, ...]:
-    """`GAMES` games side by side. Returns my sights, takes and piles at each turn, and if I won."""
+    """`GAMES` games side by side. Returns my sights, moves and piles at each turn, and if I won."""
     first_pile = np.random.randint(3, MOST_STONES + 1, GAMES)
     pile, won, turns = first_pile.copy(), np.zeros(GAMES, bool), []
     takes = [np.zeros(GAMES, int), np.zeros(GAMES, int)]
@@ -44,9 +48,9 @@ def play(sides: list[prefetch.Session], me: int) -> tuple[np.ndarray, ...]:
         side = turn % 2
         shown = np.eye(MOST_STONES + 1)[first_pile] * (turn < 2)
         sight = np.hstack([shown, np.eye(3)[takes[side], 1:], np.eye(3)[takes[1 - side], 1:]])
-        takes[side] = sides[side].step(sight)
+        takes[side], chance = sides[side].step(sight)
         if side == me:
-            turns.append((sight.astype(np.float32), takes[side], pile))
+            turns.append((sight.astype(np.float32), takes[side], chance, pile))
             won |= (pile > 0) & (pile <= takes[side])
         pile = pile - takes[side]
     return *map(np.stack, zip(*turns, strict=True)), won
@@ -68,11 +72,14 @@ def run_actor(client: prefetch.Client, out: "Queue[Any]") -> None:
 
 def learn(policy: Policy, optimizer: torch.optim.Optimizer, games: tuple[np.ndarray, ...]) -> float:
     """Returns the share of won positions in which the policy prefers the winning move."""
-    sight, take, pile, won = map(torch.from_numpy, games)
+    sight, take, chance, pile, won = map(torch.from_numpy, games)
     logits, value = policy.head(policy.memory(sight)[0]).split(2, 2)
     choice = torch.distributions.Categorical(logits=logits)
     gain = 2.0 * won - 1 - value[..., 0]
-    loss = gain**2 / 2 - choice.log_prob(take - 1) * gain.detach() - 0.3 * choice.entropy()
+    # Games arrive a few updates late. Without PPO's clip, the learner overshoots and never settles.
+    ratio = choice.log_prob(take - 1).exp() / chance
+    credit = torch.minimum(ratio * gain.detach(), ratio.clamp(0.8, 1.2) * gain.detach())
+    loss = gain**2 / 2 - credit - 0.3 * choice.entropy()
     optimizer.zero_grad()
     loss[pile > 0].mean().backward()
     optimizer.step()

@@ -5,10 +5,12 @@ import tracemalloc
 import types
 from functools import partial
 
+import numpy as np
 import pytest
+import torch
 
 import prefetch
-from examples import sweep
+from examples import league, sweep
 from tests.product.support import run
 from tests.support import ROOT, until
 
@@ -78,6 +80,30 @@ def test_muzero_plans_better_once_it_has_learnt():
 def test_the_league_learns():
     out = example("league", "--goal", 0.85, "--seconds", 90).stdout
     assert figures(r"(\d+)% right moves after", out)[0] >= 85  # random play gets 50
+
+
+def test_the_league_learns_from_games_that_arrive_late():
+    def side(policy):
+        state = torch.zeros(1, league.GAMES, league.MEMORY)
+
+        @torch.no_grad()
+        def step(sight):
+            nonlocal state
+            move, state = policy.act(torch.from_numpy(sight).float(), state)
+            return [part.numpy() for part in move]
+
+        return types.SimpleNamespace(step=step)
+
+    torch.manual_seed(0)
+    np.random.seed(0)
+    policy = league.Policy()
+    optimizer = torch.optim.Adam(policy.parameters(), 1e-2)
+    waiting, right = [], []
+    for game in range(350):
+        waiting.append(league.play([side(policy), side(policy)], game % 2))
+        if len(waiting) > 8:
+            right.append(league.learn(policy, optimizer, waiting.pop(0)))
+    assert np.mean(right[-20:]) >= 0.85
 
 
 def test_control_draws_both_timelines(tmp_path):
