@@ -76,7 +76,7 @@ def learn(policy: Policy, optimizer: torch.optim.Optimizer, games: tuple[np.ndar
     logits, value = policy.head(policy.memory(sight)[0]).split(2, 2)
     choice = torch.distributions.Categorical(logits=logits)
     gain = 2.0 * won - 1 - value[..., 0]
-    # Games arrive a few updates late. Without PPO's clip, the learner overshoots and never settles.
+    # Games arrive a few updates late. Without PPO's clip, the learner may never settle.
     ratio = choice.log_prob(take - 1).exp() / chance
     credit = torch.minimum(ratio * gain.detach(), ratio.clamp(0.8, 1.2) * gain.detach())
     loss = gain**2 / 2 - credit - 0.3 * choice.entropy()
