@@ -1,6 +1,7 @@
 """Recording CUDA graphs in a process where other code uses the same device."""
 
 import contextlib
+import os
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +15,11 @@ from prefetch._torch.streams import Streams
 _NOT_PERMITTED = 900  # CUDA's error for a call, such as a wait, that a capture can't hold
 # Until 2.13, all graphs on one generator read their seed and offset from the same two tensors.
 _SHARES_RANDOM_STATE = torch.__version__ < "2.13"
+# From 2.15, each matrix product allocates and frees its own cuBLAS workspace, unless the user asks
+# for the old way. During a capture it then comes from the graph's own pool, like any temporary.
+_KEEPS_WORKSPACES = (
+    torch.__version__ < "2.15" or os.environ.get("TORCH_CUBLAS_WORKSPACE_CACHE", "0") != "0"
+)
 _NOT_THE_MODEL = tuple(map(str, [Path(torch.__file__).parent, Path(__file__).parent]))
 
 
@@ -96,7 +102,9 @@ class Recorder:
 
 
 def take_workspace() -> None:
-    """Have cuBLAS allocate what it needs on the current stream, unless it has."""
+    """Have cuBLAS allocate what it keeps for the current stream, unless it has."""
+    if not _KEEPS_WORKSPACES:
+        return
     matrix = torch.empty(16, 16, dtype=torch.float32, device="cuda")
     torch.addmm(matrix[0], matrix @ matrix, matrix)  # a bias brings in cuBLASLt's too
 

@@ -1,7 +1,7 @@
 """The three CUDA streams of a pipeline, handed on from one engine to the next.
 
-Torch keeps a cuBLAS workspace for every stream that has run a matrix product, and never frees it.
-With new streams for each engine, every closed one would leave 32 MiB behind.
+Before 2.15, torch keeps a cuBLAS workspace for every stream that has run a matrix product, and
+never frees it. With new streams for each engine, every closed one would leave 32 MiB behind.
 """
 
 import threading

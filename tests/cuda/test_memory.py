@@ -1,4 +1,5 @@
 import gc
+import os
 import warnings
 
 import numpy as np
@@ -8,10 +9,12 @@ from numpy.testing import assert_array_equal
 
 import prefetch
 from tests.cuda.support import GRAPHED, MAX_BATCH, distinct, graphs_must_hold
+from tests.support import output_of, python
 
 pytestmark = [pytest.mark.cuda, graphs_must_hold]
 MIB = 1 << 20
 LARGEST_PASS = 256 * MIB
+KEEPS_WORKSPACES = torch.__version__ < "2.15" or os.getenv("TORCH_CUBLAS_WORKSPACE_CACHE") == "1"
 
 
 def hungry(x):
@@ -35,7 +38,10 @@ def test_an_engine_reserves_little_more_than_its_largest_pass(graphs, width):
     with prefetch.Engine(hungry, **options) as engine:
         for rows in range(1, MAX_BATCH + 1):
             engine.infer(distinct(0, rows, width), batched=True)
-        assert LARGEST_PASS <= torch.cuda.max_memory_reserved() - before <= 1.3 * LARGEST_PASS
+        peak = torch.cuda.max_memory_reserved() - before
+    # From 2.16, `capture_begin` itself allocates, which takes the allocator's smallest segment.
+    torchs_own = 2 * MIB if graphs and torch.__version__ >= "2.16" else 0
+    assert LARGEST_PASS <= peak <= 1.3 * LARGEST_PASS + torchs_own
     assert torch.cuda.memory_reserved() == before
 
 
@@ -81,6 +87,21 @@ def test_twelve_closed_engines_leave_what_one_does(options):
     assert max(left) <= left[0] + 2 * MIB  # the allocator's smallest segment
 
 
+CLOSED_ENGINE = """
+    import torch, prefetch
+    from tests.cuda.support import GRAPHED, echo
+
+    prefetch.Engine(echo, **GRAPHED).close()
+    print(torch.cuda.memory_reserved())
+"""
+
+
+@pytest.mark.skipif(KEEPS_WORKSPACES, reason="torch keeps cuBLAS's workspaces")
+def test_the_first_engine_leaves_nothing_where_torch_keeps_no_workspace():
+    assert output_of(python(CLOSED_ENGINE)) == "0\n"
+
+
+@pytest.mark.skipif(not KEEPS_WORKSPACES, reason="each matrix product has a workspace of its own")
 def test_graphs_keep_their_workspace_when_torch_drops_all():
     def workspaces():
         return {
