@@ -18,7 +18,9 @@ ROOT = Path(__file__).parent.parent
 PATIENCE = 30
 SECRET = "for the tests, on loopback"
 HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="torch 2.16 removed TorchScript")
 either = pytest.mark.parametrize("isolate", [False, True], ids=["in-process", "isolated"])
 
 # Values that make `Probe` misbehave.

@@ -8,11 +8,15 @@ import weakref
 from collections import namedtuple
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
+from tests.support import HAS_TORCHSCRIPT
+
 KINDS = {}
+REMOVED = set() if HAS_TORCHSCRIPT else {"scripted", "traced", "scripted_in_part"}
 Verdict = namedtuple("Verdict", "value policy")
 
 
@@ -21,7 +25,13 @@ def kind(make):
     return make
 
 
+def available():
+    return [name for name in KINDS if name not in REMOVED]
+
+
 def build(name, seed):
+    if name in REMOVED:
+        pytest.skip("this torch can't make such a model")
     with torch.random.fork_rng(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch deprecates much that is still in use
         torch.manual_seed(seed)
@@ -201,7 +211,13 @@ def traced():
 
 @kind
 def scripted_in_part():
-    model = Wrapper(torch.jit.script(mlp()))
+    return with_a_script_function(torch.jit.script(mlp()))
+
+
+@kind
+def with_a_script_function(inner=None):
+    """Torch 2.16 still makes these, though it has no `torch.jit.script` or `torch.jit.save`."""
+    model = Wrapper(inner)
     model.squash = torch.jit.CompilationUnit("def f(x):\n    return x.tanh()\n").f
     model.register_forward_hook(lambda own, _, y: own.squash(y))
     return model

@@ -50,7 +50,8 @@ class Reducers:
         if kind is types.FunctionType:
             return self._function(value)
         if issubclass(kind, _SCRIPTED):
-            torch.jit.save(value, file := io.BytesIO())
+            # Torch 2.16 can still make a script function, but has no public `save` or `load`.
+            torch.jit._serialization.save(value, file := io.BytesIO())
             hooks = holders.python_hooks(value) if isinstance(value, nn.Module) else {}
             return _scripted, (file.getvalue(),), hooks or None, None, None, holders.add_hooks
         if kind is torch.ScriptMethod:
@@ -108,7 +109,8 @@ def _place_of(function: Any) -> str:
 
 
 def _scripted(saved: bytes) -> Any:
-    return torch.jit.load(io.BytesIO(saved), None if torch.cuda.is_available() else "cpu")
+    device = None if torch.cuda.is_available() else "cpu"
+    return torch.jit._serialization.load(io.BytesIO(saved), device)
 
 
 def _registered(kind: Any, base: Any, config: Any) -> Any:

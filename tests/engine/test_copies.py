@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import prefetch
-from tests.support import either, sample
+from tests.support import either, needs_torchscript, sample
 
 
 def summing(weight):
@@ -52,7 +52,11 @@ ROUTES = {
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(
-    ("route", "isolate"), [*((name, False) for name in ROUTES), ("traced", True), ("view", True)]
+    ("route", "isolate"),
+    [
+        pytest.param(name, isolate, marks=needs_torchscript if name == "traced" else ())
+        for name, isolate in [*((x, False) for x in ROUTES), ("traced", True), ("view", True)]
+    ],
 )
 def test_a_way_that_can_not_be_redirected_warns_and_refuses_updates(route, isolate):
     forward = ROUTES[route](model := summing(1))
@@ -99,6 +103,7 @@ def test_a_function_that_assigns_a_global_keeps_the_programs():
         assert (engine.infer(sample(1)), scope["steps"]) == (4, 2)
 
 
+@needs_torchscript
 @either
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "error:prefetch")
 def test_a_traced_module_keeps_its_hooks(isolate):

@@ -14,7 +14,7 @@ from torch import nn
 
 import prefetch
 from tests import zoo
-from tests.support import Probe, sample, weights
+from tests.support import Probe, needs_torchscript, sample, weights
 
 pytestmark = [
     pytest.mark.filterwarnings("error:prefetch. (?!.*GIL)"),
@@ -148,10 +148,14 @@ def test_a_transient_buffer_that_is_missing_or_resized_warns(theirs, message):
         assert_array_equal(engine.infer(sample(1)), sample(3))
 
 
-def test_an_update_that_loads_nothing_says_so(start):
+@needs_torchscript
+def test_an_update_of_a_frozen_script_says_that_it_loads_nothing(start):
     freeze = lambda: torch.jit.freeze(torch.jit.script(zoo.mlp().eval()))  # noqa: E731
     with pytest.warns(RuntimeWarning, match="loads nothing"):
         start(freeze()).update(freeze())
+
+
+def test_an_update_that_loads_nothing_says_so(start):
     engine = start(Probe())
     with pytest.warns(RuntimeWarning, match="loads nothing"):
         engine.update({}, strict=False)

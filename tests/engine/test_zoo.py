@@ -46,9 +46,9 @@ def test_the_copy_is_private_and_an_update_makes_it_answer_as_the_learner(name):
 
 
 def test_every_kind_travels(start):
-    engine = start(model := Herd(zoo.KINDS, 0))
+    engine = start(model := Herd(zoo.available(), 0))
     check(engine, model, zoo.batch(0))
-    engine.update(learner := Herd(zoo.KINDS, 1))
+    engine.update(learner := Herd(zoo.available(), 1))
     check(engine, learner, zoo.batch(0))
 
 
@@ -96,7 +96,7 @@ def use_at_random(draw, engine, names):
 @pytest.mark.parametrize("seed", range(30))
 def test_random_models_options_calls_and_updates_in_process(seed):
     draw = random.Random(seed)
-    names, options = draw.sample(list(zoo.KINDS), 3), draw_options(draw)
+    names, options = draw.sample(zoo.available(), 3), draw_options(draw)
     options |= draw.choice([{}, {"copy": False}, {"device": ["cpu", "cpu"]}])
     source = draw.choice([{"model": Herd(names, 0)}, {"factory": lambda: Herd(names, 0)}])
     if "factory" in source and "device" in options:
@@ -108,7 +108,7 @@ def test_random_models_options_calls_and_updates_in_process(seed):
 @pytest.mark.parametrize("seed", range(2))
 def test_random_models_options_calls_and_updates(start, seed):
     draw = random.Random(f"{start.channel} {seed}")
-    names = draw.sample(list(zoo.KINDS), 8)
+    names = draw.sample(zoo.available(), 8)
     use_at_random(draw, start(Herd(names, 0), **draw_options(draw)), names)
 
 
