@@ -11,6 +11,7 @@ import pytest
 import trio
 
 import prefetch
+from tests.internals import has_open_calls
 from tests.moments import moments
 from tests.support import PATIENCE, Probe, rows, sample, until, weights
 
@@ -125,7 +126,7 @@ def raising(error):
 def assert_at_rest(handle, where):
     x = next(VALUES)
     assert handle.infer(sample(x), timeout=PATIENCE).flat[0] == x, where
-    until(lambda: handle.stats().pending == 0 and handle._dispatcher.idle)
+    until(lambda: handle.stats().pending == 0 and not has_open_calls(handle))
 
 
 # Python's own code takes the last two for a socket's time-out, or for a loop that has closed.
@@ -235,7 +236,7 @@ def test_an_interrupted_cancel_loses_no_other_call(start, gate):
         gate.open()
         assert (first.result(PATIENCE)[0], theirs.result(PATIENCE)[0]) == (1000, 2), moment.where
         assert mine.cancelled() or mine.result(PATIENCE)[0] == 1
-        until(lambda: handle._dispatcher.idle)
+        until(lambda: not has_open_calls(handle))
 
 
 def test_an_interrupted_wait_for_room_takes_none(start, gate):
@@ -306,4 +307,4 @@ def test_the_collector_may_finalize_streams_and_clients_on_any_thread(start):
         gc.unfreeze()
     del episode
     gc.collect()
-    until(lambda: handle.stats().pending == 0 and handle._dispatcher.idle)
+    until(lambda: handle.stats().pending == 0 and not has_open_calls(handle))

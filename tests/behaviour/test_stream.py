@@ -8,6 +8,7 @@ import pytest
 
 import prefetch
 from tests import support
+from tests.internals import busy_stream_threads
 from tests.support import PATIENCE, Probe, rows, sample, until
 
 
@@ -131,7 +132,7 @@ def test_the_thread_count_stays_flat(engine):
     for source in sources:
         with engine.stream(source, capacity=1) as stream:
             stream.get()
-        until(lambda: engine._dispatcher.feeders._parked)  # `close` does not wait for the feeder
+        until(lambda: not busy_stream_threads(engine))  # `close` does not wait for the feeder
     assert threading.active_count() <= before + 4
     assert len(set.union(*(source.threads for source in sources))) <= before + 4
 

@@ -10,7 +10,7 @@ import anyio
 import pytest
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from prefetch._api import hold
+from tests.internals import busy_stream_threads, override
 from tests.support import PATIENCE, Probe, sample, until
 
 
@@ -90,13 +90,12 @@ def test_workers_go_with_their_stream_though_its_source_is_blocked(start, ending
     handle, release = start(Probe()), threading.Event()
     stream = handle.stream(source(), prepare=sample, workers=4)
     assert stream.get()[0] == 1
-    pool = handle._dispatcher.feeders
-    until(lambda: len(pool.threads) >= 5)
+    until(lambda: busy_stream_threads(handle) >= 5)
     {"end": release.set, "close": stream.close, "engine": handle.close}.get(ending, bool)()
     if ending == "drop":
         del stream
         gc.collect()
-    until(lambda: len(pool.threads) - len(pool._parked) == (ending != "end"))
+    until(lambda: busy_stream_threads(handle) == (ending != "end"))
     release.set()
 
 
@@ -172,82 +171,27 @@ def test_bad_arguments(engine, option):
 # ---- Filling
 
 
-def lengthen(monkeypatch, *holds):
-    for name in holds or ("_BRIEFLY", "_STALL", "_LONGEST"):
-        monkeypatch.setattr(hold, name, 1000)
-
-
 @pytest.mark.parametrize("workers", [1, 2])
-def test_a_source_with_a_length_is_held_for_full_batches(start, gate, monkeypatch, workers):
-    def prepare(element):
-        """Each comes only while the reader waits, and after the housekeeper has had its turn."""
-        until(lambda: stream and stream._buffer.readers)
-        housekeeper.call((done := threading.Event()).set)
-        return done.wait() and sample(element)
-
-    lengthen(monkeypatch, "_STALL", "_LONGEST")
-    monkeypatch.setattr(hold, "_BRIEFLY", 0)
-    engine, stream = start(Probe(gate), max_batch=4), None
-    housekeeper = engine.stats() and engine._dispatcher.housekeeper
-    stream = engine.stream(range(11), prepare=prepare, workers=workers)
+def test_a_list_fills_its_batches(start, gate, monkeypatch, workers):
+    override(monkeypatch, seconds_to_fill_a_batch=1000)
+    stream = start(Probe(gate), max_batch=4).stream(range(11), prepare=sample, workers=workers)
     assert values(stream) == list(range(11)) and list(map(len, gate.batches)) == [4, 4, 3]
 
 
-@pytest.mark.parametrize("limit", ["_STALL", "_LONGEST", "timeout"])
-def test_even_a_source_with_a_length_is_not_held_for_ever(engine, monkeypatch, limit):
-    lengthen(monkeypatch, *{"_STALL", "_LONGEST"} - {limit})
-    release = threading.Event()
-    stream = engine.stream([0, 1], prepare=lambda x: sample(x and release.wait()))
-    assert stream.get(PATIENCE if limit == "timeout" else None)[0] == 0
-    release.set()
-
-
-def test_a_live_source_is_held_only_until_a_reader_waits(start, gate, monkeypatch):
-    lengthen(monkeypatch)
-    source = queue.SimpleQueue()
-    stream = start(Probe(gate), max_batch=4).stream(iter(source.get, None), prepare=sample)
-    for count in 1, 2, 3:
-        source.put(count)
-        until(lambda count=count: len(stream._buffer.pending) == count)
-    assert [stream.get()[0] for _ in range(3)] == [1, 2, 3] and gate.batches == [[1, 2, 3]]
-    source.put(None)
-
-
-@pytest.mark.parametrize("reader_waits", [False, True])
-def test_a_live_source_is_held_briefly_unless_readers_have_enough(
-    engine, monkeypatch, reader_waits
-):
-    def source():
-        until(lambda: not reader_waits or (stream and stream._buffer.readers))
-        yield sample(1)
-        release.wait()
-
-    lengthen(monkeypatch, "_STALL", "_LONGEST")
-    release, stream = threading.Event(), None
-    stream = engine.stream(source())
-    until(lambda: reader_waits or stream.ready)
-    assert stream.get()[0] == 1
-    release.set()
-
-
 @pytest.mark.parametrize("sized", [False, True])
-def test_a_source_that_awaits_its_own_results_is_soon_held_no_more(engine, monkeypatch, sized):
-    def prepare(_):
-        until(lambda: stream and stream._buffer.readers and not answers.empty())
-        return answers.get() + 1
-
-    answers, stream = queue.SimpleQueue(), None
+def test_a_source_may_wait_for_its_own_results(engine, sized):
+    answers = queue.SimpleQueue()
     answers.put(sample(0))
-    stream = engine.stream(range(10) if sized else iter(range(10)), prepare=prepare)
+    source = range(10) if sized else iter(range(10))
+    stream = engine.stream(source, prepare=lambda _: answers.get() + 1)
     for expected in range(1, 11):
         answers.put(answer := stream.get())
         assert answer[0] == expected
-        lengthen(monkeypatch)
 
 
 @pytest.mark.anyio
 async def test_an_async_source_fills_batches(start, gate, monkeypatch):
-    lengthen(monkeypatch)
+    override(monkeypatch, seconds_to_fill_a_batch=1000)
     engine = start(Probe(gate), max_batch=4)
     with engine.stream(later(range(100)), prepare=sample, capacity=4) as stream:
         await anyio.to_thread.run_sync(until, lambda: stream.ready == 4)

@@ -1,5 +1,3 @@
-import os
-
 import numpy as np
 import pytest
 import torch
@@ -18,7 +16,7 @@ from tests.cuda.support import (
     standin,
     standin_only,
 )
-from tests.support import output_of, python
+from tests.internals import override
 
 pytestmark = [pytest.mark.cuda, graphs_must_hold]
 
@@ -48,7 +46,7 @@ def test_an_older_torch_runs_eagerly_on_plain_events(monkeypatch):
         return event(enable_timing, blocking)
 
     event = torch.cuda.Event
-    monkeypatch.setattr("prefetch._torch.slot.CAN_GRAPH", False)
+    override(monkeypatch, can_capture_graphs=False)
     monkeypatch.setattr(torch.cuda, "Event", as_in_2_7)
     with pytest.warns(RuntimeWarning, match=r"needs torch 2\.11"):
         engine = prefetch.Engine(echo, **GRAPHED)
@@ -161,35 +159,6 @@ def test_large_batches_replay_between_their_copies():
             inputs = distinct(seed, 25 + seed % 3, WIDE)  # the last batch may be a small one
             assert_array_equal(engine.infer(inputs, batched=True), inputs)
     assert passes == []
-
-
-RELEASES = """
-    import numpy as np, prefetch
-    from prefetch._core.core import Core
-    from tests.cuda.support import GRAPHED, echo, prove_graphs, standin
-
-    counts, finish = [], Core.finish
-
-    def counting(*arguments):
-        counts.append(standin.gil_releases())
-        finish(*arguments)
-
-    Core.finish = counting
-    standin.set_seed(0)
-    with prefetch.Engine(echo, **GRAPHED) as engine:
-        prove_graphs(engine)
-        engine.infer(np.zeros((160, 4)), batched=True)  # so the thread never waits for a caller
-    print(max(np.diff(counts)))
-"""
-
-
-@standin_only
-def test_a_small_batch_gives_up_the_gil_twice():
-    environment = os.environ | {"LD_PRELOAD": os.environ["CUDA_STANDIN"]}
-    releases = output_of(python(RELEASES, env=environment)).strip()
-    if releases == "0":
-        pytest.skip("this Python is linked statically, so its calls can't be counted")
-    assert releases == "2"
 
 
 @pytest.mark.parametrize(

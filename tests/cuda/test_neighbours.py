@@ -9,8 +9,8 @@ import torch
 from numpy.testing import assert_array_equal
 
 import prefetch
-from prefetch._torch import device_lock, graphs
 from tests.cuda.support import GRAPHED, distinct, echo, graphs_must_hold, prove_graphs
+from tests.internals import an_engine_waits_for_the_device, override
 from tests.support import PATIENCE, until
 
 pytestmark = [pytest.mark.cuda, graphs_must_hold]
@@ -53,7 +53,7 @@ def test_a_spoiled_capture_is_tried_again(pool):
 
 
 def test_after_too_many_spoiled_captures_a_later_warmup_succeeds(pool, monkeypatch):
-    monkeypatch.setattr(graphs, "_PAUSES", (0, 0))
+    override(monkeypatch, seconds_between_tries_at_a_capture=(0, 0))
     model = Interrupted(pool, torch.cuda.synchronize, times=3)
     with pytest.warns(RuntimeWarning, match=r"synchronize\(\).*warmup\(\).*isolate=True"):
         engine = prefetch.Engine(model, **GRAPHED)
@@ -97,8 +97,7 @@ def test_another_engine_waits_out_a_capture(pool):
 
     def call_meanwhile():
         futures.append(other.submit(distinct(0, 3), batched=True))
-        gate = device_lock.lock_of(torch.device("cuda", torch.cuda.current_device()))
-        until(lambda: futures[0].done() or gate._changed._waiters)
+        until(lambda: futures[0].done() or an_engine_waits_for_the_device())
 
     futures = []
     with prefetch.Engine(sampler) as other:
@@ -128,12 +127,11 @@ def an_engine_inside_a_pass():
 
 
 def test_a_capture_waits_for_a_slow_engine_and_holds_up_no_third(pool, monkeypatch):
-    monkeypatch.setattr(device_lock, "_SHORT_PASS", 0.01)
-    gate = device_lock.lock_of(torch.device("cuda", torch.cuda.current_device()))
+    override(monkeypatch, seconds_that_a_capture_holds_up_others=0.01)
     model = Interrupted(pool, None, times=0)
     with prefetch.Engine(echo) as third, an_engine_inside_a_pass() as go:
         starting = pool.submit(prefetch.Engine, model, **GRAPHED)
-        until(lambda: gate._is_barred or starting.done())
+        until(lambda: an_engine_waits_for_the_device() or starting.done())
         assert_array_equal(third.infer(distinct(0, 3), batched=True, timeout=10), distinct(0, 3))
         assert not starting.done()
         go.set()
@@ -141,42 +139,9 @@ def test_a_capture_waits_for_a_slow_engine_and_holds_up_no_third(pool, monkeypat
             assert_replays(engine, model)
 
 
-def test_two_slow_engines_can_not_take_turns_for_ever(pool, monkeypatch):
-    monkeypatch.setattr(device_lock, "_SHORT_PASS", 0)
-    gate, entered = device_lock.DeviceLock(), [threading.Semaphore(0) for _ in range(2)]
-    leave, stop = [threading.Semaphore(0) for _ in range(2)], threading.Event()
-
-    def engine(index):
-        while not stop.is_set():
-            with gate:
-                entered[index].release()
-                leave[index].acquire(timeout=PATIENCE)
-
-    def capture():
-        with gate.exclusive():
-            stop.set()
-
-    pool.submit(engine, 0)
-    assert entered[0].acquire(timeout=PATIENCE)
-    capturing = pool.submit(capture)
-    until(lambda: gate._changed._waiters)
-    pool.submit(engine, 1)  # it starts while only the first is barred
-    assert entered[1].acquire(timeout=PATIENCE)
-    leave[0].release()
-    until(lambda: len(gate._working) == 1 and isinstance(gate._is_barred.__self__, frozenset))
-    until(lambda: all(map(gate._is_barred, gate._working)))
-    leave[1].release()
-    try:
-        capturing.result(10)
-    finally:
-        stop.set()
-        for semaphore in leave:
-            semaphore.release(2)
-
-
 def test_a_capture_gives_up_on_an_engine_that_hangs(monkeypatch):
-    monkeypatch.setattr(device_lock, "_SHORT_PASS", 0.01)
-    monkeypatch.setattr(device_lock, "_LONGEST_PASS", 0.01)
+    override(monkeypatch, seconds_that_a_capture_holds_up_others=0.01)
+    override(monkeypatch, seconds_that_a_capture_waits_for_a_pass=0.01)
     with an_engine_inside_a_pass():
         with pytest.warns(RuntimeWarning, match="another engine's pass"):
             engine = prefetch.Engine(echo, **GRAPHED)

@@ -14,8 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch import nn
 
 import prefetch
-from prefetch._cli import workload
-from tests.support import HAS_GIL, PATIENCE, Probe, sample, until, weights
+from tests.support import HAS_GIL, PATIENCE, Counted, Probe, sample, until, weights
 
 X = np.linspace(-1, 1, 4, dtype=np.float32)
 
@@ -127,14 +126,14 @@ def test_replicas_share_the_queue_the_cache_and_every_update(gate, isolate):
 
 def test_an_update_waits_for_the_slowest_replica(gate):
     with (
-        prefetch.Engine(Probe(gate), device=["cpu", "cpu"]) as engine,
+        prefetch.Engine(Counted(gate), device=["cpu", "cpu"]) as engine,
         concurrent.futures.ThreadPoolExecutor() as pool,
     ):
         old = gate.occupy(engine, 1)
         update = pool.submit(engine.update, weights(2, 5))
-        barriers = engine._core._state.barriers
-        until(lambda: barriers and len(barriers[0].waiting) == 1)
-        assert engine.version == 0 and not update.done()
+        replicas = [each for each in Counted.alive if each.address == gate.address]
+        until(lambda: any(each.shift == 5 for each in replicas))
+        assert not concurrent.futures.wait([update], 0.05).done and engine.version == 0
         gate.open()
         assert (update.result(), old.result()[0], old.version) == (1, 1, 0)
 
@@ -151,7 +150,11 @@ def test_inference_mode_in_the_caller_spoils_nothing():
 
 @pytest.mark.skipif(not HAS_GIL, reason="there is no GIL to wait for")
 def test_an_engine_starved_of_the_gil_warns_once():
-    model, example = workload.board()
+    def hold_the_gil():
+        sum(step & 7 for step in range(100_000))
+
+    model = nn.Sequential(*(nn.Conv2d(32, 32, 3, padding=1) for _ in range(20)))
+    example = np.zeros((32, 6, 7), np.float32)
     with (
         warnings.catch_warnings(record=True) as caught,
         prefetch.Engine(model, max_batch=1, threads=1) as engine,
@@ -160,10 +163,10 @@ def test_an_engine_starved_of_the_gil_warns_once():
         stream = engine.stream(itertools.repeat(example), capacity=1000)
         deadline = time.monotonic() + PATIENCE
         while not caught and time.monotonic() < deadline:
-            workload.work(100_000)
+            hold_the_gil()
         enough = stream.ready + 8
         while stream.ready < enough and time.monotonic() < deadline:
-            workload.work(100_000)
+            hold_the_gil()
     (warning,) = caught
     assert "% of its time" in str(warning.message) and "isolate=True" in str(warning.message)
 

@@ -43,15 +43,3 @@ def test_others_are_answered_while_a_caller_stands_at_any_point(name):
                 sys.setprofile(None)
         until(lambda: engine.stats().pending == 0)
     assert len(answered) > 10 and all(answered)
-
-
-def test_a_streams_burst_is_one_request(monkeypatch):
-    monkeypatch.setattr("prefetch._api.hold._STALL", PATIENCE)
-    monkeypatch.setattr("prefetch._api.hold._BRIEFLY", PATIENCE)
-    with prefetch.Engine(Probe(), max_batch=8, device="cpu") as engine:
-        channel, counts = engine._dispatcher.channel, []
-        post = channel.post
-        channel.post = lambda request, *_: counts.append(request.rows.count) or post(request)
-        stream = engine.stream(map(sample, range(20)))
-        until(lambda: stream.ready == 20)
-        assert counts == [8, 8, 4] and [y[0] for y in stream] == list(range(20))

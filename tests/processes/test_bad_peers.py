@@ -1,7 +1,9 @@
 """Peers that lack the secret or break the protocol, on the socket of the test's own engine."""
 
 import contextlib
+import copy
 import os
+import pickle
 import socket
 import struct
 
@@ -9,17 +11,12 @@ import msgspec
 import pytest
 
 import prefetch
-from prefetch._data.layout import Target, layout_of
-from prefetch._data.messages import STEP, Command, Update
-from prefetch._data.rows import Rows
-from prefetch._data.weights import Weight
-from prefetch._system.memory import Segment, memfd
-from prefetch._transport import frames, handshake
-from prefetch._transport.sharing import LOAN
-from tests.logic.support import LAYOUTS, request_for
+from tests.internals import loan, private_address, record_decoded_bytes
+from tests.serving import wire
 from tests.support import PATIENCE, Probe, linux_only, sample
 
-CALL = request_for([0])
+CALL = wire.request(1, 5)
+LAYOUT = CALL[2][0]  # of rows that have 8 bytes
 
 
 @pytest.fixture
@@ -40,62 +37,57 @@ def client(admitted_rows):
 
 def connect(client):
     sock = socket.socket(socket.AF_UNIX)
-    sock.connect(client._invitation.path)
+    sock.connect(private_address(client)[0])
+    sock.settimeout(PATIENCE)
     return sock
 
 
-def read_to_the_end(sock):
-    sock.settimeout(PATIENCE)
-    received = b""
-    with contextlib.suppress(ConnectionError):
-        while chunk := sock.recv(4096):
-            received += chunk
-    return received
+def admitted(client):
+    wire.shake_hands(sock := connect(client), private_address(client)[1])
+    return sock
+
+
+def test_the_call_that_these_tests_spoil_is_a_good_one():
+    with prefetch.Engine(Probe()) as engine, engine.client() as client, admitted(client) as sock:
+        sock.sendall(wire.frame(CALL))
+        assert wire.next_reply(sock)[2][1:] == CALL[2][1:]
 
 
 def test_without_the_secret_nothing_is_decoded(client, monkeypatch):
-    decoded, feed = [], frames.Splitter.feed
-    monkeypatch.setattr(
-        frames.Splitter, "feed", lambda *fed: decoded.append(bytes(fed[1])) or feed(*fed)
-    )
+    decoded, key = record_decoded_bytes(monkeypatch), private_address(client)[1]
     with connect(client) as sock:
-        sock.sendall(b"prefetch\1\0".ljust(handshake.ANSWER.size) + frame_of(CALL))
-        assert len(read_to_the_end(sock)) <= len(handshake.BUSY_GREETING + handshake.BUSY_VERDICT)
-    guess = msgspec.structs.replace(client._invitation, secret=bytes(handshake.SIZE))
+        sock.sendall(b"prefetch\1\0".ljust(74) + wire.frame(CALL))
+        assert len(wire.read_to_the_end(sock)) <= 43 + 33  # a greeting and a verdict
+    guess = pickle.loads(pickle.dumps(client).replace(key, bytes(len(key))))
     with pytest.raises(prefetch.BrokenError):
-        prefetch.Client(guess).infer(sample(3))
+        guess.infer(sample(3))
     assert b"Request" not in b"".join(decoded)
-    assert client._invitation.secret.hex() not in repr(client._invitation)
+    shown = repr(client) + repr(vars(client))
+    assert key.hex() not in shown and repr(key) not in shown
 
 
 def test_silent_connections_keep_nobody_out(client):
     with contextlib.ExitStack() as stack:
         for _ in range(300):
             stack.enter_context(connect(client))
-        assert stack.enter_context(prefetch.Client(client._invitation)).stats().rows == 1
+        assert stack.enter_context(copy.copy(client)).stats().rows == 1
 
 
-def frame_of(message, **changes):
-    return frames.framed(frames.encode([msgspec.structs.replace(message, **changes)]))
-
-
-def admitted(client):
-    sock, address = socket.socket(socket.AF_UNIX), client._invitation
-    address.enter(sock).close()
-    return sock
+def frame_with(leaf, count=1, layout=LAYOUT):
+    return wire.frame(["Request", 1, [layout, count, [leaf]]])
 
 
 BAD_FRAMES = {
-    "garbage": frames.framed(b"\xc1\xc1\xc1"),
+    "garbage": struct.pack("<Q", 3) + b"\xc1\xc1\xc1",
     "oversized": struct.pack("<Q", 2**60),
-    "rows": frame_of(CALL, rows=Rows(LAYOUTS[0], 2, (bytes(8),))),
-    "leaves": frame_of(CALL, rows=Rows(LAYOUTS[0], 1, ("8 letter",))),
-    "layout": frame_of(CALL, rows=Rows(b"nonsense", 1, (bytes(8),))),
-    "keys": frame_of(CALL, keys=[b"a", b"b"]),
-    "priority": frame_of(CALL, priority=7),
-    "weight": frame_of(Command(1, Update(False, {"scale": Weight("float32", (5,), b"")}))),
-    "direction": frame_of(frames.Updated()),
-    "loan": frame_of(CALL, rows=Rows(LAYOUTS[0], 1, (msgspec.msgpack.Ext(0, b"short"),))),
+    "rows": frame_with(bytes(8), count=2),
+    "leaves": frame_with("8 letter"),
+    "layout": frame_with(bytes(8), layout=b"nonsense"),
+    "keys": wire.frame([*CALL, [b"a", b"b"]]),
+    "priority": wire.frame([*CALL, None, 7]),
+    "weight": wire.frame(["Command", 1, ["Update", False, {"scale": ["float32", [5], b""]}]]),
+    "direction": wire.frame(["Updated"]),
+    "loan": frame_with(msgspec.msgpack.Ext(0, b"short")),
 }
 
 
@@ -103,43 +95,39 @@ BAD_FRAMES = {
 def test_a_bad_frame_ends_that_connection_alone(client, name):
     with admitted(client) as sock:
         sock.sendall(BAD_FRAMES[name])
-        assert read_to_the_end(sock) == b""
+        assert b"Reply" not in wire.read_to_the_end(sock)
 
 
 @linux_only
 @pytest.mark.parametrize(("sealed", "start"), [(False, 0), (True, 4092)])
 def test_memory_that_could_crash_the_engine_is_refused(client, sealed, start):
-    segment = Segment.shared(4096, 1)
-    descriptor = os.dup(segment.descriptor) if sealed else memfd("may shrink")
-    os.ftruncate(descriptor, 4096)
-    loan = msgspec.msgpack.Ext(0, LOAN.pack(0, os.fstat(descriptor).st_ino, 4096, start, 8))
+    descriptor, leaf = loan(start, 8, sealed)
     with admitted(client) as sock:
-        socket.send_fds(sock, [frame_of(CALL, rows=Rows(LAYOUTS[0], 1, (loan,)))], [descriptor])
-        assert read_to_the_end(sock) == b""
+        socket.send_fds(sock, [frame_with(leaf)], [descriptor])
+        assert b"Reply" not in wire.read_to_the_end(sock)
     os.close(descriptor)
 
 
 @pytest.mark.parametrize(
     ("target", "step", "admitted_rows", "message"),
     [
-        (Target("act"), None, 1, f"the engine has no such method: {Target('act')}"),
+        (["act"], None, 1, "the engine has no such method"),
         (
-            Target(weights=b"none"),
+            ["", b"none"],
             None,
             1,
             "the frozen handle was closed, or its maker dropped it or has gone",
         ),
         (
-            Target(state=b"any"),
-            STEP.pack(b"none", 1, 2),
+            ["", b"", b"any"],
+            struct.pack("<16sQQ", b"none", 1, 2),
             0,
             "the session's state was lost with its replica; start a new session",
         ),
     ],
+    ids=["method", "frozen weights", "session"],
 )
 def test_a_request_for_what_the_engine_lacks_is_refused(client, target, step, message):
-    layout = layout_of(CALL.rows.layout.tree, CALL.rows.layout.leaves, target)
     with admitted(client) as sock:
-        sock.sendall(frame_of(CALL, rows=Rows(layout, 1, CALL.rows.leaves), step=step))
-        (reply,) = frames.Splitter(frames.decoder(frames.FROM_ENGINE)).feed(sock.recv(4096))
-    assert reply.fault.message == message
+        sock.sendall(wire.frame(wire.request(1, 5, more=[None, 0, False, step], target=target)))
+        assert wire.next_reply(sock)[4][1].startswith(message)

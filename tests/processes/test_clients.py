@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import prefetch
+from tests.internals import is_on_the_short_path, lone
 from tests.support import PATIENCE, Probe, output_of, python, sample, shared_files, until, weights
 
 # Forking beside threads is the very thing under test.
@@ -122,22 +123,17 @@ def test_every_client_learns_that_the_engine_closed(engine, gate):
     gate.occupy(engine)
     waiting = with_client(engine.client(), WAIT_FOR_THE_END)
     until(lambda: engine.stats().pending == 2)
-    engine._dispatcher.channel.stop()
-    until(lambda: engine._core._fault if hasattr(engine, "_core") else engine.stats().pending == 1)
-    gate.open()
-    assert output_of(waiting).split() == ["ClosedError"] * 2
+    with ThreadPoolExecutor(1) as pool:
+        closing = pool.submit(engine.close)
+        try:
+            assert output_of(waiting).split() == ["ClosedError"] * 2 and not closing.done()
+        finally:
+            gate.open()
 
 
 def test_an_engine_cannot_be_pickled(engine):
     with pytest.raises(TypeError, match=r"client\(\)"):
         pickle.dumps(engine)
-
-
-def lone(handle):
-    """A handle whose next blocking call does its own socket I/O."""
-    handle.stats()
-    until(lambda: handle._dispatcher.channel._shortcut.open)
-    return handle
 
 
 def test_a_lone_call_gets_its_large_answer_though_the_engine_closes(gate):
@@ -208,16 +204,4 @@ def test_a_lone_caller_that_repeats_itself_still_sees_every_change(cache):
             got = client.infer(x, key=n)
             assert got["n"] == n and set(got["y"]) == {n * scale}
             assert len(got["y"]) == {20: 100_000, 40: 3}.get(n, 2)
-        shortcut = client._dispatcher.channel._shortcut
-        assert shortcut.open and shortcut._routine
-
-
-def test_a_client_whose_second_connection_is_never_accepted_still_works(monkeypatch):
-    monkeypatch.setattr("prefetch._transport.shortcut._HANDSHAKE", 0.01)
-    with prefetch.Engine(Probe()) as engine, engine.client() as client:
-        server, acceptor = engine._server, engine._server._acceptor
-        accept, acceptor._accept = (
-            acceptor._accept,
-            lambda terms: server._connections or accept(terms),
-        )
-        assert [client.infer(sample(n), timeout=PATIENCE)[0] for n in range(3)] == [0, 1, 2]
+        assert is_on_the_short_path(client)

@@ -121,8 +121,9 @@ def shut_down(*_):
     print(engine.stats().pending, flush=True)
     engine.close()
 signal.signal(signal.SIGTERM, shut_down)
-while isolate and not engine._dispatcher.channel._shortcut.open:  # where it reads its own reply
-    time.sleep(0.001)
+if isolate:
+    from tests.internals import lone
+    lone(engine)  # so that the waiting call reads its own reply
 try:
     print(engine.infer([1.0]))
     engine.infer([2.0])

@@ -1,6 +1,7 @@
 """Other event loops, and other systems as far as taking a feature away can stand for them."""
 
 import importlib.util
+import os
 import pickle
 import sys
 
@@ -51,8 +52,10 @@ def test_a_full_socket_blocks_no_caller_where_only_its_mode_counts():
     code = """
         import os, pickle, signal, socket, sys, numpy as np
         socket.MSG_DONTWAIT, sys.platform = 0, "darwin"
-        import prefetch._transport.handshake
-        prefetch._transport.handshake._SOCKET_BUFFER = 8192
+        def with_small_buffers(sock, level, option, value, plain=socket.socket.setsockopt):
+            sized = (level, option) == (socket.SOL_SOCKET, socket.SO_SNDBUF)
+            plain(sock, level, option, 8192 if sized else value)
+        socket.socket.setsockopt = with_small_buffers
         client, x = pickle.loads(bytes.fromhex(sys.argv[1])), np.ones(30_000, np.float32)
         client.infer(x)
         os.kill(engine := int(sys.argv[2]), signal.SIGSTOP)
@@ -63,8 +66,9 @@ def test_a_full_socket_blocks_no_caller_where_only_its_mode_counts():
             os.kill(engine, signal.SIGCONT)
         print(sum(future.result()[-1] for future in futures))
     """
-    with prefetch.Engine(Probe(), device="cpu", isolate=True) as engine:
-        pid = engine._dispatcher.channel._child._process.pid
+    methods = {"pid": lambda _, x: x + os.getpid()}
+    with prefetch.Engine(Probe(), methods=methods, device="cpu", isolate=True) as engine:
+        pid = engine.method("pid").infer(0)
         assert output_of(python(code, pickle.dumps(engine.client()).hex(), pid)) == "1225.0\n"
 
 

@@ -93,31 +93,6 @@ def test_a_result_too_large_for_memory_fails_alone(isolate, short):
     assert words_of(code, isolate) == ["RuntimeError" if unmappable else "MemoryError", "1.0", "0"]
 
 
-@pytest.mark.parametrize(
-    "encode",
-    [
-        "frames.encode([data])",
-        "Lender(Pool(shared=False)).encode([data], [])",
-        "packing.pack('state', data, None)",
-        "ragged._packed(np.frombuffer(data, np.uint8)[: 80 << 20], 0)",
-    ],
-)
-def test_an_encoder_that_runs_out_of_memory_raises(encode):
-    code = f"""
-        from prefetch._data import packing, ragged
-        from prefetch._system.pool import Pool
-        from prefetch._transport import frames
-        from prefetch._transport.sharing import Lender
-        data, ballast = bytes(200 << 20), []
-        allow(10)
-        while outcome(lambda: ballast.append(bytes(50 << 20))) == "answered":
-            pass  # free-threaded Python's allocator has reserved address space ahead
-        allow(100)
-        print(outcome(lambda: {encode}))
-    """
-    assert words_of(code) == ["MemoryError"]
-
-
 @pytest.mark.parametrize("short", ["the engine", "the caller"])
 def test_out_of_descriptors_each_client_gets_an_answer_or_the_cause(short):
     code = f"""

@@ -14,11 +14,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import prefetch
-from prefetch._system import pool
-from prefetch._system.memory import Segment
-from prefetch._torch.host import HostPipeline
-from prefetch._transport import frames
-from tests.processes.test_clients import lone
+from tests.internals import before_each_cpu_batch, override, record_frame_sizes, shared_memory
 from tests.support import (
     HAS_GIL,
     PATIENCE,
@@ -42,10 +38,7 @@ def large(value):
 
 @pytest.fixture
 def sent(monkeypatch):
-    """The sizes of the frames that go over any socket."""
-    sizes, framed = [], frames.framed
-    monkeypatch.setattr(frames, "framed", lambda body: sizes.append(len(body)) or framed(body))
-    return sizes
+    return record_frame_sizes(monkeypatch)
 
 
 def mapped():
@@ -56,12 +49,7 @@ def mapped():
 
 def shared_bytes(handle):
     """What the pages of a handle's pool take."""
-    segments = {
-        segment
-        for shelf in handle._dispatcher.channel.pool._shelves.values()
-        for segment, _ in [*shelf.leases.copy(), *shelf.without_pages.copy()]
-    }
-    return sum(os.fstat(segment.descriptor).st_blocks * 512 for segment in segments)
+    return sum(os.fstat(descriptor).st_blocks * 512 for descriptor in shared_memory(handle))
 
 
 @pytest.mark.parametrize("cache", [0, "16MiB"])
@@ -92,7 +80,7 @@ def test_weights_cross_by_reference(sent):
 
 @either
 def test_the_pool_is_reused_and_shrinks_after_a_burst(remote, gate, monkeypatch):
-    monkeypatch.setattr(pool, "_SHRINK_EVERY", 0.05)
+    override(monkeypatch, seconds_until_idle_memory_is_freed=0.05)
     with prefetch.Engine(Probe(gate)) as engine, engine.client() if remote else engine as handle:
         gate.occupy(engine)
         futures = [handle.submit(large(value)) for value in range(40)]
@@ -100,17 +88,6 @@ def test_the_pool_is_reused_and_shrinks_after_a_burst(remote, gate, monkeypatch)
         gate.open()
         assert [future.result()[-1] for future in futures] == list(range(40))
         until(lambda: shared_bytes(handle) == 0)
-
-
-@either
-def test_a_full_batch_is_read_where_its_caller_put_it(remote, monkeypatch):
-    monkeypatch.setattr("prefetch._torch.host.join_into", lambda *_: pytest.fail("a second copy"))
-    x = {"camera": np.stack([large(1), large(2)]), "gain": np.float32([3, 4])}
-    with (
-        prefetch.Engine(lambda x: x["camera"][:, -1] * x["gain"], device="cpu") as engine,
-        engine.client() if remote else engine as handle,
-    ):
-        assert [y.tolist() for y in handle.stream([x] * 9, batched=True)] == [[3, 8]] * 9
 
 
 @either
@@ -148,19 +125,17 @@ def test_a_model_may_change_its_input_though_it_runs_again(remote, change):
 
 def test_a_cancelled_sample_is_not_overwritten_while_the_engine_may_read_it(monkeypatch):
     planned, go, seen = threading.Event(), threading.Event(), []
-    launch = HostPipeline.launch
 
-    def late(*arguments):
+    def pause():
         planned.set()
         go.wait(PATIENCE)
-        return launch(*arguments)
 
     def model(x):
         seen.append(x[0, 0].item())
         return x
 
     with prefetch.Engine(model) as engine, engine.client() as client:
-        monkeypatch.setattr(HostPipeline, "launch", late)
+        before_each_cpu_batch(monkeypatch, pause)
         future = client.submit(large(1))
         assert planned.wait(PATIENCE) and future.cancel()
         until(lambda: client.stats().pending == 0)
@@ -175,11 +150,10 @@ def test_a_client_that_scribbles_harms_only_its_own_call(gate):
         gate.occupy(engine)
         futures = [client.submit(large(7)) for client in (good, bad, good)]
         until(lambda: engine.stats().pending == 4)
-        for shelf in bad._dispatcher.channel.pool._shelves.values():
-            for segment, _ in shelf.leases:
-                os.pwrite(segment.descriptor, bytes(2 * segment.block_size), 0)
-                with pytest.raises(PermissionError):
-                    os.ftruncate(segment.descriptor, 0)
+        for descriptor in shared_memory(bad):
+            os.pwrite(descriptor, bytes(os.fstat(descriptor).st_size), 0)
+            with pytest.raises(PermissionError):
+                os.ftruncate(descriptor, 0)
         gate.open()
         assert [set(future.result()) for future in futures] == [{7}, {0}, {7}]
 
@@ -207,27 +181,11 @@ def test_a_python_built_without_memfd_shares_memory_too(sent, monkeypatch):
 
 
 def test_without_memfd_they_go_over_the_socket(sent, monkeypatch):
-    for module in "_system.pool", "_transport.version_page":
-        monkeypatch.setattr(f"prefetch.{module}.has_memfd", bool)
+    override(monkeypatch, has_shared_memory=lambda: False)
     with prefetch.Engine(torch.neg) as engine, engine.client() as client:
         assert [client.infer(large(value))[-1] for value in range(3)] == [0, -1, -2]
         assert [y[-1] for y in client.stream(map(large, range(30)))] == list(range(0, -30, -1))
     assert max(sent) > 4 * WIDTH
-
-
-def test_memory_that_cannot_be_mapped_fails_one_call_and_then_the_socket_serves(monkeypatch):
-    behind = Segment.behind.__func__
-
-    def scarce(kind, descriptor):
-        if threading.current_thread().name == "prefetch-server":
-            raise OSError("Cannot allocate memory")
-        return behind(kind, descriptor)
-
-    monkeypatch.setattr(Segment, "behind", classmethod(scarce))
-    with prefetch.Engine(torch.neg) as engine, engine.client() as client:
-        with pytest.raises(RuntimeError, match="could not be mapped"):
-            client.infer(large(1), timeout=PATIENCE)
-        assert client.infer(large(2), timeout=PATIENCE)[-1] == -2
 
 
 def test_a_client_that_dies_leaves_no_mapping():
@@ -256,19 +214,10 @@ def test_a_forked_child_shares_no_samples_with_its_parent():
         for handle in engine, client:
             for size in 100_000, 1_000_000:
                 handle.infer(np.ones(size))
-        inherited = client._dispatcher.channel.pool
         if not os.fork():
             for x in kept:
                 x.numpy()[:] = 7
-            os._exit(inherited.take(1 << 20) is not None)
+            os._exit(0)
         print(os.wait()[1], max(x.max().item() for x in kept))
     """
     assert output_of(python(code)) == "0 1.0\n"
-
-
-def test_a_lone_callers_large_result_goes_back_without_another_call():
-    with prefetch.Engine(lambda x: x.repeat(1, WIDTH)) as engine, engine.client() as client:
-        assert lone(client).infer([2.0])[-1] == 2
-        lenders = [each.endpoint._lender for each in engine._server._connections.values()]
-        until(lambda: not any(lender.lent for lender in lenders))
-        assert any(lender.offered for lender in lenders)

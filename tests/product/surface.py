@@ -4,12 +4,14 @@
 """
 
 import argparse
+import contextlib
 import inspect
+import runpy
+from unittest import mock
 
 import prefetch
 import prefetch.prometheus
 import prefetch.ray
-from prefetch._cli.main import _parser
 
 
 def parameters(name, function):
@@ -48,6 +50,18 @@ def members(name, kind):
             yield from parameters(f"{name}.{key}", function)
 
 
+def command_line():
+    """The parser of `python -m prefetch`, caught as it is about to read the arguments."""
+    with (
+        mock.patch.object(
+            argparse.ArgumentParser, "parse_args", autospec=True, side_effect=SystemExit
+        ) as parse,
+        contextlib.suppress(SystemExit),
+    ):
+        runpy.run_module("prefetch")
+    return parse.call_args.args[0]
+
+
 def flags(parser):
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
@@ -65,7 +79,7 @@ def facts():
     kinds = {f"prefetch.{name}": getattr(prefetch, name) for name in prefetch.__all__}
     kinds["prefetch.ray.Engine"] = prefetch.ray.Engine
     kinds["prefetch.prometheus.Collector"] = prefetch.prometheus.Collector
-    found = set(flags(_parser()))
+    found = set(flags(command_line()))
     for name, kind in kinds.items():
         found.update(
             members(name, kind) if inspect.isclass(kind) else [name, *parameters(name, kind)]

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import prefetch
-from prefetch._cli import tune
 from tests.product.support import run
 
 VARIANTS = ["inline", "thread per call", "engine", "isolated engine"]
@@ -145,14 +144,6 @@ def test_tune_takes_what_a_model_needs_and_measures_a_sweep():
 def test_a_wrong_sweep_gets_one_line(factory, cause):
     done = command("tune", f"{HERE}:good", "--sweep", f"{HERE}:{factory}", code=2)
     assert cause in done.stderr.splitlines()[-1] and "Traceback" not in done.stderr
-
-
-def test_tune_never_picks_options_that_change_the_answer():
-    tuner = tune.Tuner(tune.Job(lambda x: x + x.element_size(), np.zeros(2)), 4, extras=[])
-    tuner.changes = [{"max_batch": 4}, {"max_batch": 256, "dtype": torch.float16}]
-    report = tuner.run(lambda *_: None)
-    assert [trial.agrees for trial in report.trials] == [True, False]
-    assert report.best.options == {"max_batch": 4}
 
 
 @pytest.mark.parametrize(

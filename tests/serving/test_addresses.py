@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import ipaddress
 import logging
 import os
 import pickle
@@ -18,7 +19,6 @@ from numpy.testing import assert_array_equal
 
 import prefetch
 from benchmarks.relay import Relay
-from prefetch._transport import places
 from tests.serving import wire
 from tests.support import SECRET, Probe, either, output_of, python, sample, until, weights
 
@@ -97,10 +97,16 @@ def test_an_address_that_can_not_be_meant(engine, address):
             use(address, secret=SECRET)
 
 
-@pytest.mark.parametrize("text", [" tcp://LOCALHOST:1/\n", "TCP://localhost:1"])
-def test_an_address_as_people_write_it(text):
-    assert str(places.Place.parsed(text)) == "tcp://localhost:1"
-    assert str(places.Place.parsed("tcp://[::1]:1")) == "tcp://[::1]:1"
+@pytest.mark.parametrize("form", [" tcp://LOCALHOST:{}/\n", "TCP://localhost:{}"])
+def test_an_address_as_people_write_it(engine, form):
+    host, _, port = engine.serve(form.format(0), secret=SECRET).address.rpartition(":")
+    with prefetch.connect(form.format(port), secret=SECRET) as client:
+        assert host == "tcp://localhost" and client.infer(sample(1))[0] == 1
+
+
+def test_an_ipv6_address_keeps_its_brackets():
+    with pytest.raises(prefetch.BrokenError, match=r"tcp://\[::1\]:1\b"):
+        prefetch.connect("tcp://[::1]:1", secret=SECRET)
 
 
 def test_secrets(engine, path, monkeypatch):
@@ -118,11 +124,19 @@ def test_secrets(engine, path, monkeypatch):
             prefetch.connect(each, secret=SECRET[::-1], wait=600)
 
 
+def reprs_within(value, depth=2):
+    """What a debugger, or a traceback with its locals, would show of an object."""
+    yield repr(value)
+    if depth:
+        for attribute in getattr(value, "__dict__", {}).values():
+            yield from reprs_within(attribute, depth - 1)
+
+
 def test_the_secret_shows_nowhere(server, caplog):
     caplog.set_level(logging.DEBUG)
     with Relay(server.address) as relay, prefetch.connect(relay.address, secret=SECRET) as client:
         client.infer(sample(1))
-        shown = [repr(client), repr(server), repr(vars(client)), repr(vars(server._served))]
+        shown = [*reprs_within(client), *reprs_within(server)]
         for address, secret in (
             (server.address, SECRET * 2),
             (f"tcp://me:{SECRET}@localhost:1", SECRET),
@@ -131,13 +145,13 @@ def test_the_secret_shows_nowhere(server, caplog):
                 prefetch.connect(address, secret=secret)
             shown += traceback.format_exception(caught.value)
     wire_bytes = b"".join(link.sent + link.received for link in relay.links)
-    key = client._to.key
+    key = wire.KEY
     assert SECRET not in "".join(shown) + caplog.text and repr(key) not in "".join(shown)
     assert SECRET.encode() not in wire_bytes and key not in wire_bytes
 
 
 def test_serving_beyond_loopback_in_the_clear_warns(engine, monkeypatch):
-    monkeypatch.setattr(places.ipaddress.IPv4Address, "is_loopback", False)
+    monkeypatch.setattr(ipaddress.IPv4Address, "is_loopback", False)
     with pytest.warns(RuntimeWarning, match="without ssl="):
         engine.serve(LOOPBACK, secret=SECRET)
 
@@ -145,8 +159,8 @@ def test_serving_beyond_loopback_in_the_clear_warns(engine, monkeypatch):
 def test_wait_outlasts_an_engine_that_is_not_there_yet(engine, path, monkeypatch):
     with pytest.raises(prefetch.BrokenError, match=str(path)):
         prefetch.connect(path, wait=0.1)
-    routes, tried = places.Place.routes, threading.Semaphore(0)
-    monkeypatch.setattr(places.Place, "routes", lambda place: tried.release() or routes(place))
+    connect, tried = socket.socket.connect, threading.Semaphore(0)
+    monkeypatch.setattr(socket.socket, "connect", lambda *to: tried.release() or connect(*to))
     threading.Thread(
         target=lambda: tried.acquire() and tried.acquire() and engine.serve(path)
     ).start()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import prefetch
-from prefetch._transport import guests
+from tests.internals import override
 from tests.serving import wire
 from tests.support import SECRET, Probe, sample, weights
 
@@ -73,8 +73,7 @@ def test_the_model_gets_a_real_class_only_if_an_example_had_it(kind, path):
 
 
 def test_sessions_and_frozen_handles_are_limited_by_connection(path, monkeypatch):
-    monkeypatch.setattr(guests, "MOST_SESSIONS", 2)
-    monkeypatch.setattr(guests, "MOST_FROZEN", 2)
+    override(monkeypatch, sessions_per_connection=2, frozen_handles_per_connection=2)
 
     def session_of(client):
         (session := client.session(sample(0))).step(sample(1))
@@ -95,7 +94,7 @@ def test_sessions_and_frozen_handles_are_limited_by_connection(path, monkeypatch
 
 def test_a_frame_beyond_the_limit_is_refused_at_its_first_bytes(server):
     with wire.enter(server.address)[0] as sock:
-        sock.sendall(wire.frame(["Coming", 7]) + struct.pack("<Q", guests.LONGEST_FRAME + 1))
+        sock.sendall(wire.frame(["Coming", 7]) + struct.pack("<Q", 2**30 + 1))
         assert wire.next_reply(sock)[4][:2] == [
             "InputError",
             f"this call is larger than the {2**30:,} bytes that a served engine takes at once",
@@ -103,7 +102,7 @@ def test_a_frame_beyond_the_limit_is_refused_at_its_first_bytes(server):
 
 
 def test_a_call_beyond_the_limit_fails_alone(server, monkeypatch):
-    monkeypatch.setattr(guests, "LONGEST_FRAME", 65 << 20)
+    override(monkeypatch, bytes_in_a_frame=65 << 20)
     with prefetch.connect(server.address, secret=SECRET, reconnect=False) as client:
         with pytest.raises(prefetch.InputError, match="larger than"):
             client.infer(np.zeros(17 << 20, np.float32))
@@ -111,10 +110,9 @@ def test_a_call_beyond_the_limit_fails_alone(server, monkeypatch):
 
 
 def test_constants_are_limited_on_both_sides(server, client):
+    too_long = "x" * (256 << 10)
     with pytest.raises(prefetch.InputError, match="constants"):
-        client.infer(prefetch.args(sample(1), "x" * guests.LARGEST_LAYOUT))
+        client.infer(prefetch.args(sample(1), too_long))
     with wire.enter(server.address)[0] as sock:
-        sock.sendall(
-            wire.frame(wire.request(1, 1, ["leaf", [], [], "", "x" * guests.LARGEST_LAYOUT]))
-        )
+        sock.sendall(wire.frame(wire.request(1, 1, ["leaf", [], [], "", too_long])))
         assert b"Reply" not in wire.read_to_the_end(sock)

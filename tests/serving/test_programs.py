@@ -1,6 +1,5 @@
 """`prefetch serve`, a client without torch, and the examples that use them."""
 
-import argparse
 import contextlib
 import http.client
 import importlib.metadata
@@ -18,7 +17,6 @@ import pytest
 import trustme
 
 import prefetch
-from prefetch._cli import serve
 from tests.product.support import run
 from tests.support import ROOT, SECRET, Probe, Script, sample, until, weights
 
@@ -90,21 +88,10 @@ def test_a_mistake_gets_a_line_before_the_model_is_loaded(flags, message):
 
 
 def test_each_plain_option_has_a_flag():
-    serve.add_arguments(parser := argparse.ArgumentParser())
-    flags = (
-        "--listen x --device cpu,0 --max-pending 1GiB --pad ids=0 x=-1.5 --unpad a b --dtype none"
-    )
-    assert serve.engine_options(parser.parse_args(flags.split())) == {
-        **{"device": ["cpu", 0], "max_pending": "1GiB", "pad": {"ids": 0, "x": -1.5}},
-        **{"unpad": ["a", "b"], "dtype": None, "copy": False},
-    }
-    plain = inspect.signature(prefetch.Engine).parameters.keys() - {
-        "model",
-        "forward",
-        "example",
-        "factory",
-    }
-    assert all(f"--{name.replace('_', '-')}" in parser.format_help() for name in plain)
+    options = inspect.signature(prefetch.Engine).parameters.keys()
+    text = run("-m", "prefetch", "serve", "--help").stdout
+    for name in options - {"model", "forward", "example", "factory"}:
+        assert f"--{name.replace('_', '-')}" in text
 
 
 LIGHT_CLIENT = """

@@ -11,7 +11,7 @@ import msgspec
 import pytest
 
 import prefetch
-from prefetch._transport import acceptor, frames, handshake
+from tests.internals import override, record_decoded_bytes
 from tests.serving import wire
 from tests.serving.recording import start_an_engine
 from tests.support import SECRET, sample
@@ -54,19 +54,10 @@ def test_the_recorded_client_gets_the_recorded_answers():
     assert (welcome[1] | {"identity": 0}).items() >= (recorded_welcome[1] | {"identity": 0}).items()
 
 
-def test_a_mismatch_names_both_versions(server, monkeypatch):
-    verdict, greeting = handshake.verdict, handshake.greeting(b"key")
-
-    def of_an_older_engine(*arguments):
-        with monkeypatch.context() as patch:
-            patch.setattr(handshake, "VERSION", 1)
-            return verdict(*arguments)
-
-    monkeypatch.setattr(handshake, "greeting", lambda _: greeting)
-    monkeypatch.setattr(handshake, "VERSION", 7)
-    monkeypatch.setattr(handshake, "verdict", of_an_older_engine)
-    with pytest.raises(prefetch.BrokenError, match=r"version 7 .* version 1"):
-        prefetch.connect(server.address, secret=SECRET, wait=600)
+def test_a_client_of_a_later_version_is_told_the_engines(server):
+    with wire.dial(server.address) as sock:
+        sock.sendall(wire.answer_to(greeting := wire.read(sock, 43), version=7))
+        assert (greeting[8:10], wire.read_to_the_end(sock)) == (b"\1\0", b"\4" + bytes(32))
 
 
 def mutated(generator, data):
@@ -78,8 +69,7 @@ def mutated(generator, data):
 
 
 def test_no_changed_or_replayed_handshake_gets_anything_decoded(server, gate, monkeypatch):
-    generator, fed = random.Random(0), []
-    monkeypatch.setattr(frames.Splitter, "feed", lambda _, data: fed.append(bytes(data)) or [])
+    generator, fed = random.Random(0), record_decoded_bytes(monkeypatch)
     earlier = bytes(74)
     for turn in range(300):
         with wire.dial(server.address) as sock:
@@ -115,11 +105,11 @@ def test_changed_frames_harm_only_their_own_connection(caplog):
 
 def test_a_crowd_that_stalls_holds_up_nobody_and_is_sent_away(server, client, monkeypatch):
     with contextlib.ExitStack() as stack:
-        for number in range(acceptor.MOST_UNAUTHENTICATED + 50):
+        for number in range(256 + 50):  # more than may shake hands at once
             stack.enter_context(wire.dial(server.address)).sendall(b"prefetch"[: number % 9])
         newcomer = stack.enter_context(prefetch.connect(server.address, secret=SECRET))
         assert newcomer.infer(sample(1))[0] == client.infer(sample(1))[0] == 1
-        monkeypatch.setattr(acceptor, "PATIENCE", 0.0)
+        override(monkeypatch, seconds_for_a_handshake=0.0)
         assert len(wire.read_to_the_end(stack.enter_context(wire.dial(server.address)))) == 43
 
 
@@ -129,10 +119,15 @@ def test_a_crowd_that_stalls_holds_up_nobody_and_is_sent_away(server, client, mo
         (b"HTTP/1.1 400 Bad Request\r\n".ljust(80), prefetch.BrokenError, "no prefetch engine"),
         (b"prefetch\1\0\0" + bytes(32 + 33), PermissionError, "secret"),
         (b"prefetch\1\0\1" + bytes(32 + 33), PermissionError, "secret"),
+        (
+            b"prefetch\0\0\0" + bytes(32) + b"\4" + bytes(32),
+            prefetch.BrokenError,
+            r"version 1 .* version 0",
+        ),
     ],
-    ids=["another server", "no proof", "claims to need no secret"],
+    ids=["another server", "no proof", "claims to need no secret", "an older version"],
 )
-def test_an_impostor_is_not_believed(says, error, message):
+def test_an_impostor_or_an_older_engine_is_refused_at_once(says, error, message):
     def pretend():
         with listener.accept()[0] as sock:
             sock.sendall(says)
@@ -141,5 +136,6 @@ def test_an_impostor_is_not_believed(says, error, message):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         (thread := threading.Thread(target=pretend)).start()
         with pytest.raises(error, match=message):
-            prefetch.connect(f"tcp://127.0.0.1:{listener.getsockname()[1]}", secret=SECRET)
+            address = f"tcp://127.0.0.1:{listener.getsockname()[1]}"
+            prefetch.connect(address, secret=SECRET, wait=600)
         thread.join()

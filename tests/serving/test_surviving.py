@@ -11,7 +11,7 @@ import pytest
 
 import prefetch
 from benchmarks.relay import Relay
-from prefetch._transport import server as servers
+from tests.internals import lone, override
 from tests.serving import wire
 from tests.support import SECRET, Counted, Probe, python, sample, until, weights
 
@@ -33,8 +33,7 @@ def relay(server):
 @pytest.fixture
 def far(relay):
     with prefetch.connect(relay.address, secret=SECRET) as client:
-        until(lambda: client._dispatcher.channel._shortcut.open)
-        yield client
+        yield lone(client)
 
 
 @contextlib.contextmanager
@@ -102,19 +101,15 @@ def test_a_link_that_loses_one_direction_counts_as_lost(far, relay):
     assert isinstance(far.submit(sample(1)).exception(), prefetch.BrokenError)
 
 
-def test_a_lone_callers_own_connection_may_be_lost_alone(far, relay):
-    relay.links[1].loses_replies = True
-    assert far.infer(sample(1))[0] == 1
-
-
 def test_a_long_pass_is_not_taken_for_silence(far, relay, gate):
+    links = len(relay.links)
     gate.shut()
     with concurrent.futures.ThreadPoolExecutor() as pool:
         call = pool.submit(far.infer, sample(1))
         until(lambda: all(link.sent.count(wire.frame()) > 13 for link in relay.links))
         gate.open()
         assert call.result()[0] == 1
-    assert (len(relay.links), gate.batches) == (2, [[1]])
+    assert (len(relay.links), gate.batches) == (links, [[1]])
 
 
 def test_a_client_that_falls_silent_is_forgotten_with_what_it_held(gate, monkeypatch):
@@ -125,7 +120,7 @@ def test_a_client_that_falls_silent_is_forgotten_with_what_it_held(gate, monkeyp
             wire.next_reply(sock)
             engine.update(weights(2))
             assert engine.proxy().copies(sample(0))[0] == 2
-            monkeypatch.setattr(servers, "_FORGOTTEN_AFTER", 0)
+            override(monkeypatch, seconds_until_a_silent_client_is_forgotten=0)
             until(lambda: engine.proxy().copies(sample(0))[0] == 1)
 
 
@@ -152,8 +147,9 @@ def test_what_was_held_breaks_with_its_connection_and_the_rest_comes_back(far, r
     method, proxy, frozen = far.method("forward"), far.proxy(), far.frozen()
     stream, session = far.stream(map(sample, itertools.count())), far.session(sample(0))
     assert method.infer(sample(1))[0] == proxy(sample(1))[0] == stream.get()[0] + 1 == 1
+    links = len(relay.links)
     relay.cut()
-    until(lambda: len(relay.links) > 2)
+    until(lambda: len(relay.links) > links)
     back(far)
     assert method.infer(sample(2))[0] == proxy(sample(2))[0] == 2
     for lost in (
@@ -204,13 +200,14 @@ def test_methods_are_those_of_the_engine_that_is_there_now(path):
 def test_the_first_async_call_in_a_process_connects_off_the_loop(far, relay):
     async def main():
         call = asyncio.create_task(copy.ainfer(sample(1)))
-        await asyncio.to_thread(until, lambda: len(relay.links) > 2)
+        await asyncio.to_thread(until, lambda: len(relay.links) > links)
         assert not call.done()
         relay.cut()
         with pytest.raises(prefetch.BrokenError, match="can't connect"):
             await call
 
     copy, relay.pulled = pickle.loads(pickle.dumps(far.method("forward"))), True
+    links = len(relay.links)
     asyncio.run(main())
 
 

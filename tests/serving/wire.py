@@ -10,6 +10,8 @@ import msgspec
 
 from tests.support import PATIENCE, SECRET
 
+KEY = hashlib.blake2b(SECRET.encode(), digest_size=32, person=b"prefetch").digest()
+
 
 def dial(address):
     return socket.create_connection(("127.0.0.1", urlsplit(address).port), PATIENCE)
@@ -32,21 +34,23 @@ def read_to_the_end(sock):
     return received
 
 
-def proof(role, greeting, answer):
-    key = hashlib.blake2b(SECRET.encode(), digest_size=32, person=b"prefetch").digest()
+def proof(role, greeting, answer, key):
     return hashlib.blake2b(role + greeting + answer[:42], key=key, digest_size=32).digest()
 
 
-def answer_to(greeting, version=1):
+def answer_to(greeting, version=1, key=KEY):
     start = b"prefetch" + struct.pack("<H", version) + bytes(range(32))
-    return start + proof(b"client", greeting, start)
+    return start + proof(b"client", greeting, start, key)
+
+
+def shake_hands(sock, key=KEY):
+    sock.sendall(answer := answer_to(greeting := read(sock, 43), key=key))
+    assert read(sock, 33) == b"\0" + proof(b"engine", greeting, answer, key)
 
 
 def enter(address):
     """A connection that has been welcomed, and its welcome."""
-    sock = dial(address)
-    sock.sendall(answer := answer_to(greeting := read(sock, 43)))
-    assert read(sock, 33) == b"\0" + proof(b"engine", greeting, answer)
+    shake_hands(sock := dial(address))
     (welcome,) = next_messages(sock)
     return sock, welcome
 
@@ -70,6 +74,6 @@ def next_reply(sock, number=None):
                 return message + ["Reply", 0, None, 0, None, [], None][len(message) :]
 
 
-def request(number, value, tree=("leaf",), more=()):
-    layout = msgspec.msgpack.encode([tree, [["float32", [2]]], None])
+def request(number, value, tree=("leaf",), more=(), target=None):
+    layout = msgspec.msgpack.encode([tree, [["float32", [2]]], target])
     return ["Request", number, [layout, 1, [struct.pack("<2f", value, value)]], *more]

@@ -1,0 +1,133 @@
+"""The only way into the package's private parts for tests outside tests/logic.
+
+Those tests are the safety net of any redesign, so they must outlive it unchanged. Each helper here
+answers a question that makes sense for any design. When the package changes, mend its body and
+keep its meaning. A test of one particular mechanism belongs in tests/logic, and goes with it.
+"""
+
+import os
+
+import msgspec
+
+from tests.support import until
+
+# Limits that are too large to reach in a test, and features that this machine always has.
+_SETTINGS = {
+    "sessions_per_connection": ["_transport.guests.MOST_SESSIONS"],
+    "frozen_handles_per_connection": ["_transport.guests.MOST_FROZEN"],
+    "bytes_in_a_frame": ["_transport.guests.LONGEST_FRAME"],
+    "seconds_for_a_handshake": ["_transport.acceptor.PATIENCE"],
+    "seconds_until_a_silent_client_is_forgotten": ["_transport.server._FORGOTTEN_AFTER"],
+    "seconds_until_idle_memory_is_freed": ["_system.pool._SHRINK_EVERY"],
+    "seconds_to_fill_a_batch": ["_api.hold._BRIEFLY", "_api.hold._STALL", "_api.hold._LONGEST"],
+    "has_shared_memory": ["_system.pool.has_memfd", "_transport.version_page.has_memfd"],
+    "can_capture_graphs": ["_torch.slot.CAN_GRAPH"],
+    "seconds_between_tries_at_a_capture": ["_torch.graphs._PAUSES"],
+    "seconds_that_a_capture_holds_up_others": ["_torch.device_lock._SHORT_PASS"],
+    "seconds_that_a_capture_waits_for_a_pass": ["_torch.device_lock._LONGEST_PASS"],
+}
+
+
+def override(monkeypatch, **settings):
+    for name, value in settings.items():
+        for place in _SETTINGS[name]:
+            monkeypatch.setattr(f"prefetch.{place}", value)
+
+
+# ---- A handle's state
+
+
+def has_open_calls(handle):
+    """Whether the caller's side still keeps anything for a call."""
+    return not handle._dispatcher.idle
+
+
+def busy_stream_threads(handle):
+    """How many threads work for the handle's streams, or are blocked in their sources."""
+    pool = handle._dispatcher.feeders
+    return len(pool.threads) - len(pool._parked)
+
+
+def lone(handle):
+    """Returns a handle to another process once a lone blocking call would take the short path."""
+    handle.stats()
+    until(lambda: handle._dispatcher.channel._shortcut.open)
+    return handle
+
+
+def is_on_the_short_path(handle):
+    """Whether a lone caller that repeats its last call would get the fastest way that there is."""
+    shortcut = handle._dispatcher.channel._shortcut
+    return shortcut.open and bool(shortcut._routine)
+
+
+def private_address(client):
+    """The socket's path and the key with which an `engine.client()` connects."""
+    return client._invitation.path, client._invitation.secret
+
+
+# ---- Shared memory
+
+
+def shared_memory(handle):
+    """The descriptors of the memory that the handle puts its large samples in."""
+    return {
+        segment.descriptor
+        for shelf in handle._dispatcher.channel.pool._shelves.values()
+        for segment, _ in [*shelf.leases.copy(), *shelf.without_pages.copy()]
+    }
+
+
+def loan(start, size, sealed):
+    """The descriptor of a new shared page, and the leaf that lends these bytes of it."""
+    from prefetch._system.memory import Segment, memfd
+    from prefetch._transport.sharing import LOAN
+
+    segment = Segment.shared(4096, 1)
+    descriptor = os.dup(segment.descriptor) if sealed else memfd("may shrink")
+    os.ftruncate(descriptor, 4096)
+    place = LOAN.pack(0, os.fstat(descriptor).st_ino, 4096, start, size)
+    return descriptor, msgspec.msgpack.Ext(0, place)
+
+
+# ---- Watching this process
+
+
+def record_frame_sizes(monkeypatch):
+    """A list that gains the size of each frame that is sent over a socket."""
+    from prefetch._transport import frames
+
+    sizes, framed = [], frames.framed
+    monkeypatch.setattr(frames, "framed", lambda body: sizes.append(len(body)) or framed(body))
+    return sizes
+
+
+def record_decoded_bytes(monkeypatch):
+    """A list that gains whatever is taken from a socket to be decoded."""
+    from prefetch._transport.frames import Splitter
+
+    seen, feed = [], Splitter.feed
+    monkeypatch.setattr(Splitter, "feed", lambda own, x: seen.append(bytes(x)) or feed(own, x))
+    return seen
+
+
+def before_each_cpu_batch(monkeypatch, hook):
+    """The hook runs once a batch's calls are chosen, and before their samples are read."""
+    from prefetch._torch.host import HostPipeline
+
+    launch = HostPipeline.launch
+
+    def hooked(*arguments):
+        hook()
+        return launch(*arguments)
+
+    monkeypatch.setattr(HostPipeline, "launch", hooked)
+
+
+def an_engine_waits_for_the_device():
+    """Whether one waits for another's capture to end, or for its turn to capture."""
+    import torch
+
+    from prefetch._torch.device_lock import lock_of
+
+    return bool(lock_of(torch.device("cuda", torch.cuda.current_device()))._changed._waiters)
