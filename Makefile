@@ -6,7 +6,18 @@ INSTALL := $(BIN)/python $(PIP_INSTALL) -c constraints.txt torch==2.13.0
 PYTEST := $(BIN)/python -m pytest
 PARALLEL := -n auto --maxprocesses 8 --dist worksteal
 STANDIN := tests/cuda-standin/run
-NEWEST_TORCH ?= 2.14.1
+QUICK := -m 'not slow'
+# Ray gets a network with nothing but loopback in it.
+NO_NETWORK ?= unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' sh
+
+NEWEST_TORCH ?= 2.16.0
+# Those that the stand-in can run, beside the newest and the pinned one. The first has the oldest graphs.
+OTHER_TORCHES := 2.11.0 2.12.1 2.14.1 2.15.0
+# The remaining versions of Python and of torch, in pairs.
+PAIRS := 3.12-2.8 3.13-2.9 3.14-2.10
+
+# The tests start hundreds of processes, which would each compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # What the tests need beside torch and NumPy.
 TEST_PACKAGES := -c constraints.txt anyio cloudpickle hypothesis msgspec pytest pytest-timeout pytest-xdist rich xxhash
@@ -14,40 +25,54 @@ TEST_PACKAGES := -c constraints.txt anyio cloudpickle hypothesis msgspec pytest 
 GPU_PYTHON ?= 3.12
 GPU_ARCH ?= x86_64
 
-.PHONY: demo test test-cuda test-cuda-long test-ray test-torch-2.7 test-torch-2.11 test-torch-newest
-.PHONY: test-free-threaded test-lerobot test-install lint bench gpu-wheels gpu-report
+.PHONY: demo test test-slow test-cuda test-cuda-long test-ray test-install test-release
+.PHONY: test-torch-2.7 test-torch-newest test-free-threaded test-lerobot lint bench gpu-wheels gpu-report
 
 demo: .venv/base
 	$(BIN)/prefetch demo
 
-test: .venv/dev .venv/vision
-	$(PYTEST) $(PARALLEL)
+# In each target that runs tests, TESTS= gives pytest further arguments.
+test: .venv/dev
+	$(PYTEST) $(PARALLEL) $(QUICK) $(TESTS)
+
+test-slow: .venv/dev .venv/vision
+	$(PYTEST) $(PARALLEL) -m slow $(TESTS)
 
 # On a GPU where there is one; else on the stand-in runtime, with each test under some schedules.
 test-cuda: .venv/dev
 	if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
-		$(PYTEST) $(PARALLEL) --only cuda; \
+		$(PYTEST) $(PARALLEL) --only cuda $(TESTS); \
 	else \
-		$(STANDIN) --gpus 2 -- $(PYTEST) $(PARALLEL) --only cuda; \
+		$(STANDIN) --gpus 2 -- $(PYTEST) $(PARALLEL) --only cuda $(TESTS); \
 	fi
 
-# Every schedule, on each torch whose graphs behave differently.
+# Every schedule, on each torch that has graphs.
 test-cuda-long: .venv/dev
-	for torch in 2.11.0 2.13.0 2.14.1; do \
-		SCHEDULES=20 $(STANDIN) --torch $$torch --gpus 2 -- $(PYTEST) $(PARALLEL) --only cuda || exit; \
+	for torch in $(sort $(OTHER_TORCHES) 2.13.0 $(NEWEST_TORCH)); do \
+		SCHEDULES=20 $(STANDIN) --torch $$torch --gpus 2 -- $(PYTEST) $(PARALLEL) --only cuda $(TESTS) || exit; \
 	done
 
-# The second run is for the replicas' choice of a GPU.
+# The second run is for the replicas' choice of a GPU. Its torch is fetched while there is a network.
 test-ray: .venv/dev
-	$(PYTEST) --only ray -m 'not cuda'
-	$(STANDIN) --gpus 2 -- $(PYTEST) --only ray -m cuda
+	$(NO_NETWORK) $(PYTEST) --only ray -m 'not cuda and not slow' $(TESTS)
+	$(STANDIN) --gpus 2 -- $(BIN)/python -c ''
+	$(NO_NETWORK) $(STANDIN) --gpus 2 -- $(PYTEST) --only ray -m cuda
+
+test-install: .venv/dev
+	$(PYTEST) --only install $(QUICK) tests/product/test_install.py
+
+# All that there is: every test on the pinned, the oldest and the newest torch, and the quick ones on the rest.
+test-release: lint test test-slow test-ray test-install
+	$(NO_NETWORK) $(PYTEST) --only ray -m slow
+	$(PYTEST) --only install -m slow tests/product/test_install.py
+	$(MAKE) test-torch-newest test-torch-2.7 test-free-threaded test-lerobot test-cuda-long
+	$(MAKE) $(OTHER_TORCHES:%=test-torch-%) $(PAIRS:%=test-pair-%) TESTS="$(QUICK)"
+
+test-torch-newest: test-torch-$(NEWEST_TORCH)
 
 # With no GPU, the stand-in lets PyPI's torch run on the CPU without gigabytes of CUDA.
-test-torch-2.11: .venv/dev .venv/vision
-	$(STANDIN) --torch 2.11.0 --gpus 0 -- $(PYTEST) $(PARALLEL) $(TESTS)
-
-test-torch-newest: .venv/dev .venv/vision
-	$(STANDIN) --torch $(NEWEST_TORCH) --gpus 0 -- $(PYTEST) $(PARALLEL) $(TESTS)
+test-torch-%: .venv/dev .venv/vision
+	$(STANDIN) --torch $* --gpus 0 -- $(PYTEST) $(PARALLEL) $(TESTS)
 
 # The examples, Ray and the real architectures need packages that have no such build.
 # With its default warnings, `pytest.warns` would not see those of the library's threads.
@@ -56,12 +81,12 @@ test-free-threaded: .venv/free-threaded/made
 	PYTHON_CONTEXT_AWARE_WARNINGS=0 $(STANDIN) --torch $(NEWEST_TORCH) --gpus 0 -- \
 		.venv/free-threaded/bin/python -m pytest $(PARALLEL) $(TESTS)
 
-test-install: .venv/dev
-	$(PYTEST) --only install tests/product/test_install.py
-
-# The oldest torch. This and the next need micromamba, whose torch compiles only with that prefix.
+# The oldest torch. This and the next two need micromamba, whose torch compiles only with that prefix.
 test-torch-2.7: .venv/torch-2.7/ready
 	CONDA_PREFIX=$(CURDIR)/.venv/conda .venv/torch-2.7/bin/python -m pytest $(PARALLEL) $(TESTS)
+
+$(PAIRS:%=test-pair-%): test-pair-%: .venv/pair-%/made
+	CONDA_PREFIX=$(CURDIR)/$(<D) $(<D)/bin/python -m pytest $(PARALLEL) $(TESTS)
 
 test-lerobot: .venv/lerobot/ready
 	.venv/lerobot/bin/python -m pytest --only lerobot tests/robots
@@ -105,6 +130,13 @@ $(BIN)/python:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge python-freethreading=3.14 pip
 	$(@D)/bin/python $(PIP_INSTALL) $(TEST_PACKAGES) prometheus-client starlette trio trustme uvicorn \
 		filelock fsspec jinja2 networkx numpy sympy typing-extensions
+	touch $@
+
+.venv/pair-%/made: constraints.txt | $(BIN)/python
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge pip \
+		python=$(subst -, pytorch-cpu=,$*)
+	$(@D)/bin/python $(PIP_INSTALL) $(TEST_PACKAGES) pillow prometheus-client trio trustme
+	$(@D)/bin/python $(PIP_INSTALL) 'torch==$(lastword $(subst -, ,$*)).*' tensordict==0.9.1
 	touch $@
 
 # PyPI's torch 2.7 brings gigabytes of CUDA. LeRobot's requirements clash with the other tests'.

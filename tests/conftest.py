@@ -2,6 +2,9 @@ import gc
 import os
 import threading
 
+# Idle OpenMP threads would spin, and take the cores from other tests. Torch reads this on import.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import hypothesis
 import pytest
 
@@ -23,11 +26,29 @@ def pytest_addoption(parser):
     parser.addoption("--only", choices=APART, help="run the tests with this mark, and no others")
 
 
+def is_slow_on_its_channel(item):
+    """`start` on these two costs a process for each test, and that process imports torch."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if channels := item.get_closest_marker("quick_on"):
+        return parameters.get("start", parameters.get("start_once")) not in channels.args
+    costly = parameters.get("start") in ("isolated", "ray")
+    return costly and not item.get_closest_marker("conformance")
+
+
+@pytest.hookimpl(tryfirst=True)  # so that `-m` sees the marks that this adds
 def pytest_collection_modifyitems(config, items):
     def group(item):
         return next(filter(item.get_closest_marker, APART), None)
 
     items[:] = [item for item in items if group(item) == config.getoption("--only")]
+    for item in filter(is_slow_on_its_channel, items):
+        item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    # Many tests run a full collection. This spares each of those the objects of every import.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=["asyncio", "trio"])

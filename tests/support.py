@@ -21,10 +21,21 @@ HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="torch 2.16 removed TorchScript")
-either = pytest.mark.parametrize("isolate", [False, True], ids=["in-process", "isolated"])
+either = pytest.mark.parametrize(
+    "isolate",
+    [
+        pytest.param(False, id="in-process"),
+        pytest.param(True, id="isolated", marks=pytest.mark.slow),
+    ],
+)
 
 # Values that make `Probe` misbehave.
 RAISE, EXIT, UNPICKLABLE, WRONG_ROWS, DIE, OTHER_STRUCTURE = -1, -2, -3, -4, -5, -6
+
+
+def slow(*values):
+    """A case of a parametrized test that is left to `make test-slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def sample(value, width=2):
@@ -37,10 +48,11 @@ def rows(*values):
 
 def until(condition, patience=PATIENCE):
     """For state that announces itself by no event, such as a counter in another process."""
-    deadline = time.monotonic() + patience
+    deadline, pause = time.monotonic() + patience, 1e-4
     while not (outcome := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.002)
+        time.sleep(pause)
+        pause = min(2 * pause, 0.002)
     return outcome
 
 

@@ -273,6 +273,7 @@ def test_a_proxy_stands_in_for_the_model(agent):
         one.head(sample(1))
 
 
+@pytest.mark.conformance
 def test_a_clients_handles_can_be_pickled_and_an_engines_can_not(start):
     start(Agent(), methods=METHODS)
     engine = start.engines[0]

@@ -39,6 +39,7 @@ def test_what_is_part_of_the_key(start):
         engine.infer([1, 2], batched=True, key="ab")
 
 
+@pytest.mark.conformance
 def test_equal_requests_are_computed_once_and_cancelling_one_spares_the_rest(start, gate):
     engine = start(Probe(gate), cache="1MiB")
     gate.occupy(engine)
@@ -156,6 +157,7 @@ def test_a_result_in_flight_during_an_update_answers_no_later_call(start, gate):
     assert engine.infer(sample(5))[0] == 110
 
 
+@pytest.mark.conformance
 def test_no_call_mixes_versions_under_constant_updates(start):
     engine = start(Probe(), cache="1MiB", max_batch=4)
 

@@ -10,6 +10,7 @@ import prefetch
 from tests.support import PATIENCE, Probe, rows, sample, until
 
 
+@pytest.mark.conformance
 def test_callers_share_batches_on_one_thread(start, gate):
     engine = start(Probe(gate), max_batch=8, example=sample(0))
     assert {len(batch) for batch in gate.batches} == {1, 2, 8}
@@ -30,11 +31,13 @@ def test_callers_share_batches_on_one_thread(start, gate):
     assert 0 < stats.latency["compute"].p50 <= stats.latency["total"].p99
 
 
+@pytest.mark.conformance
 def test_a_model_that_fails_on_its_example_raises_at_once(start):
     with pytest.raises(prefetch.ModelError, match="KeyError"):
         start(Probe(), example=sample(-1))
 
 
+@pytest.mark.conformance
 def test_direct_calls_then_streams_then_hints(start, gate):
     engine = start(Probe(gate), max_batch=2, cache="1MiB")
     gate.occupy(engine)
@@ -78,6 +81,7 @@ def test_max_pending(start, gate):
     assert gate.batches == [[1000], [1], list(range(10, 20))]
 
 
+@pytest.mark.conformance
 def test_timed_out_and_cancelled_calls_never_reach_the_model(start, gate):
     engine = start(Probe(gate))
     gate.occupy(engine)
@@ -172,6 +176,7 @@ def test_callbacks_hold_up_nobody_and_may_not_block_on_the_engine(start, gate):
     release.set()
 
 
+@pytest.mark.conformance
 def test_close_finishes_the_batch_in_flight_and_fails_the_rest(start, gate):
     handle = start(Probe(gate), max_pending=2)
     running = gate.occupy(handle)

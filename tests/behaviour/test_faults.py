@@ -10,6 +10,7 @@ from tests import support
 from tests.support import PATIENCE, Probe, rows, sample, until
 
 
+@pytest.mark.conformance
 def test_one_bad_sample_fails_alone_and_cheaply(start, gate):
     engine = start(Probe(gate))
     for poison, kind, text in [

@@ -15,6 +15,7 @@ def copies(engine):
     return engine.method("copies").infer(0)
 
 
+@pytest.mark.conformance
 def test_it_keeps_its_weights_and_version_through_every_kind_of_call(start):
     engine = start(Probe(horizon=2), cache="1MB")
     engine.update(weights(2))

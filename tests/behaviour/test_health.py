@@ -63,6 +63,7 @@ def test_failed_passes_are_counted(start):
     assert (engine.stats().failed_passes, engine.stats().batches) == (1, 1)
 
 
+@pytest.mark.conformance
 def test_close_with_a_timeout_ends_the_calls_of_a_hung_pass(start, gate):
     handle = start(Probe(gate))
     running, waiting = gate.occupy(handle), handle.submit(sample(2))

@@ -13,7 +13,7 @@ import trio
 import prefetch
 from tests.internals import has_open_calls
 from tests.moments import moments
-from tests.support import PATIENCE, Probe, rows, sample, until, weights
+from tests.support import PATIENCE, Probe, rows, sample, slow, until, weights
 
 VALUES = itertools.count(1)  # no sample comes twice, unless a call means it to
 OPTIONS = {"cache": "1MiB", "max_pending": 4, "max_batch": 2}
@@ -108,6 +108,7 @@ def on_trio(handle, x):
 
 CALLS = [infer, infer_in_time, infer_twice, infer_rows, infer_large, submit, cancel, hint]
 CALLS += [many, frozen, stream, chunks, update, stats, on_asyncio, on_trio]
+FEW_QUICK = [call if call in (infer, submit, stream, update) else slow(call) for call in CALLS]
 ROWS = {infer_rows: 2, many: 2, stream: 2, on_asyncio: 2, on_trio: 2}
 
 
@@ -130,7 +131,8 @@ def assert_at_rest(handle, where):
 
 
 # Python's own code takes the last two for a socket's time-out, or for a loop that has closed.
-@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError, RuntimeError])
+@pytest.mark.quick_on("in-process", "isolated")
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, slow(TimeoutError), slow(RuntimeError)])
 @pytest.mark.parametrize("call", CALLS)
 def test_what_a_handler_raises_reaches_the_caller_and_harms_nothing(handle, call, kind):
     call(handle, next(VALUES))
@@ -152,6 +154,7 @@ async def awaited_step(session):
     await session.astep(100)
 
 
+@pytest.mark.quick_on("in-process")
 @pytest.mark.parametrize(
     "step",
     [lambda s: s.step(100), partial(run_on_asyncio, awaited_step), partial(trio.run, awaited_step)],
@@ -171,7 +174,8 @@ def test_an_interrupted_step_has_not_advanced_the_state(start_once, first, step)
         assert session.step(1, timeout=PATIENCE) == total, moment.where
 
 
-@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.quick_on("in-process")
+@pytest.mark.parametrize("call", FEW_QUICK)
 def test_a_handler_may_use_the_engine(handle, call):
     def handler(number, frame):
         for nested in stats, update, stream, infer:
@@ -182,8 +186,8 @@ def test_a_handler_may_use_the_engine(handle, call):
     assert_at_rest(handle, "after")
 
 
-@pytest.mark.parametrize("through_a_client", [False, True])
-@pytest.mark.parametrize("call", [*CALLS, lambda handle, _: handle.close()])
+@pytest.mark.parametrize("through_a_client", [False, slow(True)])
+@pytest.mark.parametrize("call", [*FEW_QUICK, lambda handle, _: handle.close()])
 def test_a_handler_may_close_the_engine(call, through_a_client):
     for moment in moments():
         with prefetch.Engine(Probe(horizon=3), device="cpu", **OPTIONS) as engine:
@@ -280,6 +284,7 @@ def test_an_interrupted_profile_leaves_room_for_the_next(tmp_path):
             assert engine.infer(sample(1), timeout=PATIENCE)[0] == 1
 
 
+@pytest.mark.quick_on("in-process")
 def test_the_collector_may_finalize_streams_and_clients_on_any_thread(start):
     class Episode:
         def __init__(self):
@@ -295,7 +300,8 @@ def test_the_collector_may_finalize_streams_and_clients_on_any_thread(start):
                 self.client.close()
 
     handle, thresholds = start(Probe()), gc.get_threshold()
-    gc.freeze()  # so that a full collection is quick
+    gc.collect()
+    gc.freeze()  # what earlier tests have imported, so that a full collection is quick
     try:
         for round_number in range(150):
             gc.set_threshold(1 + round_number % 50, 1, 1)
@@ -304,7 +310,6 @@ def test_the_collector_may_finalize_streams_and_clients_on_any_thread(start):
             assert not episode.client or episode.client.infer(sample(1))[0] == 1
     finally:
         gc.set_threshold(*thresholds)
-        gc.unfreeze()
     del episode
     gc.collect()
     until(lambda: handle.stats().pending == 0 and not has_open_calls(handle))

@@ -7,6 +7,7 @@ import torch
 from tests.support import Probe, sample
 
 
+@pytest.mark.conformance
 def test_one_trace_holds_the_waits_the_batches_and_the_operators(start, tmp_path):
     start(Probe(), example=sample(0))
     (engine,) = start.engines

@@ -36,6 +36,7 @@ class Tracked(nn.Module):
         return x * 0 + len(kept)
 
 
+@pytest.mark.conformance
 def test_steps_resets_and_the_state(start):
     engine = start(Summing(), cache="1MB")
     with engine.session(sample(10)) as session:

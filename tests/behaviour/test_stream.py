@@ -127,7 +127,9 @@ def test_a_stream_that_nothing_refers_to_closes_itself(engine):
     until(released.is_set)  # without a GIL, the source's maker has to be awake to free it
 
 
-def test_the_thread_count_stays_flat(engine):
+@pytest.mark.quick_on("in-process")
+def test_the_thread_count_stays_flat(start):
+    engine = start(Probe(), max_batch=4)
     before, sources = threading.active_count(), [Counting() for _ in range(1000)]
     for source in sources:
         with engine.stream(source, capacity=1) as stream:
@@ -214,6 +216,7 @@ def test_a_waiting_reader_counts_as_direct_for_one_batch(start, gate):
     assert gate.batches[1:] == [[20, 21], [30, 31], [10, 11], [22, 23]]
 
 
+@pytest.mark.conformance
 def test_max_staleness(start):
     engine = start(Probe())
     streams = {n: engine.stream(rows(1, 2), max_staleness=n) for n in (None, 0, 1)}

@@ -3,6 +3,7 @@ import pytest
 from tests.support import output_of, python
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize(
     ("library", "count"), [("torchvision", 5), ("transformers", 6), ("stable_baselines3", 5)]

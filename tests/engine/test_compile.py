@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from torch import nn
 
 import prefetch
-from tests.support import output_of, python
+from tests.support import output_of, python, slow
 
 pytestmark = pytest.mark.timeout(600)
 X = np.random.default_rng(0).random((24, 4), np.float32)
@@ -44,10 +44,10 @@ def check_every_size(engine, model):
 @pytest.mark.parametrize(
     ("kind", "compile", "isolate"),
     [
-        (Net, True, False),
-        (Net, {"mode": "reduce-overhead"}, False),
+        slow(Net, True, False),
+        slow(Net, {"mode": "reduce-overhead"}, False),
         (Net, QUICK | {"dynamic": False, "fullgraph": True}, False),
-        (Net, QUICK, True),
+        slow(Net, QUICK, True),
         (BrokenGraph, QUICK, False),
     ],
 )
@@ -100,6 +100,7 @@ def test_bad_arguments_to_compile():
         prefetch.Engine(Net(), compile={"speed": 11})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["Engine(f, compile=quick)", "Engine(torch.compile(f, **quick))"])
 def test_compiling_goes_on_after_the_first_thread_that_did_has_ended(start):
     code = f"""
@@ -127,6 +128,7 @@ NAMELESS = """
 """
 
 
+@pytest.mark.slow
 def test_a_uid_without_a_name_compiles_into_the_cache_folder(tmp_path):
     unshare = ["unshare", "--map-user=54321", "--map-group=54321"]
     if os.system(" ".join([*unshare, "true"])):

@@ -10,6 +10,7 @@ transformers = pytest.importorskip("transformers")
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 
 
+@pytest.mark.slow
 def test_padded_texts_share_batches_and_get_what_they_get_alone():
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
     model = transformers.AutoModel.from_pretrained(NAME)

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch import nn
 
 import prefetch
-from tests.support import HAS_GIL, PATIENCE, Counted, Probe, sample, until, weights
+from tests.support import HAS_GIL, PATIENCE, Counted, Probe, either, sample, until, weights
 
 X = np.linspace(-1, 1, 4, dtype=np.float32)
 
@@ -34,7 +34,7 @@ class Policy(nn.Module):
         return self.layers(x)
 
 
-@pytest.mark.parametrize("isolate", [False, True])
+@either
 def test_a_bound_method_runs_on_a_private_copy_in_eval_mode(isolate):
     policy = Policy()
     with prefetch.Engine(policy.act, isolate=isolate) as engine:
@@ -89,6 +89,7 @@ def test_autocast_sees_new_weights():
             engine.update(model)
 
 
+@pytest.mark.slow
 def test_a_seed_makes_runs_repeat_and_leaves_this_process_alone():
     state, draws = torch.get_rng_state(), []
     for seed in 5, 5, 6:
@@ -110,7 +111,7 @@ def test_threads_are_set_for_the_inference_thread_alone():
         assert engine.infer(0) == 3 and torch.is_grad_enabled()
 
 
-@pytest.mark.parametrize("isolate", [False, True])
+@either
 def test_replicas_share_the_queue_the_cache_and_every_update(gate, isolate):
     options = {"device": ["cpu", "cpu"], "cache": "1MiB", "isolate": isolate}
     with prefetch.Engine(Probe(gate), **options) as engine:
@@ -200,6 +201,7 @@ def test_a_librarys_own_words_for_out_of_memory_split_the_batch(message):
         assert engine.infer(np.arange(8), batched=True).tolist() == list(range(8))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="reads /proc")
 def test_ten_thousand_shapes_do_not_grow_memory():
     def resident():

@@ -14,7 +14,7 @@ from torch import nn
 
 import prefetch
 from tests import zoo
-from tests.support import Probe, needs_torchscript, sample, weights
+from tests.support import Probe, either, needs_torchscript, sample, weights
 
 pytestmark = [
     pytest.mark.filterwarnings("error:prefetch. (?!.*GIL)"),
@@ -213,7 +213,7 @@ def test_a_copy_that_still_reaches_the_original_warns_and_refuses_updates():
         engine.update(weights(2))
 
 
-@pytest.mark.parametrize("isolate", [False, True])
+@either
 def test_a_forward_that_holds_the_learner_runs_the_copy(isolate):
     learner = Probe()
     with prefetch.Engine(learner, forward=lambda _, x: learner(x), isolate=isolate) as engine:

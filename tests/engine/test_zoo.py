@@ -45,6 +45,7 @@ def test_the_copy_is_private_and_an_update_makes_it_answer_as_the_learner(name):
             check(engine, learner, x)
 
 
+@pytest.mark.conformance
 def test_every_kind_travels(start):
     engine = start(model := Herd(zoo.available(), 0))
     check(engine, model, zoo.batch(0))

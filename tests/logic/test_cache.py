@@ -74,6 +74,7 @@ FILL = """
 """
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize(
     ("capacity", "key", "result", "leaves", "turnovers"),

@@ -9,13 +9,23 @@ import pytest
 
 import prefetch
 from tests.internals import is_on_the_short_path, lone
-from tests.support import PATIENCE, Probe, output_of, python, sample, shared_files, until, weights
+from tests.support import (
+    PATIENCE,
+    Probe,
+    output_of,
+    python,
+    sample,
+    shared_files,
+    slow,
+    until,
+    weights,
+)
 
 # Forking beside threads is the very thing under test.
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 
-@pytest.fixture(params=[False, True], ids=["in-process", "isolated"])
+@pytest.fixture(params=[False, slow(True)], ids=["in-process", "isolated"])
 def engine(request, gate):
     with prefetch.Engine(Probe(gate), cache="8MiB", isolate=request.param) as engine:
         yield engine
@@ -33,7 +43,7 @@ def actor(client, results):
     results.put((answers, [y[0] for y in client.stream(map(sample, [1, 2]))], client.version))
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", slow("spawn")])
 def test_many_processes_share_one_client_and_one_cache(engine, method):
     context, client = multiprocessing.get_context(method), engine.client()
     assert client.update(weights(2)) == 1  # so that a fork inherits a live connection

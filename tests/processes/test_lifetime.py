@@ -21,6 +21,7 @@ from tests.support import (
     sample,
     script,
     shared_files,
+    slow,
     until,
 )
 
@@ -34,7 +35,7 @@ def test_importing_needs_no_torch_and_starts_nothing():
 
 @linux_only
 @either
-@pytest.mark.parametrize("busy", ["x @ x", "time.sleep(1000)"])
+@pytest.mark.parametrize("busy", ["x @ x", slow("time.sleep(1000)")])
 def test_exit_in_the_middle_of_a_pass(isolate, busy):
     code = f"""
 def model(batch):
@@ -54,6 +55,7 @@ input()
     assert process.returncode == 0 and not is_running(pid)
 
 
+@pytest.mark.slow
 def test_exit_while_a_source_and_a_callback_are_inside_torch():
     code = """
 import threading
@@ -74,6 +76,7 @@ print("done")
     assert output_of(script(code, False)) == "done\n"
 
 
+@pytest.mark.slow
 @linux_only
 def test_an_isolated_model_that_holds_the_gil_ends_with_its_program(tmp_path):
     code = """
@@ -90,6 +93,7 @@ prefetch.Engine(model, isolate=True).infer(1.0)
         until(lambda: not is_running(pid))
 
 
+@pytest.mark.slow
 @linux_only
 def test_actors_forked_while_others_connect_are_all_answered():
     code = """
@@ -139,6 +143,7 @@ except prefetch.ClosedError:
         assert output_of(process) == "[1.]\nclosed\n"
 
 
+@pytest.mark.slow
 @linux_only
 def test_nothing_outlives_a_killed_program_even_with_a_forked_child():
     code = """
@@ -178,6 +183,7 @@ print(os.wait()[1], engine.infer(3), client.infer(4), sum(stream))
     assert words == ["True"] * 4 + ["-2", "0", "-3", "-4", "-499500"]
 
 
+@pytest.mark.slow
 @either
 def test_after_ctrl_c_the_next_call_gets_its_own_answer(isolate, gate):
     code = """
@@ -200,6 +206,7 @@ print(engine.infer([2.0]))
         assert output_of(process) == "[2.]\n"
 
 
+@pytest.mark.slow
 @linux_only
 def test_ctrl_c_just_as_a_wait_begins_is_not_held_back():
     code = """
@@ -223,6 +230,7 @@ print("done")
     assert output_of(script(code, False)) == "done\n"
 
 
+@pytest.mark.slow
 @either
 def test_ctrl_c_at_any_moment_leaks_nothing(isolate):
     code = """
@@ -278,6 +286,7 @@ class FailsToLoad(Probe):
         raise OSError("no such checkpoint")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "words"), [("raises", "(?s)no such checkpoint.*__setstate__"), ("dies", "code 7")]
 )
@@ -286,6 +295,7 @@ def test_a_child_that_fails_while_it_starts(how, words):
         prefetch.Engine(FailsToLoad(how), isolate=True, example=sample(0))
 
 
+@pytest.mark.slow
 def test_a_model_that_names_torchs_special_modules_can_be_sent():
     def model(x):
         with torch.backends.cudnn.flags(enabled=False):

@@ -110,6 +110,7 @@ def test_a_factory_runs_once_for_each_replica():
     assert [(model.scale, model.training) for model in built] == [(2, False)] * 2
 
 
+@pytest.mark.slow
 def test_a_seed_covers_the_factory():
     torch.manual_seed(5)
     expected = torch.nn.Linear(2, 1).bias.item()

@@ -47,6 +47,7 @@ def test_without_unix_the_engine_works_in_process_and_says_what_does_not():
     ]
 
 
+@pytest.mark.slow
 def test_a_full_socket_blocks_no_caller_where_only_its_mode_counts():
     """As on macOS, which ignores `MSG_DONTWAIT` on a send and has small buffers and no `memfd`."""
     code = """
@@ -72,6 +73,7 @@ def test_a_full_socket_blocks_no_caller_where_only_its_mode_counts():
         assert output_of(python(code, pickle.dumps(engine.client()).hex(), pid)) == "1225.0\n"
 
 
+@pytest.mark.slow
 @needs_gevent
 @pytest.mark.parametrize("before", ["", "import torch, prefetch"], ids=["early", "late"])
 def test_under_gevent_the_engine_refuses_and_names_a_fix(before):
@@ -88,6 +90,7 @@ def test_under_gevent_the_engine_refuses_and_names_a_fix(before):
     assert output_of(python(code)) == "True True\n" * 2
 
 
+@pytest.mark.slow
 @needs_gevent
 @pytest.mark.parametrize(
     ("early", "late"),
@@ -111,6 +114,7 @@ def test_greenlets_use_an_engine_on_a_real_thread(early, late):
     assert output_of(python(code)) == "True True 32\n"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="nest_asyncio breaks asyncio's timeouts")
 @either
 def test_a_nested_run_may_wait_for_calls_of_its_own_batch(isolate):

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from torch import nn
 
 import prefetch
+from tests.support import slow
 
 STEPS = 12
 
@@ -59,7 +60,7 @@ def direct(model, initial, inputs, resets):
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-@pytest.mark.parametrize("way", [on_threads, in_processes])
+@pytest.mark.parametrize("way", [on_threads, slow(in_processes)])
 def test_each_session_follows_the_model(kind, way):
     model, episodes = Policy(kind), [episode(kind, seed) for seed in range(64)]
     with prefetch.Engine(model, device="cpu") as engine:

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import HAS_GIL, either, linux_only, output_of, script
 
-pytestmark = linux_only
+pytestmark = [linux_only, pytest.mark.slow]
 
 MEASURES = """
 import gc, resource, threading, tracemalloc

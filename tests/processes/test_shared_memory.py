@@ -205,6 +205,7 @@ def test_a_client_that_dies_leaves_no_mapping():
         until(lambda: mapped() <= before)
 
 
+@pytest.mark.slow
 def test_a_forked_child_shares_no_samples_with_its_parent():
     code = """
         import os, numpy as np, prefetch

@@ -6,6 +6,7 @@ from tests.product.support import run
 from tests.support import linux_only
 
 
+@pytest.mark.slow
 @linux_only
 def test_soak():
     out = run("benchmarks/soak.py", "--seconds", 15, "--calls", 50_000).stdout

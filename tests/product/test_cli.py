@@ -83,6 +83,7 @@ def test_demo_as_json():
     assert all(0 < variant["share_of_ideal"] <= 1 for variant in report["variants"])
 
 
+@pytest.mark.slow
 def test_demo_is_plain_text_when_piped():
     done = command("demo", "--seconds", 0.1)
     assert done.stdout.isascii() and "\x1b" not in done.stdout
@@ -90,6 +91,7 @@ def test_demo_is_plain_text_when_piped():
     assert not done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("no_color", ["", "1"])
 def test_demo_is_live_on_a_terminal_and_ctrl_c_is_clean(no_color):
     screen, terminal = pty.openpty()
@@ -122,6 +124,7 @@ def test_tune_prints_a_line_that_works():
         np.testing.assert_allclose(engine.infer(example), model.bias.detach())
 
 
+@pytest.mark.slow
 def test_tune_takes_what_a_model_needs_and_measures_a_sweep():
     flags = "--ragged", "--pad", 0, "--method", "detect", "--sweep", f"{HERE}:sweep"
     report = json.loads(command("tune", f"{HERE}:detector", *flags, "--budget", 6, "--json").stdout)
@@ -133,6 +136,7 @@ def test_tune_takes_what_a_model_needs_and_measures_a_sweep():
         assert list(map(len, eval(report["stream"], names))) == list(range(1, 9))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factory", "cause"),
     [
@@ -146,6 +150,7 @@ def test_a_wrong_sweep_gets_one_line(factory, cause):
     assert cause in done.stderr.splitlines()[-1] and "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "cause"),
     [

@@ -13,6 +13,7 @@ from tests.support import ROOT, SECRET, Script
 
 PAGES = {page.name: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 NEEDS = {"migrating.md": "tensordict", "ray.md": "ray"}
+MARKS = {"README.md": (), "ray.md": pytest.mark.ray}  # every other page is slow
 USERS_CODE = """
 import numpy, torch
 make = factory = lambda: (torch.nn.Linear(3, 2), numpy.zeros(3))
@@ -46,11 +47,13 @@ def test_make_has_the_target(words):
     assert subprocess.check_output([*words, "--dry-run"], cwd=ROOT)
 
 
+@pytest.mark.slow
 @commands("prefetch tune")
 def test_tune_runs(words, project):
     assert "prefetch.Engine(model" in run("-m", *words, "--budget", 0.1, cwd=project).stdout
 
 
+@pytest.mark.slow
 @commands("prefetch serve")
 def test_serve_runs(words, project):
     certificate = pytest.importorskip("trustme").CA().issue_cert("localhost")
@@ -66,7 +69,11 @@ def test_serve_runs(words, project):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=[pytest.mark.ray] * (n == "ray.md")) for n in PAGES if code_of(n)],
+    [
+        pytest.param(name, marks=MARKS.get(name, pytest.mark.slow))
+        for name in PAGES
+        if code_of(name)
+    ],
 )
 def test_code_runs(name, tmp_path):
     pytest.importorskip(NEEDS.get(name, "torch"))

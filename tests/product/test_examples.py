@@ -23,6 +23,7 @@ def figures(pattern, text):
     return [float(found.replace(",", "")) for found in re.findall(pattern, text)]
 
 
+@pytest.mark.slow
 def test_sweep_finds_the_best_setting():
     out = example("sweep", "--images", 2000).stdout
     accuracies = figures(r"accuracy ([\d.]+)", out)
@@ -30,6 +31,7 @@ def test_sweep_finds_the_best_setting():
     assert "8,000 images" in out
 
 
+@pytest.mark.slow
 def test_sweep_takes_no_more_memory_for_more_data(tmp_path):
     def peak(images):
         with prefetch.Engine(sweep.make_data(tmp_path, images), max_batch=sweep.BATCH) as engine:
@@ -43,6 +45,7 @@ def test_sweep_takes_no_more_memory_for_more_data(tmp_path):
     assert peak(40_000) < peak(4000) + 4e6  # the larger data set has 40 MB
 
 
+@pytest.mark.slow
 def test_embed_text_finds_the_paraphrase(tmp_path):
     pytest.importorskip("transformers")
     paragraphs = [
@@ -57,6 +60,7 @@ def test_embed_text_finds_the_paraphrase(tmp_path):
     assert "1 near-duplicates among 3 paragraphs" in out
 
 
+@pytest.mark.slow
 def test_search_plays_the_same_moves_and_hints_save_passes():
     pytest.importorskip("pyspiel")
     out = example("mcts", "--games", 6, "--simulations", 25, "--moves", 2).stdout
@@ -65,23 +69,27 @@ def test_search_plays_the_same_moves_and_hints_save_passes():
     assert hinted < plain / 2
 
 
+@pytest.mark.slow
 def test_actor_learner_learns():
     pytest.importorskip("gymnasium")
     out = example("actor_learner", "--goal", 100, "--seconds", 90).stdout
     assert figures(r"mean return (\d+) after", out)[0] >= 100  # random play gets 22
 
 
+@pytest.mark.slow
 def test_muzero_plans_better_once_it_has_learnt():
     out = example("muzero", "--training-steps", 400, "--waves", 8).stdout
     untrained, trained = figures(r"([\d.]+) moves", out)
     assert trained < 0.6 * untrained
 
 
+@pytest.mark.slow
 def test_the_league_learns():
     out = example("league", "--goal", 0.85, "--seconds", 90).stdout
     assert figures(r"(\d+)% right moves after", out)[0] >= 85  # random play gets 50
 
 
+@pytest.mark.slow
 def test_the_league_learns_from_games_that_arrive_late():
     def side(policy):
         state = torch.zeros(1, league.GAMES, league.MEMORY)
@@ -106,6 +114,7 @@ def test_the_league_learns_from_games_that_arrive_late():
     assert np.mean(right[-20:]) >= 0.85
 
 
+@pytest.mark.slow
 def test_control_draws_both_timelines(tmp_path):
     pytest.importorskip("gymnasium")
     out = example("control", "--ticks", 70, "--png", tmp_path / "control.png").stdout
@@ -114,6 +123,7 @@ def test_control_draws_both_timelines(tmp_path):
     assert (tmp_path / "control.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_control_asks_ahead_and_never_waits_for_a_chunk_that_comes_in_time(monkeypatch):
     pytest.importorskip("gymnasium")
     monkeypatch.syspath_prepend(ROOT / "examples")

@@ -51,6 +51,7 @@ def test_every_form_of_a_picture_opens_as_the_same(tmp_path, tmp_path_factory):
         np.testing.assert_array_equal(opened(path), np.stack([GREY] * 3, -1), path.name)
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_with_nothing_lost_or_repeated(tmp_path, model):
     folder, out = tmp_path / "images", tmp_path / "out.jsonl"
     folder.mkdir()

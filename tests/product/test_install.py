@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import prefetch
-from tests.support import ROOT, Script
+from tests.support import ROOT, Script, slow
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(900)]
 
@@ -46,7 +46,7 @@ def home(tmp_path_factory):
     return home
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", slow("git")])
 def test_the_commands_run(home, source):
     target = next(home.glob("*.whl")) if source == "wheel" else f"git+{(home / 'clone').as_uri()}"
     output("full/bin/pip", "uninstall", "--yes", "torch-prefetch", cwd=home)

@@ -183,6 +183,7 @@ def test_a_client_works_after_a_pickle_and_a_fork(client):
     assert output_of(process).split() == ["[1.]", "[2.]", "[3.]", "False"]
 
 
+@pytest.mark.slow
 def test_a_server_closes_while_an_isolated_pass_holds_the_gil(path):
     def hang(x):
         os.write(os.open(f"{path}.hung", os.O_CREAT | os.O_WRONLY), b"!")
@@ -254,6 +255,7 @@ def test_a_missing_client_certificate_is_named(engine):
         prefetch.connect(address, secret=SECRET, ssl=connecting, wait=30)
 
 
+@pytest.mark.slow
 def test_tls_that_does_not_match_names_the_cause(engine, server, contexts, path):
     secure = engine.serve(LOOPBACK, secret=SECRET, ssl=contexts[0])
     for address, context, message in [

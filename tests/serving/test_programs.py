@@ -52,6 +52,7 @@ def test_it_says_when_it_is_ready_and_ends_on_sigterm(path):
     assert process.returncode == 0 and not path.exists()
 
 
+@pytest.mark.slow
 def test_it_serves_tls_from_files(tmp_path):
     authority, context = trustme.CA(), ssl.create_default_context()
     authority.configure_trust(context)
@@ -132,6 +133,7 @@ def test_the_documented_light_packages_are_all_that_a_client_needs(tmp_path):
     assert done.stdout == "[1, 2, 2, 2, 2, 2, 2, 4] 1\n"
 
 
+@pytest.mark.slow
 def test_the_control_example_plays_against_a_served_engine(path, tmp_path):
     pytest.importorskip("gymnasium")
     with prefetch.Engine(lambda x: x[:, None, :1].expand(-1, 30, 1)) as engine, engine.serve(path):
@@ -158,6 +160,7 @@ def service(*flags):
         yield ask
 
 
+@pytest.mark.slow
 def test_the_service_has_several_workers_on_one_engine():
     with service("--workers", 2) as ask:
         workers = set()
@@ -167,6 +170,7 @@ def test_the_service_has_several_workers_on_one_engine():
         until(lambda: 'prefetch_rows_total{model="scorer"} 5.0' in ask("/metrics")[1])
 
 
+@pytest.mark.slow
 def test_the_service_notices_a_hung_pass_and_refuses_at_once(engine, gate, path):
     with engine.serve(path), service("--workers", 1, "--engine", path) as ask:
         gate.occupy(engine)

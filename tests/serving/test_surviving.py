@@ -13,7 +13,7 @@ import prefetch
 from benchmarks.relay import Relay
 from tests.internals import lone, override
 from tests.serving import wire
-from tests.support import SECRET, Counted, Probe, python, sample, until, weights
+from tests.support import SECRET, Counted, Probe, python, sample, slow, until, weights
 
 
 def back(client):
@@ -49,7 +49,7 @@ def serving(address):
         process.kill()
 
 
-@pytest.mark.parametrize("kind", ["tcp", "path"])
+@pytest.mark.parametrize("kind", ["tcp", slow("path")])
 def test_the_engine_is_killed_and_restarted_under_load(kind, path):
     right, broken, done = [0] * 4, [0] * 4, threading.Event()
 
@@ -96,11 +96,13 @@ def test_a_pulled_cable_ends_every_kind_of_wait_and_then_it_works_again(far, rel
     assert far.infer(sample(2))[0] == 2
 
 
+@pytest.mark.slow
 def test_a_link_that_loses_one_direction_counts_as_lost(far, relay):
     relay.links[0].loses_requests = True
     assert isinstance(far.submit(sample(1)).exception(), prefetch.BrokenError)
 
 
+@pytest.mark.slow
 def test_a_long_pass_is_not_taken_for_silence(far, relay, gate):
     links = len(relay.links)
     gate.shut()
