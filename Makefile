@@ -136,7 +136,7 @@ $(BIN)/python:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge pip \
 		python=$(subst -, pytorch-cpu=,$*)
 	$(@D)/bin/python $(PIP_INSTALL) $(TEST_PACKAGES) pillow prometheus-client trio trustme
-	$(@D)/bin/python $(PIP_INSTALL) 'torch==$(lastword $(subst -, ,$*)).*' tensordict==0.9.1
+	$(@D)/bin/python $(PIP_INSTALL) 'torch==$(lastword $(subst -, ,$*)).*' tensordict==0.11.0
 	touch $@
 
 # PyPI's torch 2.7 brings gigabytes of CUDA. LeRobot's requirements clash with the other tests'.
