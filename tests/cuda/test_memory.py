@@ -39,8 +39,9 @@ def test_an_engine_reserves_little_more_than_its_largest_pass(graphs, width):
         for rows in range(1, MAX_BATCH + 1):
             engine.infer(distinct(0, rows, width), batched=True)
         peak = torch.cuda.max_memory_reserved() - before
-    # From 2.16, `capture_begin` itself allocates, which takes the allocator's smallest segment.
-    torchs_own = 2 * MIB if graphs and torch.__version__ >= "2.16" else 0
+    # On these, what `capture_begin` allocates for itself adds the allocator's smallest segment.
+    adds_one = "2.12" <= torch.__version__ < "2.14" or torch.__version__ >= "2.16"
+    torchs_own = 2 * MIB if graphs and adds_one else 0
     assert LARGEST_PASS <= peak <= 1.3 * LARGEST_PASS + torchs_own
     assert torch.cuda.memory_reserved() == before
 
