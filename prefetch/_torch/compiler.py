@@ -63,6 +63,10 @@ class Compiled:
 
             if _count not in callback_handler.start_callbacks:
                 callback_handler.register_start_callback(_count)
+            if "2.12" <= torch.__version__ < "2.13":
+                # As on 2.11, compiled code raises while another thread compiles, unless told to run
+                # eagerly. But here the setting is per thread, so `_compiling` can't make it for us.
+                torch._dynamo.config.error_on_nested_fx_trace = False
             self.records_graphs = arguments.get("mode") in ("reduce-overhead", "max-autotune")
             self.records_graphs |= bool((arguments.get("options") or {}).get("triton.cudagraphs"))
             if self.records_graphs:
