@@ -173,8 +173,13 @@ def test_bad_arguments(engine, option):
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_list_fills_its_batches(start, gate, monkeypatch, workers):
+    def prepare(element):
+        until(lambda: engine.stats().pending == 0)  # so whatever was sent too early runs alone
+        return sample(element)
+
     override(monkeypatch, seconds_to_fill_a_batch=1000)
-    stream = start(Probe(gate), max_batch=4).stream(range(11), prepare=sample, workers=workers)
+    engine = start(Probe(gate), max_batch=4)
+    stream = engine.stream(range(11), prepare=prepare, workers=workers)
     assert values(stream) == list(range(11)) and list(map(len, gate.batches)) == [4, 4, 3]
 
 

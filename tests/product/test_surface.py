@@ -99,6 +99,7 @@ def test_reprs_say_what_matters():
         assert "/5 ready" in repr(stream)
         stream.get()
         assert "requests=1" in repr(engine.stats())
+        assert "0 in hand, 0 steps waited" in repr(engine.chunks())
     assert "closed" in repr(engine) and "closed" in repr(stream)
 
 
