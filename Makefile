@@ -31,7 +31,7 @@ GPU_ARCH ?= x86_64
 demo: .venv/base
 	$(BIN)/prefetch demo
 
-# In each target that runs tests, TESTS= gives pytest further arguments.
+# Where a recipe has TESTS, it gives pytest further arguments.
 test: .venv/dev
 	$(PYTEST) $(PARALLEL) $(QUICK) $(TESTS)
 
@@ -65,8 +65,8 @@ test-install: .venv/dev
 test-release: lint test test-slow test-ray test-install
 	$(NO_NETWORK) $(PYTEST) --only ray -m slow
 	$(PYTEST) --only install -m slow tests/product/test_install.py
-	$(MAKE) test-torch-newest test-torch-2.7 test-free-threaded test-lerobot test-cuda-long
-	$(MAKE) $(OTHER_TORCHES:%=test-torch-%) $(PAIRS:%=test-pair-%) TESTS="$(QUICK)"
+	$(MAKE) test-torch-newest test-torch-2.7 test-free-threaded test-lerobot test-cuda-long $(PAIRS:%=test-pair-%)
+	$(MAKE) $(OTHER_TORCHES:%=test-torch-%) TESTS="$(QUICK)"
 
 test-torch-newest: test-torch-$(NEWEST_TORCH)
 
@@ -86,7 +86,7 @@ test-torch-2.7: .venv/torch-2.7/ready
 	CONDA_PREFIX=$(CURDIR)/.venv/conda .venv/torch-2.7/bin/python -m pytest $(PARALLEL) $(TESTS)
 
 $(PAIRS:%=test-pair-%): test-pair-%: .venv/pair-%/made
-	CONDA_PREFIX=$(CURDIR)/$(<D) $(<D)/bin/python -m pytest $(PARALLEL) $(TESTS)
+	CONDA_PREFIX=$(CURDIR)/$(<D) $(<D)/bin/python -m pytest $(PARALLEL) $(QUICK) $(TESTS)
 
 test-lerobot: .venv/lerobot/ready
 	.venv/lerobot/bin/python -m pytest --only lerobot tests/robots
