@@ -26,7 +26,8 @@ GPU_PYTHON ?= 3.12
 GPU_ARCH ?= x86_64
 
 .PHONY: demo test test-slow test-cuda test-cuda-long test-ray test-install test-release
-.PHONY: test-torch-2.7 test-torch-newest test-free-threaded test-lerobot lint bench gpu-wheels gpu-report
+.PHONY: test-torch-2.7 test-oldest-engine test-torch-newest test-free-threaded test-lerobot
+.PHONY: lint bench gpu-wheels gpu-report
 
 demo: .venv/base
 	$(BIN)/prefetch demo
@@ -81,9 +82,13 @@ test-free-threaded: .venv/free-threaded/made
 	PYTHON_CONTEXT_AWARE_WARNINGS=0 $(STANDIN) --torch $(NEWEST_TORCH) --gpus 0 -- \
 		.venv/free-threaded/bin/python -m pytest $(PARALLEL) $(TESTS)
 
-# The oldest torch. This and the next two need micromamba, whose torch compiles only with that prefix.
+# The oldest torch. This, the pairs and LeRobot need micromamba, whose torch compiles only with that prefix.
 test-torch-2.7: .venv/torch-2.7/ready
 	CONDA_PREFIX=$(CURDIR)/.venv/conda .venv/torch-2.7/bin/python -m pytest $(PARALLEL) $(TESTS)
+
+# The part of that which every change must pass.
+test-oldest-engine: TESTS = $(QUICK) tests/engine tests/product/test_docs.py
+test-oldest-engine: test-torch-2.7
 
 $(PAIRS:%=test-pair-%): test-pair-%: .venv/pair-%/made
 	CONDA_PREFIX=$(CURDIR)/$(<D) $(<D)/bin/python -m pytest $(PARALLEL) $(QUICK) $(TESTS)
