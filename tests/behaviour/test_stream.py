@@ -130,11 +130,16 @@ def test_a_stream_that_nothing_refers_to_closes_itself(engine):
 @pytest.mark.quick_on("in-process")
 def test_the_thread_count_stays_flat(start):
     engine = start(Probe(), max_batch=4)
-    before, sources = threading.active_count(), [Counting() for _ in range(1000)]
-    for source in sources:
+
+    def read_once(source):
         with engine.stream(source, capacity=1) as stream:
             stream.get()
         until(lambda: not busy_stream_threads(engine))  # `close` does not wait for the feeder
+
+    read_once(Counting())  # A client starts its own threads on first use.
+    before, sources = threading.active_count(), [Counting() for _ in range(1000)]
+    for source in sources:
+        read_once(source)
     assert threading.active_count() <= before + 4
     assert len(set.union(*(source.threads for source in sources))) <= before + 4
 
