@@ -19,7 +19,7 @@ _SETTINGS = {
     "seconds_for_a_handshake": ["_transport.acceptor.PATIENCE"],
     "seconds_until_a_silent_client_is_forgotten": ["_transport.server._FORGOTTEN_AFTER"],
     "seconds_until_idle_memory_is_freed": ["_system.pool._SHRINK_EVERY"],
-    "seconds_to_fill_a_batch": ["_api.hold._BRIEFLY", "_api.hold._STALL", "_api.hold._LONGEST"],
+    "seconds_to_fill_a_batch": [f"_stream.batcher.{x}" for x in ("_BRIEFLY", "_STALL", "_LONGEST")],
     "has_shared_memory": ["_system.pool.has_memfd", "_transport.version_page.has_memfd"],
     "can_capture_graphs": ["_torch.slot.CAN_GRAPH"],
     "seconds_between_tries_at_a_capture": ["_torch.graphs._PAUSES"],

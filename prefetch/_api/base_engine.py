@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from prefetch._api.closing import shielded
 from prefetch._api.root import Root
 from prefetch._calls import trace
 from prefetch._calls.binding import Binding
@@ -17,6 +16,7 @@ from prefetch._calls.dispatcher import Dispatcher
 from prefetch._data import checks
 from prefetch._data.errors import Fault
 from prefetch._data.messages import StartProfile, StopProfile, Warmup
+from prefetch._system.closing import shielded
 from prefetch._system.finalizers import on_a_thread, when_collected
 from prefetch._system.process import refuse_to_block
 from prefetch._system.threads import off_main_thread

@@ -3,12 +3,12 @@
 from typing import Any
 
 from prefetch._api import updates
-from prefetch._api.closing import Closing
 from prefetch._api.handle import Handle
 from prefetch._calls.binding import Binding
 from prefetch._calls.leases import FrozenWeights, Lease
 from prefetch._data.messages import Freeze, Info
 from prefetch._system import process
+from prefetch._system.closing import Closing
 
 
 class Derived(Handle):

@@ -4,14 +4,12 @@ import abc
 from collections.abc import AsyncIterable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from prefetch._api import feeder
 from prefetch._api.actions import ActionQueue
 from prefetch._api.chunk_options import Blend, OnEmpty, Prepare, RefillAt
 from prefetch._api.future import Future
 from prefetch._api.many import Many
 from prefetch._api.proxy import Proxy
 from prefetch._api.session import Session
-from prefetch._api.stream import Stream
 from prefetch._calls.binding import Binding
 from prefetch._calls.loops import checkpoint, task_waiter
 from prefetch._calls.together import acall_all, call_all
@@ -21,6 +19,8 @@ from prefetch._data.keys import Keys
 from prefetch._data.messages import HINT, Info, Request
 from prefetch._data.results import result_of
 from prefetch._data.stats import Stats
+from prefetch._stream import feeder
+from prefetch._stream.stream import Stream
 from prefetch._system.process import refuse_to_block, this_thread
 
 if TYPE_CHECKING:
@@ -152,7 +152,7 @@ class Handle(abc.ABC):
         capacity: int | None = None,
         batched: bool = False,
         prepare: feeder.Prepare = None,
-        max_staleness: int | None = None,
+        max_staleness: int | None = 0,
         workers: int = 1,
         start: int = 0,
     ) -> Stream:
@@ -160,7 +160,8 @@ class Handle(abc.ABC):
 
         At most `capacity` elements (by default four batches' worth) have been taken and not handed
         out. `prepare(element)` turns an element into a sample, on `workers` threads. A result more
-        than `max_staleness` updates old is computed again. The first `start` elements are skipped.
+        than `max_staleness` updates old is computed again; `None` keeps it, however old. The first
+        `start` elements are skipped.
         """
         binding = self._binding or self._connect()
         return Stream(

@@ -1,10 +1,7 @@
 """`infer_many`: from a list of samples to a request for each layout among them, and back."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from operator import attrgetter
 from typing import Any
-
-import numpy as np
 
 from prefetch._calls.binding import Binding
 from prefetch._data import results
@@ -13,10 +10,7 @@ from prefetch._data.keys import Keys
 from prefetch._data.layout import Layout
 from prefetch._data.messages import DIRECT, Reply, Request
 from prefetch._data.rows import Rows, columns
-from prefetch._data.samples import SINGLE, Form
-from prefetch._system.pool import LARGE
-
-_KIND = attrgetter("__class__", "dtype", "shape")
+from prefetch._data.samples import Form
 
 
 class Many:
@@ -33,21 +27,13 @@ class Many:
             self._add_each(samples)
 
     def _add_alike(self, samples: list[Any]) -> bool:
-        """Whether they are all small arrays of one dtype and shape that need no change."""
-        first, count, info = samples[0], len(samples), self._binding.info
-        try:
-            alike = type(first) is np.ndarray and len(set(map(_KIND, samples))) == 1
-        except (AttributeError, TypeError):
+        """Whether they could all go in one request."""
+        if (stacked := self._binding.encoder.stack(samples)) is None:
             return False
-        if not alike or first.nbytes >= LARGE or info.pad is not None:
-            return False
-        if count > info.room_for(layout := self._encoded(0, first)[0].layout):
-            return False
-        data = b"".join(map(np.ndarray.tobytes, samples))
-        if first.dtype != layout.storage[0]:
-            data = np.frombuffer(data, first.dtype).astype(layout.storage[0]).tobytes()
-        self._add(Rows(layout, count, (data,)), range(count), [SINGLE] * count)
-        return True
+        rows, form = stacked
+        if fits := rows.count <= self._binding.info.room_for(rows.layout):
+            self._add(rows, range(rows.count), [form] * rows.count)
+        return fits
 
     def _add_each(self, samples: list[Any]) -> None:
         encoded = list(map(self._encoded, range(len(samples)), samples))
@@ -83,21 +69,19 @@ class Many:
         self._runs.append((places, forms))
 
     def results(self, replies: list[Reply]) -> list[Any]:
-        if len(replies) == 1 and (rows := replies[0].rows) and (bare := rows.layout.bare):
-            forms = self._runs[0][1]
-            if bare[0] and forms.count(SINGLE) == len(forms):
-                return list(map(np.ndarray.copy, rows.arrays()[0]))
-        pairs, info = zip(replies, self._runs, strict=True), self._binding.info
-        readers = [(results.reader_of(x, forms, info), places) for x, (places, forms) in pairs]
-        order = [(place, row, read) for read, places in readers for row, place in enumerate(places)]
-        found: list[Any] = []
-        try:
-            for _, row, read in sorted(order) if len(readers) > 1 else order:
-                found.append(read(row))
-        except (Error, MemoryError) as error:
-            _name_the_index(error, len(found))
-            raise
-        return found
+        found: dict[int, Any] = {}
+        failed: dict[int, BaseException] = {}
+        for reply, (places, forms) in zip(replies, self._runs, strict=True):
+            values, errors = results.outcomes_of(reply, forms, self._binding.info)
+            if len(replies) == 1 and not errors:
+                return values
+            found.update(zip(places, values, strict=True))
+            failed.update({places[row]: error for row, error in errors.items()})
+        if failed:
+            if isinstance(error := failed[min(failed)], (Error, MemoryError)):
+                _name_the_index(error, min(failed))
+            raise error
+        return [found[place] for place in range(len(found))]
 
 
 def _one_each(keys: Any, count: int) -> list[Any]:

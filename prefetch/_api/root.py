@@ -4,10 +4,10 @@ import abc
 from typing import Any
 
 from prefetch._api import updates
-from prefetch._api.closing import Closing
 from prefetch._api.handle import Handle
 from prefetch._calls.dispatcher import Dispatcher
 from prefetch._calls.loops import checkpoint
+from prefetch._system.closing import Closing
 from prefetch._system.process import refuse_to_block
 
 

@@ -1,7 +1,7 @@
 """What `serve` returns."""
 
-from prefetch._api.closing import ClosedByWith
 from prefetch._api.serving import ServedAddress
+from prefetch._system.closing import ClosedByWith
 from prefetch._system.threads import off_main_thread
 
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from prefetch._api.closing import ClosedByWith
 from prefetch._calls.binding import Binding
 from prefetch._calls.leases import Lease
 from prefetch._calls.together import acall_all, call_all
@@ -22,6 +21,7 @@ from prefetch._data.messages import DIRECT, STEP, TOKEN_SIZE, Part, Reply, Reque
 from prefetch._data.rows import Rows
 from prefetch._data.samples import Form
 from prefetch._data.states import InitialState
+from prefetch._system.closing import ClosedByWith
 
 _BUSY = "a session takes one step at a time; give each thread or task a session of its own"
 

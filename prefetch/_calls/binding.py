@@ -19,7 +19,8 @@ class Binding:
         self.dispatcher, self.info, self.weights = dispatcher, dispatcher.info, weights
         self.target = Target(method, weights.name if weights else b"")
         encoder = dispatcher.encoder
-        self.encode = (encoder.for_target(self.target) if method or weights else encoder).encode
+        self.encoder = encoder.for_target(self.target) if method or weights else encoder
+        self.encode = self.encoder.encode
 
     def check(self) -> None:
         self.dispatcher.check()

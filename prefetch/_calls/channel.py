@@ -4,19 +4,18 @@ import abc
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from prefetch._calls.waiters import Ticket
 from prefetch._data import weights as state_dicts
 from prefetch._data.errors import Fault
+from prefetch._data.layout import Layout
 from prefetch._data.messages import Info, Reply, Request, ToEngine
 from prefetch._data.stats import Stats
+from prefetch._system.gil import Launches
 from prefetch._system.pool import Pool
 
 
 class Receiver(Protocol):
     """A channel calls these on its own threads. None of them blocks."""
-
-    @property
-    def unhurried(self) -> bool:
-        """Whether all open requests are streams' that no reader waits for."""
 
     def deliver(self, replies: list[Reply]) -> None: ...
 
@@ -27,18 +26,44 @@ class Receiver(Protocol):
         """No more replies will come."""
 
 
+class Lane(Protocol):
+    """A stream's own way to the engine, from which its readers take the replies themselves."""
+
+    def send(self, request: Request, ticket: Ticket) -> bool:
+        """Whether the request fits. Its reply may still come by the channel."""
+
+    def promote(self, number: int) -> bool:
+        """Whether that request is in the lane."""
+
+    def collect(self) -> list[Ticket] | None:
+        """The tickets that have now got their replies; or `None` if the engine has left it."""
+
+    def notify_of_the_next_reply(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class VersionCell(Protocol):
+    """Its one item is the newest version that this process knows. Streams read it for each row."""
+
+    def __getitem__(self, index: int, /) -> int: ...
+
+
 class Channel(abc.ABC):
     """Safe on any thread. Only `exchange` and `close` wait for the model."""
 
     info: Info
     pool: Pool | None = None  # where callers put large samples
+    version_cell: VersionCell = ()  # empty until the channel is connected
+    has_lanes = False
     shares_the_gil = False  # with the model
+    launches: Launches | None = None  # of a model on a GPU that shares the GIL
     # Where there is one: posts a process's only request and waits for the reply; or returns `None`.
     exchange: Callable[[Request], Reply | None] | None = None
 
     @property
-    @abc.abstractmethod
-    def version(self) -> int: ...
+    def version(self) -> int:
+        return self.version_cell[0]
 
     @abc.abstractmethod
     def open(self, receiver: Receiver) -> None:
@@ -64,11 +89,17 @@ class Channel(abc.ABC):
         """The reply from the cache, if this thread can have it at once."""
         return None
 
-    def receive_soon(self) -> None:  # noqa: B027 (most channels never wait to be asked)
-        """Don't count on `assist` for the replies that have come."""
-
-    def assist(self, receive: bool) -> None:  # noqa: B027
-        """A feeder takes in replies as it needs them, which spares another thread's wake-ups."""
+    def open_lane(
+        self,
+        sample: Layout,
+        result: Layout,
+        rows: int,
+        slots: int,
+        independent: bool,
+        notify: Callable[[], None],
+    ) -> Lane | None:
+        """For so many requests at once, of so many rows each; or `None` if there can be none."""
+        return None
 
     def snapshot(self, weights: dict[str, Any]) -> dict[str, Any]:
         """Private copies, in the form in which an `Update` carries them."""

@@ -3,6 +3,8 @@
 There is no lock. Each step is one atomic change of a table, and whoever pops a request's id from
 `_open` ends it. A request enters `_open` before its room is checked, so that two callers can't take
 the same room. Only the housekeeper's thread admits the requests that had to be held.
+
+Streams keep to `max_pending` by themselves, each on its own, so that they never take a call's room.
 """
 
 import contextlib
@@ -17,18 +19,16 @@ from typing import Any, Protocol
 import msgspec
 
 from prefetch._calls import threads
-from prefetch._calls.channel import Channel
+from prefetch._calls.channel import Channel, Lane
 from prefetch._calls.trace import Waits
 from prefetch._calls.waiters import RelayedWaiter, Signal, ThreadWaiter, Ticket, Waiter, wake
 from prefetch._data import classes
 from prefetch._data.errors import BrokenError, ClosedError, Fault
 from prefetch._data.messages import (
-    DIRECT,
     Cancel,
     Command,
     GetStats,
     Operation,
-    Promote,
     Release,
     Reply,
     Request,
@@ -75,11 +75,11 @@ class Dispatcher:
         self._heaviest = 1  # of the requests since one was last alone
         self._open: dict[int, Waiter] = {}
         self._extra_weight: dict[int, int] = {}  # open requests' weights beyond one: rows, or bytes
-        self._background: set[int] = set()  # the open requests that no reader waits for
+        self._streamed: dict[int, Waiter] = {}  # the streams' open requests
         self._withdrawn: dict[int, int] = {}  # rows that the engine has yet to let go of
         self._commands: dict[int, Waiter] = {}
         self._held: dict[int, _Held] = {}
-        self._turns: tuple[deque[int], ...] = deque(), deque()  # of the held, by priority
+        self._turns: deque[int] = deque()  # of the held
         self._watchers: dict[int, weakref.ref[Watcher]] = {}
         self._over = False
         process.fork_aware.add(self)
@@ -88,12 +88,7 @@ class Dispatcher:
 
     @property
     def idle(self) -> bool:
-        return not self._open
-
-    @property
-    def unhurried(self) -> bool:
-        others = self._held or self._commands or self._withdrawn
-        return not others and self._background.issuperset(self._open.copy())
+        return not (self._open or self._streamed)
 
     def check(self) -> None:
         if self.fault:
@@ -137,17 +132,15 @@ class Dispatcher:
         self, request: Request, waiter: Waiter, urgent: bool = False, admitted: Signal | None = None
     ) -> None:
         """Never blocks. A request that finds no room is held, and sent when others have ended."""
-        number, rows, is_background = request.id, request.rows.count, request.priority != DIRECT
+        number, rows = request.id, request.rows.count
         if self.waits:
             self.waits.begin(number, rows)
         if self._by_bytes:
             rows = self._weight_of(request)
         if rows != 1:
             self._extra_weight[number] = rows - 1
-        if is_background:
-            self._background.add(number)
         self._open[number] = waiter
-        if self._held and (is_background or self._turns[DIRECT]):
+        if self._held:
             has_room = False
         elif self._extra_weight or self._withdrawn:
             has_room = self._has_room(rows)
@@ -159,8 +152,26 @@ class Dispatcher:
             self.channel.post(request, urgent)
         elif self._leave(number):
             self._held[number] = _Held(request, waiter, admitted, perf_counter())
-            self._turns[request.priority].append(number)
+            self._turns.append(number)
             self.housekeeper.call(self._admit)
+
+    def send_for_a_stream(self, request: Request, ticket: Ticket, lane: Lane | None) -> None:
+        """If the engine ends meanwhile, the stream hears of that as a watcher."""
+        self._streamed[request.id] = ticket
+        if waits := self.waits:
+            waits.begin(request.id, request.rows.count)
+        if waits or not (lane and lane.send(request, ticket)):
+            self.channel.post(request, True)
+
+    def collect(self, lane: Lane) -> list[Ticket] | None:
+        for ticket in (answered := lane.collect()) or ():
+            self._streamed.pop(ticket.id, None)
+        return answered
+
+    def withdraw(self, number: int) -> None:
+        """A stream has no more use for this request."""
+        if self._streamed.pop(number, None) and not self.fault:
+            self.channel.post(Cancel(number), True)
 
     def is_held(self, number: int) -> bool:
         return number in self._held
@@ -169,7 +180,6 @@ class Dispatcher:
         """Nobody waits for this request any more."""
         self._held.pop(number, None)
         rows = 1 + self._extra_weight.pop(number, 0)
-        self._background.discard(number)
         if self._open.pop(number, None) is not None and not self.forked:
             try:
                 self._withdrawn[number] = rows
@@ -184,17 +194,6 @@ class Dispatcher:
         """Sessions and frozen handles."""
         if not self.fault:
             self.channel.post(Release(tokens), True)
-
-    def promote(self, numbers: list[int]) -> None:
-        """A reader waits for these."""
-        for number in numbers:
-            if held := self._held.get(number):
-                held.request = msgspec.structs.replace(held.request, priority=DIRECT)
-                self._turns[DIRECT].append(number)
-                self.housekeeper.call(self._admit)
-        if sent := [number for number in numbers if number in self._open]:
-            self._background.difference_update(sent)
-            self.channel.post(Promote(sent), True)
 
     def _weight_of(self, request: Request) -> int:
         rows = request.rows
@@ -215,8 +214,6 @@ class Dispatcher:
         """Whether the request was still open."""
         if self._extra_weight:
             self._extra_weight.pop(number, None)
-        if self._background:
-            self._background.discard(number)
         was_open = self._open.pop(number, None) is not None
         if self._held:
             self.housekeeper.call(self._admit)
@@ -224,26 +221,20 @@ class Dispatcher:
 
     def _admit(self) -> None:
         """On the housekeeper's thread."""
-        for turns in self._turns:
-            while turns:
-                if (held := self._held.get(turns[0])) and not self._admit_one(held):
-                    if turns is self._turns[DIRECT] and self._background:
-                        self.promote(list(self._background))  # or their room might never free
-                    return
-                turns.popleft()
+        while self._turns:
+            if (held := self._held.get(self._turns[0])) and not self._admit_one(held):
+                return
+            self._turns.popleft()
 
     def _admit_one(self, held: _Held) -> bool:
         """Whether it has left the held."""
         number, rows = held.request.id, self._weight_of(held.request)
         self._extra_weight[number] = rows - 1
-        if held.request.priority:
-            self._background.add(number)
         self._open[number] = held.waiter
         fits = self.fault is not None or self._has_room(rows)
         if not fits or self._held.pop(number, None) is None:
             self._open.pop(number, None)
             self._extra_weight.pop(number, None)
-            self._background.discard(number)
             return fits
         if rows == 1:
             self._extra_weight.pop(number, None)
@@ -252,11 +243,8 @@ class Dispatcher:
         else:
             request = msgspec.structs.replace(held.request, waited=perf_counter() - held.since)
             self.channel.post(request)
-            # A cancellation or a promotion may have overtaken it.
-            if number not in self._open:
+            if number not in self._open:  # a cancellation may have overtaken it
                 self.channel.post(Cancel(number))
-            elif request.priority and number not in self._background:
-                self.channel.post(Promote([number]))
         if held.admitted:
             held.admitted.notify()
         return True
@@ -313,16 +301,19 @@ class Dispatcher:
     def deliver(self, replies: list[Reply]) -> None:
         pop, waiters = self._open.pop, []
         for reply in replies:
-            waiter = pop(reply.id, None) or self._commands.pop(reply.id, None)
+            waiter = (
+                pop(reply.id, None)
+                or self._streamed.pop(reply.id, None)
+                or self._commands.pop(reply.id, None)
+            )
             if waiter is None:
                 self._withdrawn.pop(reply.id, None)
             else:
                 waiter.reply = reply
                 waiters.append(waiter)
-        if self._extra_weight or self._background:
+        if self._extra_weight:
             for reply in replies:
                 self._extra_weight.pop(reply.id, None)
-                self._background.discard(reply.id)
         if waits := self.waits:
             waits.end(reply.id for reply in replies)
         if len(waiters) == 1:

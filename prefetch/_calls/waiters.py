@@ -169,7 +169,7 @@ class Ticket(msgspec.Struct, eq=False):
     """Keeps a reply for whoever asks later, and tells a signal of its arrival."""
 
     id: int
-    group: Signal
+    group: Any  # a `Signal`, or whatever else has `notify`
     reply: Reply | None = None
 
     def wake_all(self, _: list[Any]) -> None:

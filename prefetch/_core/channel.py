@@ -20,11 +20,8 @@ class LocalChannel(Channel):
     def __init__(self, core: Core) -> None:
         self.info = core.info
         self.pool = Pool(shared=True)  # only shared blocks can be lent to the model uncopied
+        self.version_cell, self.launches = core.version_cell, core.launches
         self._core = core
-
-    @property
-    def version(self) -> int:
-        return self._core.version
 
     def open(self, receiver: Receiver) -> None:
         self._receiver = receiver

@@ -42,6 +42,7 @@ from prefetch._data.messages import (
 from prefetch._data.options import Options
 from prefetch._data.stats import Stats
 from prefetch._system import process
+from prefetch._system.gil import Launches
 from prefetch._system.pool import Pool
 from prefetch._system.threads import Thread
 from prefetch._torch.model import await_callers_writes
@@ -72,6 +73,8 @@ class Core:
         # The server's, so that no batch is planned with calls whose cancellations wait in a socket.
         self.before_batch: Callable[[], None] | None = None
         self.asleep: Sized = ()  # answered callers of this process whose turn to wake has not come
+        self.version_cell = [0]
+        self.launches = Launches()
         self._inbox: deque[Posted] = deque()
         self._hinted_rows = 0  # in the inbox, roughly
         self._hits: deque[bytes] = deque()  # keys that the scheduler has yet to count
@@ -249,6 +252,7 @@ class Core:
                 else:
                     self._wake_workers()
                 return step
+            worker.gil.rest()
             if step.seconds is not None:
                 self._wake_at = step.messages
             try:  # noqa: SIM105 (`suppress` would add three Python calls to each batch)
@@ -296,7 +300,7 @@ class Core:
             if update:
                 self._receive()  # hits count for the cache that they came from
                 evicted = self._scheduler.start_version(self.version + 1)  # noqa: F841 (freed outside)
-            version = self.version
+            version = self.version_cell[0] = self.version
         updated, others = bool(update), []
         if update and not update.already_loaded:
             others = siblings.of(self)

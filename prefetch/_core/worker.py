@@ -6,12 +6,13 @@ from operator import attrgetter
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from prefetch._core import gil
 from prefetch._core.pieces import Piece
 from prefetch._core.singles import SinglesWatch
 from prefetch._core.state import Perform, Run
 from prefetch._data.errors import BrokenError, Fault
+from prefetch._data.messages import DIRECT
 from prefetch._data.options import Options
+from prefetch._system.gil import GilWatch
 from prefetch._system.threads import Thread, off_main_thread
 from prefetch._torch.outputs import Flight
 from prefetch._torch.runner import Runner
@@ -33,6 +34,7 @@ class Worker:
         self.warnings: list[str] = []  # from loading the model
         self.adopted: frozenset[int] = frozenset()
         self._singles = SinglesWatch()
+        self.gil = GilWatch()
         self._core = core
         self.wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._loaded: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
@@ -74,12 +76,13 @@ class Worker:
             for batch in [self._in_hand, *(batch for batch, _, _ in self._flights)]:
                 self._core.fail(batch, fault)
         finally:
+            self.gil.rest()
             self._core.left(fault)
             runner.close()
             self._flights.clear()
 
     def _serve(self, runner: Runner) -> None:
-        core, flights, watch = self._core, self._flights, gil.GilWatch()
+        core, flights = self._core, self._flights
         rows = 0
         while True:
             if flights:
@@ -89,20 +92,20 @@ class Worker:
                     continue
             step = Run(ahead) if flights else core.next_step(self)
             if isinstance(step, Run):
-                rows, seconds = self._launch(runner, step.batch)
-                if (share := watch.lost_share(seconds)) and core.first_to_warn():
-                    gil.warn(share)
+                rows = self._launch(runner, step.batch)
             elif step:
                 self._perform(runner, step)
             else:
                 return
 
-    def _launch(self, runner: Runner, batch: list[Piece]) -> tuple[int, float]:
+    def _launch(self, runner: Runner, batch: list[Piece]) -> int:
         self._in_hand = batch
         started = perf_counter()
         self.running_since = self.running_since or started
         parts = list(map(_ROWS, batch))
-        rows = sum(map(_COUNT, parts))
+        rows, awaited = sum(map(_COUNT, parts)), batch[0].priority == DIRECT
+        self.gil.before_a_pass(started)
+        launch = self._core.launches.begin() if runner.depth > 1 else None
         try:
             flight = runner.launch(
                 parts, rows, list(map(_SESSION_STEP, batch)) if batch[0].session_step else None
@@ -117,9 +120,13 @@ class Worker:
             self._flights.append((batch, flight, started))
             if self._singles.failures and (warning := self._singles.worked(rows)):
                 self._core.warn(warning)
+        finally:
+            if launch:
+                self._core.launches.end(launch)
+        self.gil.after_a_pass(perf_counter(), awaited)
         self._in_hand = []
         self.recompiles = runner.recompiles
-        return rows, perf_counter() - started
+        return rows
 
     def _land(self) -> None:
         core = self._core

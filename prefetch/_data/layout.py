@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -76,6 +77,7 @@ class Layout:
         self.bare = self.fields[0] if self.fields and tree.kind == "leaf" else None
         flat = all(child.kind == "leaf" for child in tree.children)
         self.flat_dict = tree.kind == "dict" and flat and not tree.order
+        self.flat_tuple = tree.kind == "tuple" and flat
         # Arguments that are leaves and constants, with each leaf's index in its place.
         self._template: Args | None = None
         if tree.kind == "args" and all(x.kind in ("leaf", "constant") for x in tree.children):
@@ -88,7 +90,7 @@ class Layout:
     def __reduce__(self) -> tuple[Any, ...]:
         return layout_from, (self.code,)
 
-    def build(self, values: list[Any]) -> Any:
+    def build(self, values: Sequence[Any]) -> Any:
         """The structure, from one value per leaf."""
         if self.flat_dict:
             return dict(zip(self.tree.keys, values))  # noqa: B905 (a keyword doubles the cost)

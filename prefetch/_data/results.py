@@ -1,7 +1,8 @@
 """From a reply to the caller's result, in memory of its own."""
 
 import bisect
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,15 @@ from prefetch._data import tree as trees
 from prefetch._data.errors import ModelError
 from prefetch._data.layout import Array, Layout, Leaf
 from prefetch._data.messages import Info, Part, Reply
-from prefetch._data.samples import BATCHED, SINGLE, Form
+from prefetch._data.rows import Rows
+from prefetch._data.samples import AS_TENSOR, BATCHED, SINGLE, Form
 from prefetch._data.tree import Unusable
 from prefetch._system.signals import reraise_interruption
 
 _ndarray = np.ndarray
+
+# The results by row, with `None` for each row that has an error; and those errors.
+Outcomes = tuple[list[Any], dict[int, BaseException]]
 
 
 def result_of(reply: Reply | Part, form: Form, info: Info) -> Any:
@@ -95,23 +100,42 @@ def part_with(reply: Reply, row: int) -> Part:
     return reply.parts[bisect.bisect(reply.parts, row, key=lambda part: part.first) - 1]
 
 
-def reader_of(reply: Reply, forms: Sequence[Form], info: Info) -> Callable[[int], Any]:
-    """Returns `read(row)`, which gives that row's result or raises its error."""
-
-    def read(row: int) -> Any:
-        part = part_with(reply, row)
-        place = row - part.first
-        alone = part.rows and part.rows.slice(place, place + 1)
-        return result_of(Part(row, alone, part.version, part.fault), forms[row], info)
-
+def outcomes_of(reply: Reply, forms: Sequence[Form], info: Info) -> Outcomes:
+    """One for each form: of the reply's rows, or of all of them if the one form is batched."""
     rows, form = reply.rows, forms[0]
-    if rows is None or not rows.layout.fields or form.lengths or forms.count(form) < len(forms):
-        return read
-    arrays, build = rows.arrays(), rows.layout.build
-    if form is not SINGLE:
-        wrap = leaves.tensors().wrap
-        return lambda row: build([wrap(array[row, ...].copy()) for array in arrays])
-    if rows.layout.bare:
-        (only,) = arrays
-        return lambda row: only[row].copy()
-    return lambda row: build([array[row].copy() for array in arrays])
+    usual = form is SINGLE or form is AS_TENSOR
+    if rows and usual and rows.layout.fields and forms.count(form) == len(forms):
+        try:
+            return _all_rows(rows, form), {}
+        except MemoryError:  # each row then has a try of its own
+            pass
+    results: list[Any] = []
+    errors: dict[int, BaseException] = {}
+    for row, form in enumerate(forms):
+        part = part_with(reply, row)
+        try:
+            place = row - part.first
+            own = part.rows if form.batched or not part.rows else part.rows.slice(place, place + 1)
+            results.append(result_of(Part(row, own, part.version, part.fault), form, info))
+        except Exception as error:
+            reraise_interruption(error)
+            results.append(None)
+            errors[row] = error
+    return results, errors
+
+
+def _all_rows(rows: Rows, form: Form) -> list[Any]:
+    """Without a Python call for each row, where the result is an array or a flat dict or tuple."""
+    layout, columns = rows.layout, list[Any]()
+    for (shape, dtype), data in zip(layout.fields, rows.leaves):  # noqa: B905 (it is slow)
+        array = _ndarray((rows.count, *shape), dtype, data)
+        if form.tensors:
+            columns.append(map(leaves.tensors().wrap, map(np.array, array)))
+        else:
+            columns.append(map(_ndarray.copy, array) if shape else array)
+    if layout.bare:
+        return list(columns[0])
+    values = zip(*columns, strict=True)
+    if layout.flat_dict:
+        return list(map(dict, map(zip, itertools.repeat(layout.tree.keys), values)))
+    return list(values if layout.flat_tuple else map(layout.build, values))

@@ -15,6 +15,7 @@ from prefetch._data.layout import Array, Layout, Leaf, Target, layout_of
 from prefetch._data.memo import make_room
 from prefetch._data.messages import Info
 from prefetch._data.rows import Rows, copy_of
+from prefetch._data.stacking import stacked
 from prefetch._data.tree import MAX_ROWS, Unusable, check_size
 from prefetch._system.pool import LARGE, Pool
 
@@ -31,7 +32,7 @@ class Form(msgspec.Struct, frozen=True, gc=False):
 
 
 SINGLE, BATCHED = Form(), Form(batched=True)
-_AS_TENSOR, _AS_TENSORS = Form(tensors=True), Form(batched=True, tensors=True)
+AS_TENSOR, AS_TENSORS = Form(tensors=True), Form(batched=True, tensors=True)
 
 
 class Encoder:
@@ -92,6 +93,19 @@ class Encoder:
             signature = None
         return self._checked(x, batched, signature)
 
+    def stack(self, samples: Any) -> tuple[Rows, Form] | None:
+        """A row for each, if they are small and alike. Otherwise each must be encoded by itself.
+
+        `samples` is a sequence that is not empty, or an array or a tensor of them.
+        """
+        if self._info.pad is not None or (batch := stacked(samples)) is None:
+            return None
+        try:
+            rows, form = self.encode(batch, True)
+        except InputError:
+            return None
+        return rows, AS_TENSOR if form.tensors else SINGLE
+
     def _encode_args(self, x: Args, batched: bool) -> tuple[Rows, Form]:
         values, named = x.positional, x.named
         if named:
@@ -134,7 +148,7 @@ class Encoder:
         rows, form = self.encode(arrays, batched)
         if form.lengths:
             return rows, Form(form.batched, True, form.lengths)
-        return rows, _AS_TENSORS if batched else _AS_TENSOR
+        return rows, AS_TENSORS if batched else AS_TENSOR
 
     def _read(self, x: Any, batched: bool, signature: Any) -> tuple[Rows, Form]:
         info = self._info

@@ -38,6 +38,7 @@ from prefetch._data.messages import (
 from prefetch._data.stats import Stats
 from prefetch._ray import replies
 from prefetch._ray.leases import LEASE
+from prefetch._ray.registry import PROMISE
 from prefetch._ray.router import Route, Router
 from prefetch._system import process
 from prefetch._system.threads import Thread
@@ -93,7 +94,8 @@ class RayChannel(Channel):
         self._peers = list(map(_Peer, actors.replicas, self._router.routes))
         self._events: queue.SimpleQueue[ToEngine | Callable[[], object]] = queue.SimpleQueue()
         self._commands = 0  # without a reply yet
-        self._version = 0
+        self._version, self._promised_until = 0, 0.0
+        self.version_cell = self
         self._warned: set[str] = set()
         self._last_stats: Stats | None = None
         self._closing = False
@@ -108,11 +110,19 @@ class RayChannel(Channel):
 
     # ---- The channel
 
-    @property
-    def version(self) -> int:
+    def fresh_version(self) -> int:
         if not self._fault and ray.is_initialized():
             with contextlib.suppress(ray.exceptions.RayError):
                 self._version = ray.get(self._registry.version.remote())
+        return self._version
+
+    def __getitem__(self, _: int) -> int:
+        """As the `version_cell`. Asking the registry for each row would be far too slow."""
+        if (now := time.monotonic()) > self._promised_until and not self._fault:
+            with contextlib.suppress(ray.exceptions.RayError):
+                if ray.is_initialized():
+                    self._version = max(self._version, ray.get(self._registry.promise.remote()))
+                    self._promised_until = now + PROMISE
         return self._version
 
     def open(self, receiver: Receiver) -> None:

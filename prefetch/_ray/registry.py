@@ -18,6 +18,9 @@ from prefetch._data.messages import Freeze, GetShapes, Info, Operation, Reply, U
 from prefetch._ray.leases import LEASE, Leases
 from prefetch._transport.pickling import PickledModel
 
+# Seconds for which a stream may rely on a version that it was told. No update returns before then.
+PROMISE = 0.025
+
 
 class Registry:
     def __init__(self, model: PickledModel) -> None:
@@ -27,6 +30,7 @@ class Registry:
         self._places: dict[int, tuple[str, int]] = {}  # by index, the node and the rank there
         self._version = 0  # that every replica has
         self._newest = 0  # one ahead while an update is on its way to them
+        self._promised_until = 0.0
         self._total: Update | None = None  # what the updates so far add up to
         self._warmups: list[Warmup] = []
         self._leases = Leases()
@@ -55,6 +59,10 @@ class Registry:
     async def version(self) -> int:
         return self._version
 
+    async def promise(self) -> int:
+        self._promised_until = time.monotonic() + PROMISE
+        return self._version
+
     async def news(self, known: int) -> int | Fault:
         """Returns when the version is no longer `known`, or the engine has been closed."""
         async with self._changed:
@@ -77,8 +85,9 @@ class Registry:
                 if not isinstance(outcome, list) and self._members.get(index) is token:
                     del self._members[index]  # it may still be answering, with the old weights
                     ray.kill(self._replicas[index], no_restart=False)
-            self._version = self._newest
+            self._version, promised_until = self._newest, self._promised_until
             await self._announce()
+            await asyncio.sleep(promised_until - time.monotonic())
             warnings = {x: None for each in outcomes if isinstance(each, list) for x in each}
             return Reply(0, version=self._version, value=list(warnings))
 

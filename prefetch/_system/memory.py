@@ -76,13 +76,16 @@ class Segment:
         if not fcntl.fcntl(descriptor, _F_GET_SEALS) & _F_SEAL_SHRINK:
             raise ValueError("the shared memory is not sealed")
         status = os.fstat(descriptor)
-        segment = cls(_map(descriptor, status.st_size, mmap.MAP_SHARED), 0)
+        segment = cls(mapped(descriptor, status.st_size, mmap.MAP_SHARED), 0)
         segment.inode = status.st_ino
         try:
-            segment._overlay = _map(descriptor, status.st_size, mmap.MAP_PRIVATE)
+            segment._overlay = mapped(descriptor, status.st_size, mmap.MAP_PRIVATE)
         except OSError as error:  # its blocks will be copied instead
             reraise_interruption(error)
         return segment
+
+    def fileno(self) -> int:
+        return self.descriptor
 
     def is_cut_into(self, block_size: int) -> bool:
         """For a peer's segment, whose first loan says that once and for all."""
@@ -129,7 +132,7 @@ def copy_on_write(block: Block) -> Block | None:
     return view
 
 
-def _map(descriptor: int, size: int, flags: int) -> Any:
+def mapped(descriptor: int, size: int, flags: int) -> Any:
     """Not `mmap.mmap`, which holds a descriptor: an engine would need several for each client."""
     address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
     if address == ctypes.c_void_p(-1).value:

@@ -1,8 +1,6 @@
 """The channel over a socket.
 
-One thread connects and then receives; another sends what callers could not write at once. While
-only streams wait and their feeders do the receiving, the first one naps: each of its wake-ups would
-take the GIL from the streams' readers. `_reading` is held for each read, by the library's threads.
+One thread connects and then receives; another sends what callers could not write at once.
 """
 
 import contextlib
@@ -17,20 +15,21 @@ from typing import Any
 
 import msgspec
 
-from prefetch._calls.channel import Channel, Receiver
+from prefetch._calls.channel import Channel, Lane, Receiver
 from prefetch._data.errors import Fault, warn_from_thread
-from prefetch._data.messages import HINT, STREAM, Info, Reply, Request, ToEngine
+from prefetch._data.layout import Layout
+from prefetch._data.messages import HINT, Info, Reply, Request, ToEngine
 from prefetch._data.stats import Stats
 from prefetch._system import process
 from prefetch._system.pool import Pool
 from prefetch._system.threads import Thread, off_main_thread
 from prefetch._transport import frames, handshake
 from prefetch._transport.endpoint import Endpoint
+from prefetch._transport.lane import MOST_SLOTS, LaneWatch, Plan
 from prefetch._transport.shortcut import Route, Shortcut
 from prefetch._transport.sockets import Disconnected
 from prefetch._transport.version_page import VersionPage
 
-_NAP = 0.25  # seconds at most for which the receiving thread leaves the socket to the feeders
 _RAISE_LIMIT = "raise the limit on open files (ulimit -n) or use fewer clients, then make a new one"
 _log = logging.getLogger("prefetch")
 
@@ -81,13 +80,13 @@ class SocketChannel(Channel):
             sock, wake = route.new_socket(), self._to_send.put
             self._endpoint = Endpoint(sock, frames.FROM_ENGINE, self.pool, self._wake_sender, wake)
             self._new_shortcut()
+            self._lanes = LaneWatch() if route.local and self.pool.shared else None
             process.fork_aware.add(self)
         self._page: VersionPage | None = None
-        self._version = 0  # as last heard
+        self.has_lanes = self._lanes is not None
         self._connected = threading.Event()  # or failed to
-        self._reading = threading.Lock()
-        self._nap_ends: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._napping = self._assisted = self._stopped = False
+        self._readable = select.poll()
+        self._stopped = False
         self._fault: Fault | None = None
         self._final_stats: Stats | None = None
         self._sender = Thread("prefetch-send", self._send)
@@ -104,48 +103,42 @@ class SocketChannel(Channel):
 
     @property
     def version(self) -> int:
-        if self._page is None:
+        if not self.version_cell:
             off_main_thread(self._connected.wait)
-        if self._page is None:
+        if not self.version_cell:
             raise (self._fault or Fault.closed("client")).exception()
-        return self._page.read()
+        return self.version_cell[0]
 
     def open(self, receiver: Receiver) -> None:
         self._receiver = receiver
         self._thread.start()
 
     def post(self, message: ToEngine, urgent: bool = False) -> None:
-        priority = message.priority if type(message) is Request else None
-        if priority == HINT and isinstance(message, Request):
+        if type(message) is Request and message.priority == HINT:
             unread = max(len(self._endpoint.outbox), self._endpoint.loans)
             if unread * message.rows.count >= self.info.room_for(message.rows.layout):
                 return
             self._shortcut.last_hint = message.id
         self._endpoint.send([message], urgent)
-        if self._napping and priority not in (STREAM, HINT):
-            self._end_nap()
 
-    def assist(self, receive: bool) -> None:
-        self._assisted = True
-        if receive and self._sender.ident and self._reading.acquire(blocking=False):
-            try:
-                process.this_thread.inside = process.LIBRARY_THREAD
-                if not self._fault:
-                    self._read()
-            finally:
-                process.this_thread.inside = None
-                self._reading.release()
-
-    def receive_soon(self) -> None:
-        self._assisted = False
-        if self._napping:
-            self._end_nap()
+    def open_lane(
+        self,
+        sample: Layout,
+        result: Layout,
+        rows: int,
+        slots: int,
+        independent: bool,
+        notify: Callable[[], None],
+    ) -> Lane | None:
+        if self._lanes is None or not rows:
+            return None
+        plan = Plan(sample.code, result.code, rows, min(slots, MOST_SLOTS), independent)
+        return off_main_thread(self._lanes.open, plan, self._endpoint.hand_over, notify)
 
     def stop(self) -> None:
         self._stopped = True
         self._endpoint.hang_up()
         self._shortcut.endpoint.hang_up()
-        self.receive_soon()
 
     def close(self, timeout: float | None = None) -> None:
         self.stop()
@@ -156,13 +149,11 @@ class SocketChannel(Channel):
         if self._to_send.empty():
             self._to_send.put(True)
 
-    def _end_nap(self) -> None:
-        if self._nap_ends.empty():
-            self._nap_ends.put(None)
-
     def _after_fork(self) -> None:
         self._endpoint.socket.close()  # or the engine would not see this process die
         self._shortcut.endpoint.socket.close()
+        if self._lanes:
+            self._lanes.close()
         self._connected = threading.Event()
         self._connected.set()
 
@@ -204,8 +195,7 @@ class SocketChannel(Channel):
             self._fail(Fault.broken("the connection to the engine failed", error))
         fault = self._fault = self._fault or self._why_gone(connected=False)
         self._connected.set()
-        with self._reading:
-            self._receiver.ended(fault)
+        self._receiver.ended(fault)
         self._endpoint.hang_up()
         self._to_send.put(None)
         if self._sender.ident:
@@ -219,6 +209,7 @@ class SocketChannel(Channel):
             if error.errno in (errno.EMFILE, errno.ENFILE, errno.EBUSY):
                 self._fault = _no_descriptor(error)
             return False
+        self.version_cell = self._page.cell if self._page else ()
         return True
 
     def _connect(self) -> bool:
@@ -232,32 +223,18 @@ class SocketChannel(Channel):
         return True
 
     def _receive(self) -> None:
-        readable = select.poll()
-        readable.register(self._endpoint.socket, select.POLLIN)
+        for each in filter(None, [self._endpoint.socket, self._lanes]):
+            self._readable.register(each, select.POLLIN)
         while not self._fault:
-            if not (self._assisted and self._nap()) and self._await(readable):
-                with self._reading:
-                    self._read()
-            self._keep_alive()
+            if self._await(None):
+                self._read()
 
-    def _await(self, readable: Any) -> bool:
-        return bool(readable.poll())
-
-    def _keep_alive(self) -> None:
-        pass
-
-    def _nap(self) -> bool:
-        """Whether there is still no hurry."""
-        self._napping = True  # first, so that whoever brings a hurry after the check sees it
-        try:
-            if not (self._assisted and self._receiver.unhurried):
-                return False
-            self._assisted = False
-            with contextlib.suppress(queue.Empty):
-                self._nap_ends.get(timeout=_NAP)
-            return True
-        finally:
-            self._napping = False
+    def _await(self, timeout: float | None) -> bool:
+        """Whether the connection has something to read."""
+        ready = [descriptor for descriptor, _ in self._readable.poll(timeout and 1000 * timeout)]
+        if self._lanes and self._lanes.fileno() in ready:
+            self._lanes.notify()
+        return self._endpoint.socket.fileno() in ready
 
     def _read(self) -> None:
         try:
@@ -273,9 +250,10 @@ class SocketChannel(Channel):
 
     def _handle(self, messages: frames.Messages) -> None:
         replies = [message for message in messages if type(message) is Reply]
-        if len(replies) < len(messages):  # first, so that no reply is newer than `version`
+        if len(replies) < len(messages) and not self._page:
+            # First, so that no reply is newer than `version`.
             news = [each.version for each in messages if type(each) is frames.Updated]
-            self._version = max([self._version, *news])
+            self.version_cell = [max([self.version, *news])]
         if replies:
             self._shortcut.last_answered = max(self._shortcut.last_answered, replies[-1].id)
             self._receiver.deliver(replies)
@@ -294,7 +272,6 @@ class SocketChannel(Channel):
     def _fail(self, fault: Fault) -> None:
         self._fault = self._fault or fault
         self._endpoint.hang_up()
-        self._end_nap()
 
     def _why_gone(self, connected: bool) -> Fault:
         if self._stopped:
@@ -308,5 +285,5 @@ class SocketChannel(Channel):
         self.pool.close()
         self._endpoint.close()
         self._shortcut.close()
-        if self._page:
-            self._page.close()
+        for each in filter(None, [self._page, self._lanes]):
+            each.close()

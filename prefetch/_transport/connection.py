@@ -14,6 +14,7 @@ from prefetch._system.pool import Pool
 from prefetch._transport import frames, guests
 from prefetch._transport.acceptor import Terms
 from prefetch._transport.endpoint import Endpoint
+from prefetch._transport.lane import EngineLane
 from prefetch._transport.sockets import Disconnected
 
 _MOST_UNREAD = 64 << 20  # bytes of replies, beyond which a client's next requests are left unread
@@ -81,6 +82,23 @@ class Connection:
                 self.deliver(hits)
             if not more:
                 return
+
+    def new_lanes(self) -> list[EngineLane]:
+        """A client whose lane is refused sees its end, and keeps to the connection."""
+        lanes = []
+        while self.endpoint.lanes:
+            sock = self.endpoint.lanes.pop()
+            try:
+                if _descriptors_are_scarce(sock):
+                    raise OSError
+                lanes.append(EngineLane(sock, self.deliver))
+            except (OSError, ValueError):
+                sock.close()
+        return lanes
+
+    def read_lane(self, lane: EngineLane) -> None:
+        for message in lane.receive():
+            self._core.post(lane, self._guest.screened(message) if self._guest else message)
 
     def deliver(self, replies: list[Reply]) -> None:
         if self._guest and self._core.closing:

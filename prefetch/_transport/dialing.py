@@ -116,16 +116,14 @@ class NamedChannel(SocketChannel):
         except BaseException:
             self._release()
             raise
-        self.info, self._version = welcome.info, welcome.version
+        self.info = welcome.info
+        self.version_cell = self._page.cell if self._page else [welcome.version]
         self._allow_update = welcome.allow_update
-        self._pinged, self._unanswered, self._reads = time.monotonic(), 0, 0
-
-    @property
-    def version(self) -> int:
-        return self._page.read() if self._page else self._version
+        self._pinged, self._unanswered = time.monotonic(), 0
+        self._connected.set()
 
     def fresh_version(self) -> int | None:
-        return self._page.read() if self._page else None
+        return self.version if self._page else None
 
     def snapshot(self, weights: dict[str, Any]) -> dict[str, Any]:
         if not self._allow_update:
@@ -135,19 +133,16 @@ class NamedChannel(SocketChannel):
     def _enter(self) -> bool:
         return True
 
-    def _await(self, readable: Any) -> bool:
+    def _await(self, timeout: float | None) -> bool:
         """Pings are counted, not seconds, since this process may be the one that has stalled."""
-        ready = bool(readable.poll(PING_EVERY * 1000))
-        if (reads := self._endpoint.reads) != self._reads or ready:
-            self._reads, self._unanswered = reads, 0
+        if ready := super()._await(PING_EVERY):
+            self._unanswered = 0
         elif self._unanswered * PING_EVERY >= SILENCE:
             self._fail(Fault.broken(f"{self._place} has been silent for {SILENCE:g} s"))
-        return ready
-
-    def _keep_alive(self) -> None:
         if (now := time.monotonic()) >= self._pinged + PING_EVERY:
             self._pinged, self._unanswered = now, self._unanswered + 1
             self._endpoint.send([], urgent=True)
+        return ready
 
     def _why_gone(self, connected: bool) -> Fault:
         if self._stopped:

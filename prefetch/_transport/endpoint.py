@@ -5,7 +5,9 @@ for the one thread that calls `flush`. Whoever may leave a frame half written ho
 main thread never does, since a signal handler could stop it there: it writes a frame whole or not.
 """
 
+import os
 import socket
+import stat
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -42,7 +44,7 @@ Wake = Callable[[Any], object]
 
 class _Frame(msgspec.Struct):
     data: bytes | memoryview  # what is still to be written
-    segments: list[Segment]  # whose descriptors go with its first bytes
+    attached: list[Any]  # segments and sockets, whose descriptors go with its first bytes
 
 
 class Endpoint:
@@ -66,7 +68,8 @@ class Endpoint:
         self._serves = expects is frames.TO_ENGINE
         self._on_backlog = on_backlog
         self._lender, self._borrower = Lender(pool), Borrower(on_return)
-        self.io = SocketIO(sock, blocking, self._borrower.accept)
+        self.io = SocketIO(sock, blocking, self._accept)
+        self.lanes: list[socket.socket] = []  # that the peer has handed over
         self._splitter = frames.Splitter(
             frames.decoder(expects, self._borrower.borrow, limits[1]), limits[0]
         )
@@ -75,7 +78,6 @@ class Endpoint:
         self._in_hand: _Frame | None = None
         self._queued: dict[int, int] = {}  # bytes, by the thread that queued them
         self._flushed = 0
-        self.reads = 0  # that have brought something
         self._coming: int | None = None  # the id in the peer's last huge frame
         self._hung_up = self._closed = False
 
@@ -115,6 +117,12 @@ class Endpoint:
         if not done:
             self._on_backlog(self)
 
+    def hand_over(self, sock: socket.socket) -> None:
+        """Give the peer its end of a lane, with a ping."""
+        self._count(frame := _Frame(frames.framed(frames.encode([])), [sock]))
+        self.outbox.append(frame)
+        self._on_backlog(self)
+
     def _write_whole(self, messages: Messages) -> bool:
         if not self.io.writes_whole:
             return False
@@ -132,7 +140,7 @@ class Endpoint:
 
     def _write_or_queue(self, frame: _Frame) -> bool:
         """Whether all is written."""
-        if not (frame.segments or self.outbox) and self._writing.acquire(False):
+        if not (frame.attached or self.outbox) and self._writing.acquire(False):
             try:
                 if not self._flushing:
                     self.io.allow_whole_writes(False)
@@ -181,10 +189,13 @@ class Endpoint:
             self._writing.release()
 
     def _write_some(self, frame: _Frame) -> int:
-        if not frame.segments:
+        if not frame.attached:
             sent = self.io.write(frame.data)
-        elif sent := self.io.write_descriptor(frame.data[:1], frame.segments[-1].descriptor):
-            self._lender.offered.add(frame.segments.pop().inode)
+        elif sent := self.io.write_descriptor(frame.data[:1], frame.attached[-1].fileno()):
+            if isinstance(last := frame.attached.pop(), Segment):
+                self._lender.offered.add(last.inode)
+            else:
+                last.close()
         self._flushed += sent
         frame.data = memoryview(frame.data)[sent:]
         return sent
@@ -224,8 +235,13 @@ class Endpoint:
         Raises `Disconnected` or `ProtocolError`.
         """
         data, more = self.io.read()
-        self.reads += len(data) > 0
         return self.messages_in(data), more
+
+    def _accept(self, descriptor: int) -> None:
+        if self._serves and stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+            self.lanes.append(socket.socket(fileno=descriptor))
+        else:
+            self._borrower.accept(descriptor)
 
     def messages_in(self, data: memoryview) -> Messages:
         messages = self._splitter.feed(data)
@@ -284,6 +300,12 @@ class Endpoint:
             self.io.allow_whole_writes(False)
             self.socket.close()
             self._writing.release()
+        unsent = [
+            x for frame in self.outbox.copy() if type(frame) is _Frame for x in frame.attached
+        ]
+        for each in [*unsent, *self.lanes]:
+            if isinstance(each, socket.socket):
+                each.close()
         self.outbox.clear()
         self._in_hand = None
         self._lender.close()

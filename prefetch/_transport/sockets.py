@@ -44,6 +44,11 @@ class Disconnected(Exception):
     """The peer has hung up, or this end was closed."""
 
 
+def send_at_once(sock: socket.socket, data: bytes) -> None:
+    """For a few bytes, on a socket that has room for them. A peer that has gone shows in a read."""
+    _send(sock.fileno(), data, len(data), _NO_SIGNAL)
+
+
 class SocketIO:
     """One thread at a time may read, and one may write."""
 

@@ -166,7 +166,6 @@ class _OwnersChannel(SocketChannel):
         if not self._stopped:
             self._child.ask_to_close()
         self._stopped = True
-        self.receive_soon()
 
     def close(self, timeout: float | None = None) -> None:
         self.stop()

@@ -2,12 +2,11 @@
 
 import mmap
 import os
-import struct
 import tempfile
 
-from prefetch._system.memory import has_memfd, memfd
+from prefetch._system.memory import has_memfd, mapped, memfd
 
-_VERSION = struct.Struct("Q")
+_SIZE = 8
 
 
 class VersionPage:
@@ -19,22 +18,11 @@ class VersionPage:
             else:
                 with tempfile.TemporaryFile() as file:
                     descriptor = os.dup(file.fileno())
-            os.ftruncate(descriptor, _VERSION.size)
+            os.ftruncate(descriptor, _SIZE)
         os.set_inheritable(descriptor, False)
         self.file = open(descriptor, "r+b", buffering=0)  # noqa: SIM115 (see `close`)
-        self._memory = mmap.mmap(descriptor, _VERSION.size)
-        self._last = 0
-
-    def read(self) -> int:
-        try:
-            return int(_VERSION.unpack_from(self._memory)[0])
-        except (TypeError, ValueError):  # closed
-            return self._last
-
-    def write(self, version: int) -> None:
-        self._memory[:] = _VERSION.pack(version)
+        # Its one item is the version. The mapping holds no descriptor, and lasts as long as this.
+        self.cell = memoryview(mapped(descriptor, _SIZE, mmap.MAP_SHARED)).cast("B").cast("Q")
 
     def close(self) -> None:
-        self._last = self.read()
-        self._memory.close()
         self.file.close()

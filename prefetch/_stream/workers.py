@@ -5,16 +5,15 @@ from _queue import SimpleQueue
 from collections.abc import Callable
 from typing import Any
 
-from prefetch._api.buffer import Buffer
-from prefetch._api.hold import Hold, Outcome
-from prefetch._data.errors import Fault
+from prefetch._stream.batcher import Batcher, Outcome
+from prefetch._stream.buffer import Buffer
 
 
 class Workers:
     """Only the feeder puts elements. Whoever ends the oldest job adds all that are ready."""
 
-    def __init__(self, buffer: Buffer, hold: Hold, make: Callable[[Any], Outcome]) -> None:
-        self._buffer, self._hold, self._make = buffer, hold, make
+    def __init__(self, buffer: Buffer, batcher: Batcher, make: Callable[[Any], Outcome]) -> None:
+        self._buffer, self._batcher, self._make = buffer, batcher, make
         self._jobs: SimpleQueue[tuple[int, Any] | None] = SimpleQueue()
         self._adding = threading.Lock()  # guards the rest; no reader takes it
         self._prepared: dict[int, tuple[Any, Outcome]] = {}
@@ -51,8 +50,8 @@ class Workers:
         try:
             while self._do(self._jobs.get()):
                 pass
-        except Exception as error:  # such as a lack of memory; elements may have been lost
-            self._buffer.close(Fault.broken("the stream could not send its elements", error))
+        except Exception as error:
+            self._buffer.fail(error)
         self.stop()  # for the next worker
 
     def _do(self, job: tuple[int, Any] | None) -> bool:
@@ -62,7 +61,7 @@ class Workers:
         with self._adding:
             self._prepared[job[0]] = job[1], outcome
             while ready := self._prepared.pop(self._added, None):
-                self._hold.add(*ready)
+                self._batcher.add(*ready)
                 self._added += 1
             self._follow_up()
         return True

@@ -1,23 +1,24 @@
-"""The bounded cache of results that is kept topped up."""
+"""What readers hold."""
 
-import functools
-import threading
 import time
-from collections.abc import AsyncIterable, Iterable
-from typing import Any, NamedTuple, Self
+from collections.abc import AsyncIterable, Callable, Iterable
+from threading import get_ident
+from typing import Any, NamedTuple, Self, TypeVar
 
-from prefetch._api import sources
-from prefetch._api.buffer import Buffer, Found, Present, T
-from prefetch._api.closing import ClosedByWith
-from prefetch._api.feeder import Feeder, Prepare
 from prefetch._calls.binding import Binding
 from prefetch._calls.loops import checkpoint
 from prefetch._data import checks
 from prefetch._data.errors import EndOfStream
-from prefetch._data.results import part_with
+from prefetch._data.results import outcomes_of, part_with
+from prefetch._stream.buffer import NOTHING, Buffer, Found
+from prefetch._stream.feeder import SAME_AS_ITS_ROW, Feeder, Prepare
+from prefetch._stream.sender import Sender
+from prefetch._system.closing import ClosedByWith
 from prefetch._system.finalizers import on_a_thread, when_collected
 from prefetch._system.locks import new_reentrant_lock
-from prefetch._system.signals import reraise_interruption
+
+T = TypeVar("T")
+Present = Callable[[Found, Any, BaseException | None], T]  # from an output, or from an error
 
 
 class Item(NamedTuple):
@@ -26,7 +27,7 @@ class Item(NamedTuple):
     index: int  # type: ignore[assignment]
     """Its place in the source."""
     input: Any
-    """The source's own element."""
+    """The source's element, as it was when the stream took it."""
     output: Any
     """The result, or `None` if it failed."""
     version: int | None
@@ -63,23 +64,18 @@ class Stream(ClosedByWith):
         binding.check()
         if binding.weights:
             max_staleness = None  # no update makes its results stale
-        self._binding = binding
+        self._binding, self._dispatcher = binding, binding.dispatcher
+        self._channel = binding.dispatcher.channel
+        self._launches = self._channel.launches
         self._owner = owner  # keeps the engine open
         self._counting = new_reentrant_lock()  # among readers only
         self._waits, self._wait_time = 0, 0.0
         self._buffer = Buffer(binding.dispatcher, capacity, bool(batched), max_staleness, start)
-        self._length = sources.length_of(source)
-        self._feeder = Feeder(self._buffer, binding.encode, prepare, self._length is not None)
-        self._loop_thread: int | None = None
+        self._sender = Sender(self._buffer)
+        self._feeder = Feeder(self._buffer, self._sender, binding.encoder, source, prepare)
         self._unwatch = when_collected(self, on_a_thread(self._feeder.stop))
         try:
-            if prepare is not None and workers > 1:
-                self._feeder.employ(min(workers, capacity))
-            if isinstance(source, AsyncIterable) and not isinstance(source, Iterable):
-                self._loop_thread = threading.get_ident()
-                self._feeder.start_async(aiter(source), start)
-            else:
-                self._feeder.start(*sources.iterator_from(source, start))
+            self._feeder.start(source, workers)
         except BaseException:
             self._feeder.stop()
             raise
@@ -87,7 +83,8 @@ class Stream(ClosedByWith):
     @property
     def ready(self) -> int:
         """How many results can be had at once."""
-        return self._buffer.ready()
+        self._sender.top_up()
+        return 0 if self._buffer.stopped else self._buffer.ready()
 
     @property
     def waits(self) -> int:
@@ -120,14 +117,15 @@ class Stream(ClosedByWith):
     def close(self) -> None:
         """Stop filling. Does not wait for a source that is blocked."""
         self._feeder.stop()
-        self._buffer.discard()
         self._unwatch()
 
     def __len__(self) -> int:
         """The results not yet handed out."""
-        if self._length is None:
+        buffer, length = self._buffer, self._feeder.length
+        if length is None:
             raise TypeError("this stream has no length, since its source has none")
-        return self._buffer.left_of(self._length)
+        end = buffer.added if buffer.finished else max(length, buffer.added)
+        return 0 if buffer.stopped else max(0, end - buffer.handed_out())
 
     def __bool__(self) -> bool:
         return True
@@ -136,28 +134,26 @@ class Stream(ClosedByWith):
         return self
 
     def __next__(self) -> Any:
-        buffer = self._buffer
-        unread, length, run, read = buffer.current
-        if unread and not (buffer.fault or buffer.dispatcher.fault):
-            place = length - len(unread)  # what `hand_out` does, without its calls
+        # Within a batch whose results are made, `_take` comes down to these few lines.
+        unread, size, results, stop, fresh_until = self._buffer.current
+        place = size - len(unread)
+        if (
+            place < stop
+            and self._channel.version_cell[0] <= fresh_until
+            and not (self._dispatcher.fault or self._launches)
+        ):
             try:
                 del unread[place]
-            except KeyError:
+                return results[place]
+            except KeyError:  # another reader was quicker
                 pass
-            else:
-                try:
-                    if buffer.fillable.waiters and run.first + place >= buffer.refill_at:
-                        buffer.fillable.notify()
-                    return read(place)
-                except BaseException as error:
-                    buffer.put_back(run, place)
-                    if not isinstance(error, Exception):
-                        raise
-                    reraise_interruption(error)
         try:
-            return self.get()
+            output, error = self._take(None, _outcome)
         except EndOfStream:
             raise StopIteration from None
+        if error is None:
+            return output
+        raise error
 
     def __aiter__(self) -> Self:
         return self
@@ -179,50 +175,95 @@ class Stream(ClosedByWith):
         return f"<prefetch.Stream {state}, waited {self.waits} times for {self.wait_time:.3f} s>"
 
     def _take(self, timeout: float | None, present: Present[T]) -> T:
-        buffer = self._buffer
-        oldest = 0 if buffer.max_staleness is None else buffer.oldest_allowed()
         deadline = timeout and time.monotonic() + timeout
+        if self._launches:
+            self._launches.let_through(timeout)
+        oldest = self._buffer.oldest_allowed()
         while True:
-            found = buffer.find(oldest) or self._wait(oldest, timeout)
-            if (outcome := buffer.hand_out(found, present)) is not None:
+            found = self._buffer.find(oldest) or self._look_again(oldest)
+            if (
+                outcome := self._hand_out(found or self._wait(oldest, timeout), present)
+            ) is not None:
                 return outcome
             timeout = deadline and max(0.0, deadline - time.monotonic())
 
     async def _atake(self, present: Present[T]) -> T:
         await checkpoint()
-        buffer = self._buffer
-        oldest = buffer.oldest_allowed()
+        oldest = self._buffer.oldest_allowed()
         while True:
-            found = buffer.find(oldest) or await self._await(oldest)
-            if (outcome := buffer.hand_out(found, present)) is not None:
+            found = self._buffer.find(oldest) or self._look_again(oldest)
+            if (outcome := self._hand_out(found or await self._await(oldest), present)) is not None:
                 return outcome
 
+    def _hand_out(self, found: Found, present: Present[T]) -> T | None:
+        """The element as `present` makes it, or `None` if another reader was quicker."""
+        buffer, (batch, attempt, place) = self._buffer, found
+        reply: Any = attempt.reply
+        if (outcomes := attempt.outcomes) is None:
+            forms = batch.forms[attempt.start : attempt.stop]
+            outcomes = attempt.outcomes = outcomes_of(reply, forms, self._binding.info)
+        (results, errors), row = outcomes, place - attempt.start
+        outcome = present(found, results[row], errors.get(row) if errors else None)
+
+        # The read that frees a step's room must come here, and so must the one after a failure.
+        index = batch.first + place
+        to_the_step = buffer.step - 1 - (index - buffer.start) % buffer.step
+        stop = min(attempt.stop, place + to_the_step)
+        if not to_the_step or buffer.unsent:
+            self._sender.free(index + 1)
+        if place + 1 < stop and not errors:
+            by_place = [None] * attempt.start + results if attempt.start else results
+            fresh_until = reply.version + buffer.max_staleness
+            buffer.current = batch.unread, len(batch.elements), by_place, stop, fresh_until
+            if buffer.fault:  # it was closed meanwhile
+                buffer.current = NOTHING
+        try:
+            del batch.unread[place]
+        except KeyError:
+            return None
+        return outcome
+
+    # ---- Waiting
+
+    def _look_again(self, oldest: int) -> Found | None:
+        """The reply may be in the lane. A Ctrl-C may also have kept a reader from freeing room."""
+        self._sender.free(self._buffer.handed_out())
+        return self._buffer.find(oldest)
+
+    def _find_or_hurry(self, oldest: int) -> Found | None:
+        if found := self._buffer.find(oldest):
+            return found
+        self._sender.hurry()
+        return self._buffer.find(oldest)
+
     def _wait(self, oldest: int, timeout: float | None) -> Found:
-        if timeout is None and self._loop_thread == threading.get_ident():
+        if timeout is None and self._feeder.loop_thread == get_ident():
             raise RuntimeError("this would block the loop that reads the source; use `async for`")
-        if timeout is not None:
-            self._feeder.hold.mind(timeout)
+        if self._sender.is_interrupted():
+            raise RuntimeError("a signal handler can't wait for a stream whose read it interrupted")
         buffer, reader, start, counts = self._buffer, object(), time.perf_counter(), True
         try:
-            buffer.readers.add(reader)
-            return buffer.readable.until(lambda: buffer.find_or_hurry(oldest), timeout)
+            buffer.readers[reader] = oldest
+            self._feeder.batcher.reader_waits(timeout)
+            return buffer.readable.until(lambda: self._find_or_hurry(oldest), timeout)
         except EndOfStream:
             counts = False
             raise
         finally:
-            buffer.readers.discard(reader)
+            buffer.readers.pop(reader, None)
             self._count_wait(start, counts)
 
     async def _await(self, oldest: int) -> Found:
         buffer, reader, start, counts = self._buffer, object(), time.perf_counter(), True
         try:
-            buffer.readers.add(reader)
-            return await buffer.readable.auntil(lambda: buffer.find_or_hurry(oldest))
+            buffer.readers[reader] = oldest
+            self._feeder.batcher.reader_waits(None)
+            return await buffer.readable.auntil(lambda: self._find_or_hurry(oldest))
         except (EndOfStream, GeneratorExit):
             counts = False
             raise
         finally:
-            buffer.readers.discard(reader)
+            buffer.readers.pop(reader, None)
             self._count_wait(start, counts)
 
     def _count_wait(self, start: float, counts: bool) -> None:
@@ -241,20 +282,11 @@ def _outcome(_: Found, output: Any, error: BaseException | None) -> tuple[Any, A
     return output, error
 
 
-def _item(binding: Binding, found: Found, output: Any, error: BaseException | None) -> Item:
-    run, attempt, place = found
-    reply = attempt.reply if error is None else None
-    version = (
-        binding.version_of(part_with(reply, place - attempt.skipped).version) if reply else None
-    )
-    return Item(run.first + place, run.elements[place], output, version, error)
-
-
 class Items:
     """A stream's `Item`s, for `for` and `async for`."""
 
     def __init__(self, stream: Stream) -> None:
-        self._stream, self._item = stream, functools.partial(_item, stream._binding)
+        self._stream = stream
 
     def __len__(self) -> int:
         return len(self._stream)
@@ -279,3 +311,14 @@ class Items:
             return await self._stream._atake(self._item)
         except EndOfStream:
             raise StopAsyncIteration from None
+
+    def _item(self, found: Found, output: Any, error: BaseException | None) -> Item:
+        batch, attempt, place = found
+        element, version = batch.elements[place], None
+        if element is SAME_AS_ITS_ROW and batch.rows:
+            array = batch.rows.arrays()[0]
+            element = (array if batch.forms[place].batched else array[place, ...]).copy()
+        if error is None and attempt.reply:
+            part = part_with(attempt.reply, place - attempt.start)
+            version = self._stream._binding.version_of(part.version)
+        return Item(batch.first + place, element, output, version, error)

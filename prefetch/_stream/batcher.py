@@ -1,0 +1,128 @@
+"""Gathers a feeder's elements into batches, and decides how long a partial one waits for more.
+
+A batch is sent when it is full, or when it is overdue. A source with a length is given time to fill
+it. Any other may be live, so it gets only a moment while the readers are short of results. A source
+that has kept readers waiting for nothing, such as a camera, gets no time for a while.
+"""
+
+import itertools
+import math
+import threading
+from collections import deque
+from operator import itemgetter
+from time import perf_counter
+from typing import Any
+
+from prefetch._data.layout import Layout
+from prefetch._data.rows import Rows
+from prefetch._data.samples import Form
+from prefetch._stream.buffer import Buffer
+from prefetch._stream.sender import Sender
+
+Kind = tuple[Layout, int, Form]  # of a sample, with its count of rows
+Pending = tuple[Any, Kind, tuple[Any, ...]]  # an element, and its sample's kind and leaves
+Outcome = tuple[Rows, Form] | BaseException  # of preparing an element
+
+_BRIEFLY = 0.008  # seconds, which leaves 2 ms of the promised 10 for a wake-up
+_STALL = 0.25  # seconds without an element; or in all, while a live source's readers have enough
+_LONGEST = 1.0  # seconds
+_SKIPS = 16, 4096  # batches that don't wait after one that waited in vain: at first, and at most
+
+
+class Batcher:
+    """One thread at a time adds elements. The housekeeper sends those that are overdue."""
+
+    def __init__(self, buffer: Buffer, sender: Sender, sized: bool) -> None:
+        self._buffer, self._sender, self._sized = buffer, sender, sized
+        self.pending: deque[Pending] = deque()
+        self.newest = 0.0  # when the last pending element came
+        self._oldest = 0.0  # when the first did
+        self._skips, self._next_skips = 0, _SKIPS[0]
+        self._alarm = math.inf
+        self._sealing = threading.Lock()  # no reader takes it
+
+    def add(self, element: Any, outcome: Outcome) -> None:
+        if isinstance(outcome, BaseException):
+            self.seal()
+            with self._sealing:
+                self._buffer.add_failure(element, outcome)
+        else:
+            rows, form = outcome
+            self.pending.append((element, (rows.layout, rows.count, form), rows.leaves))
+            self.newest = perf_counter()
+            self.added()
+
+    def added(self) -> None:
+        """Call it at least for a batch's first element, and for the one that fills it."""
+        if (count := len(self.pending)) >= self._buffer.batch_size:
+            self.seal()
+            self._skips, self._next_skips = 0, _SKIPS[0]
+        elif count == 1:
+            self._oldest, self._skips = self.newest, max(0, self._skips - 1)
+            self._set_the_alarm()
+
+    def reader_waits(self, timeout: float | None) -> None:
+        """A reader's time-out must not run out while a batch is left to fill."""
+        if timeout is not None and timeout < 2 * _LONGEST:
+            self._sized = False
+        if self.pending:
+            self._set_the_alarm()
+
+    def seal(self) -> None:
+        """Send what is pending."""
+        try:
+            with self._sealing:
+                while count := len(self.pending):  # again, for an element that came meanwhile
+                    self._join(list(itertools.starmap(self.pending.popleft, [()] * count)))
+        except Exception as error:
+            self._buffer.fail(error)
+        self._sender.top_up()
+
+    def _join(self, pending: list[Pending]) -> None:
+        buffer, dispatcher = self._buffer, self._buffer.dispatcher
+        elements, kinds, leaves = zip(*pending, strict=True)
+        alike = kinds.count(kinds[0]) == len(kinds)
+        forms = [kinds[0][2]] * len(kinds) if alike else [kind[2] for kind in kinds]
+        groups = [kinds] if alike else [list(x) for _, x in itertools.groupby(kinds, itemgetter(0))]
+        start = 0
+        for group in groups:
+            layout, stop = group[0][0], start + len(group)
+            size = min(buffer.batch_size, dispatcher.info.samples_per_request(layout))
+            for first in range(start, stop, size):
+                span = slice(first, min(first + size, stop))
+                count = kinds[first][1] if buffer.batched else span.stop - first
+                columns = zip(*leaves[span], strict=True)
+                rows = Rows.stacked(layout, count, columns, dispatcher.channel.pool)
+                buffer.add(elements[span], forms[span], rows)
+            start = stop
+
+    # ---- Partial batches
+
+    def _readers_are_short(self) -> bool:
+        buffer = self._buffer
+        return bool(buffer.readers) or buffer.added - buffer.handed_out() < buffer.batch_size
+
+    def _deadline(self) -> float:
+        short = self._readers_are_short()
+        if short and self._skips:
+            return self._oldest
+        longest = _LONGEST if self._sized else _BRIEFLY if short else _STALL
+        return min(self._oldest + longest, self.newest + _STALL)
+
+    def _set_the_alarm(self) -> None:
+        """An alarm that is early stays, since each wake-up of the housekeeper takes the GIL."""
+        if self._deadline() < self._alarm:
+            self._buffer.dispatcher.housekeeper.call(self._check)
+
+    def _check(self) -> None:
+        """On the housekeeper's thread, which alone changes the alarm."""
+        now, self._alarm = perf_counter(), math.inf
+        if now < (deadline := self._deadline()):
+            self._alarm = deadline
+            self._buffer.dispatcher.housekeeper.call_later(deadline - now, self._check)
+        elif self.pending:
+            quiet = now - self.newest >= (_STALL if self._sized else _BRIEFLY / 2)
+            if quiet and not self._skips and self._readers_are_short():
+                self._skips = self._next_skips
+                self._next_skips = min(2 * self._skips, _SKIPS[1])
+            self.seal()

@@ -1,0 +1,198 @@
+"""The elements that have been taken from the source and not yet handed out, in source order.
+
+Readers take no lock. Each makes its result first, and then deletes the element's place from its
+batch's `unread`. Only one reader's `del` succeeds. Ctrl-C before it has changed nothing, and none
+can land between it and the `return`.
+"""
+
+import functools
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from prefetch._calls.dispatcher import Dispatcher
+from prefetch._calls.waiters import Signal, Ticket
+from prefetch._data.errors import EndOfStream, Fault
+from prefetch._data.messages import Reply
+from prefetch._data.results import Outcomes
+from prefetch._data.rows import Rows
+from prefetch._data.samples import Form
+from prefetch._system.signals import reraise_interruption
+
+
+class Attempt(Ticket):
+    """A request for the results of a batch's elements from `start` up to `stop`."""
+
+    start: int = 0
+    stop: int = 1
+    rows: int = 0
+    direct: bool = False  # whether the engine knows that a reader waits for it
+    outcomes: Outcomes | None = None  # made from the reply by its first reader
+
+    def is_older_than(self, version: int) -> bool:
+        """A failure is never stale, since it has no version."""
+        reply = self.reply
+        if reply is None or reply.version >= version:
+            return False
+        return reply.rows is not None or any(part.rows for part in reply.parts)
+
+
+class Batch(msgspec.Struct, eq=False):
+    """Neighbouring elements whose samples share a layout; or one that has no sample."""
+
+    first: int  # the index of its first element in the source
+    elements: Sequence[Any]
+    forms: Sequence[Form]
+    rows: Rows | None  # kept until it is read, since an update may call for computing it again
+    unread: dict[int, None]  # always the last places
+    attempts: tuple[Attempt, ...] = ()
+    sent: int = 0  # the place up to which the attempts reach
+
+
+Found = tuple[Batch, Attempt, int]  # with the element's place in the batch
+
+# What `Stream.__next__` needs to hand out a result at once: a batch's `unread` and its size, the
+# results by place, the place at which they end, and the last version at which they are fresh.
+Current = tuple[dict[int, None], int, list[Any], int, int]
+NOTHING: Current = {}, 0, [], 0, 0
+NO_LIMIT = 1 << 62  # as a staleness
+
+
+@functools.lru_cache(8)
+def _places(count: int) -> dict[int, None]:
+    """To be copied, which is nine times as quick as filling one."""
+    return dict.fromkeys(range(count))
+
+
+class Buffer:
+    """One thread at a time adds to it, and any number read it."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        capacity: int,
+        batched: bool,
+        max_staleness: int | None,
+        start: int,
+    ) -> None:
+        info = dispatcher.info
+        self.dispatcher, self.capacity, self.batched = dispatcher, capacity, batched
+        self.max_staleness = NO_LIMIT if max_staleness is None else max_staleness
+        self.batch_size = 1 if batched else min(info.max_batch, info.max_pending)
+        # Room is freed in steps of this many, so that the source is read in full batches.
+        self.step = max(1, min(self.batch_size, capacity // 2))
+        self.batches: deque[Batch] = deque()
+        self.unsent: deque[Batch] = deque()  # those among them that lack an attempt for some place
+        self.current = NOTHING
+        self.start = start
+        self.added = start  # the index after the newest element
+        self.freed = start  # the index up to which the elements' room may be used again
+        self.readers: dict[object, int] = {}  # those that wait, with the oldest version each takes
+        self.readable, self.fillable = Signal(), Signal()
+        self.fault: Fault | None = None  # why the stream was cut short
+        self.finished = False
+        self._source_error: list[BaseException] = []
+
+    @property
+    def stopped(self) -> Fault | None:
+        return self.fault or self.dispatcher.fault
+
+    # ---- Filling
+
+    def add(self, elements: Sequence[Any], forms: Sequence[Form], rows: Rows) -> None:
+        size = len(elements)
+        batch = (Batch(self.added, elements, forms, rows, _places(size).copy()),)
+        # A reader may be the one that adds. `+=` is no call, so Ctrl-C can't part these three.
+        self.batches += batch
+        self.unsent += batch
+        self.added += size
+
+    def add_failure(self, element: Any, error: BaseException) -> None:
+        attempt = Attempt(-1, self.readable, Reply(-1), outcomes=([None], {0: error}))
+        self.batches.append(Batch(self.added, [element], (), None, {0: None}, (attempt,), 1))
+        self.added += 1
+        self.readable.notify()
+
+    def finish(self, error: BaseException | None) -> None:
+        """The source has ended, and all that it gave has been added."""
+        self._source_error, self.finished = [error] if error else [], True
+        self.readable.notify()
+
+    def fail(self, error: Exception) -> None:
+        """After an error of the library's own, such as a lack of memory, elements may be gone."""
+        reraise_interruption(error)
+        self.close(Fault.broken("the stream could not send its elements", error))
+
+    def close(self, fault: Fault) -> None:
+        self.fault = self.fault or fault
+        self.current = NOTHING
+        self.readable.notify()
+        self.fillable.notify()
+
+    # ---- Reading
+
+    def handed_out(self) -> int:
+        """The index of the next element to be read."""
+        added = self.added  # read first, since a batch is in `batches` before it counts as added
+        try:
+            batch = self.batches[0]
+        except IndexError:
+            return added
+        return batch.first + len(batch.elements) - len(batch.unread)
+
+    def oldest_allowed(self) -> int:
+        """Fixed when a read begins, so that a run of updates can't keep it waiting for ever."""
+        if self.max_staleness == NO_LIMIT or self.fault or self.dispatcher.fault:
+            return 0
+        return self.dispatcher.channel.version - self.max_staleness
+
+    def find(self, oldest: int) -> Found | None:
+        """The next element, if its outcome is there. Raises at the end of the stream."""
+        batches = self.batches
+        while True:
+            finished = self.finished  # read first, since the last batch is added before it is set
+            try:
+                batch = batches[0]
+            except IndexError:
+                self._raise_if_over(finished)
+                return None
+            if unread := len(batch.unread):
+                break
+            try:
+                batches.remove(batch)
+            except (ValueError, IndexError) as error:  # another reader was quicker
+                reraise_interruption(error)
+        if fault := self.fault or self.dispatcher.fault:
+            raise fault.exception()
+        place = len(batch.elements) - unread
+        for attempt in batch.attempts:
+            if attempt.start <= place < attempt.stop and (reply := attempt.reply):
+                if reply.fault and reply.fault.final:
+                    raise reply.fault.exception()
+                if reply.version >= oldest or not attempt.is_older_than(oldest):
+                    return batch, attempt, place
+        return None
+
+    def _raise_if_over(self, finished: bool) -> None:
+        if finished and not self.fault and not self.dispatcher.forked:
+            self.current = NOTHING
+            errors, self._source_error = self._source_error, []
+            raise errors[0] if errors else EndOfStream("the stream has ended")
+        if fault := self.stopped:
+            raise fault.exception()
+
+    def ready(self) -> int:
+        """How many elements in a row have an outcome that may be handed out."""
+        oldest, count = self.oldest_allowed(), 0
+        for batch in self.batches.copy():
+            place = len(batch.elements) - len(batch.unread)
+            for attempt in batch.attempts:
+                if place < attempt.stop:
+                    if attempt.reply is None or attempt.is_older_than(oldest):
+                        return count
+                    count, place = count + attempt.stop - place, attempt.stop
+            if place < len(batch.elements):
+                break
+        return count

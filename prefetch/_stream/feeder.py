@@ -1,0 +1,250 @@
+"""Takes elements from a stream's source, as far as the buffer has room.
+
+A thread that wakes takes the GIL from the readers. So a source that is in hand is sliced by the
+readers themselves, for as long as its elements are small and alike. Any other source may block, and
+is read by a pooled thread, or by a task on the running loop.
+
+A feeder never refers to its `Stream`, so that a stream that nobody holds can close itself.
+"""
+
+import contextvars
+import itertools
+import sys
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
+from threading import get_ident
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from prefetch._calls.loops import TrioWaiter, call_on_loop, checkpoint, task_waiter
+from prefetch._data.errors import ClosedError, Fault
+from prefetch._data.layout import Array
+from prefetch._data.samples import Encoder
+from prefetch._stream import sources
+from prefetch._stream.batcher import Batcher, Outcome
+from prefetch._stream.buffer import Buffer
+from prefetch._stream.sender import Sender
+from prefetch._stream.workers import Workers
+
+Prepare = Callable[[Any], Any] | None
+
+SAME_AS_ITS_ROW = object()  # stands for an element that can be made again from its sample
+_MOST_SLICES = 4  # that a reader takes at once, however large the capacity
+_END = object()
+_tasks: set[Any] = set()  # asyncio keeps only weak references to its tasks
+
+
+class Feeder:
+    def __init__(
+        self, buffer: Buffer, sender: Sender, encoder: Encoder, source: Any, prepare: Prepare
+    ) -> None:
+        self._buffer, self._sender, self._dispatcher = buffer, sender, buffer.dispatcher
+        self._encoder, self._prepare = encoder, prepare
+        self.length = sources.length_of(source)
+        self.batcher = Batcher(buffer, sender, self.length is not None)
+        self.loop_thread: int | None = None  # of an async source
+        self._copies = sources.may_refill(source)
+        self._taken = buffer.start
+        self._workers: Workers | None = None
+        # The dtype, shape and kind of arrays that are their own sample, byte for byte.
+        self._usual: tuple[Any, Any, Any] = None, None, None
+        self._interrupt: Callable[[], object] | None = None
+        self._in_hand: list[Any] = []  # the source, on its way from the readers to a thread
+
+    def start(self, source: Iterable[Any] | AsyncIterable[Any], workers: int) -> None:
+        if self._prepare is not None and workers > 1:
+            self._workers = Workers(self._buffer, self.batcher, self._outcome_of)
+            self._workers.start(min(workers, self._buffer.capacity))
+        if isinstance(source, AsyncIterable) and not isinstance(source, Iterable):
+            self._start_a_task(aiter(source))
+        elif self._prepare is None and not self._buffer.batched and sources.is_in_hand(source):
+            iter(source)  # an array with no axis raises here
+            self._sender.refill = lambda: self._slice(source)
+            self._sender.top_up()
+        else:
+            iterator, skipped = sources.iterator_from(source, self._buffer.start)
+            self._dispatcher.feeders.run(lambda: self._read(iterator, skipped))
+
+    def stop(self) -> None:
+        """Waits for nothing, so that a finalizer may call it."""
+        self._buffer.close(Fault.closed("stream"))
+        if self._workers:
+            self._workers.stop()
+        if self._interrupt and not self._dispatcher.forked:
+            self._interrupt()
+        self._sender.top_up()
+
+    def _room(self) -> int:
+        return self._buffer.freed + self._buffer.capacity - self._taken
+
+    def _can_go_on(self) -> bool | None:
+        return self._room() > 0 or bool(self._buffer.stopped) or None
+
+    # ---- By the readers, in the sender's turn
+
+    def _slice(self, source: Any) -> None:
+        buffer = self._buffer
+        for _ in range(_MOST_SLICES):
+            first = buffer.added
+            stop = min(first + buffer.batch_size, buffer.freed + buffer.capacity)
+            if stop <= first:
+                return
+            if not len(elements := source[first:stop]):
+                buffer.finish(None)
+                self._sender.refill = None
+                return
+            if (stacked := self._encoder.stack(elements)) is None:
+                self._in_hand, self._taken = [source], first
+                self._sender.refill = self._hand_over
+                self._hand_over()
+                return
+            rows, form = stacked
+            buffer.add(elements, [form] * rows.count, rows)
+        if buffer.added < buffer.freed + buffer.capacity:
+            self._dispatcher.housekeeper.call(self._sender.top_up)
+
+    def _hand_over(self) -> None:
+        self._dispatcher.feeders.run(self._take_over)
+        self._sender.refill = None
+
+    # ---- On a thread
+
+    def _take_over(self) -> None:
+        try:
+            source = self._in_hand.pop()
+        except IndexError:  # Ctrl-C has made the readers hand it over twice
+            return
+        self._read(*sources.iterator_from(source, self._taken))
+
+    def _read(self, source: Iterator[Any], skipped: int) -> None:
+        buffer, failure = self._buffer, None
+        try:
+            while skipped and not buffer.stopped and next(source, _END) is not _END:
+                skipped -= 1
+            while not (skipped or buffer.stopped) and self._fill(source):
+                if self._room() <= 0:
+                    self._once_prepared(self.batcher.seal)
+                    buffer.fillable.until(self._can_go_on)
+        except BaseException as error:
+            failure = error
+        self._end(failure)
+
+    def _fill(self, source: Iterator[Any]) -> bool:
+        """Use the room that there is now. Returns whether the source may have more."""
+        buffer, dispatcher, batcher = self._buffer, self._dispatcher, self.batcher
+        pending, full, ndarray = batcher.pending, buffer.batch_size, np.ndarray
+        dtype, shape, kind = self._usual
+        room = max(0, self._room())
+        self._taken += room
+        for element in itertools.islice(source, room):
+            room -= 1
+            # What `_take` would do, in a fifth of its time.
+            if type(element) is ndarray and element.dtype is dtype and element.shape == shape:
+                pending.append((SAME_AS_ITS_ROW, kind, (element.tobytes(),)))
+                batcher.newest = perf_counter()
+                if not 1 < len(pending) < full:
+                    batcher.added()
+            else:
+                self._take(element)
+                dtype, shape, kind = self._usual
+            if buffer.fault or dispatcher.fault:
+                return False
+        return not room
+
+    def _take(self, element: Any) -> None:
+        """The source may overwrite the element as soon as this returns."""
+        outcome = None
+        if self._copies and self._prepare is None and type(element) is np.ndarray:
+            outcome = self._outcome_of(element)
+            if self._is_its_own_sample(element, outcome):
+                return self.batcher.add(SAME_AS_ITS_ROW, outcome)
+        try:
+            element = sources.snapshot(element) if self._copies else element
+        except Exception as error:
+            return self._buffer.fail(error)
+        if self._workers:
+            return self._workers.put(element)
+        return self.batcher.add(element, outcome or self._outcome_of(element))
+
+    def _is_its_own_sample(self, array: Array, outcome: Outcome) -> bool:
+        """Whether it was neither cast nor padded, so that one copy serves as both."""
+        if isinstance(outcome, BaseException):
+            return False
+        rows, form = outcome
+        if rows.layout.bare != (array.shape[form.batched :], array.dtype):
+            return False
+        if type(rows.leaves[0]) is bytes:
+            self._usual = array.dtype, array.shape, (rows.layout, rows.count, form)
+        return True
+
+    def _outcome_of(self, element: Any) -> Outcome:
+        try:
+            x = element if self._prepare is None else self._prepare(element)
+            return self._encoder.encode(x, self._buffer.batched)
+        except BaseException as error:
+            return error
+
+    # ---- On a loop
+
+    def _start_a_task(self, source: AsyncIterator[Any]) -> None:
+        import anyio
+
+        here, scope, self.loop_thread = task_waiter(), anyio.CancelScope(), get_ident()
+        self._interrupt = lambda: call_on_loop(here.group, scope.cancel)
+        if isinstance(here, TrioWaiter):
+            spawn = sys.modules["trio"].lowlevel.spawn_system_task
+            spawn(self._aread, source, scope, context=contextvars.copy_context())
+        else:
+            task = here.group.create_task(self._aread(source, scope))
+            _tasks.add(task)
+            task.add_done_callback(self._task_ended)
+
+    async def _aread(self, source: AsyncIterator[Any], scope: Any) -> None:
+        buffer, skipped = self._buffer, self._buffer.start
+        failure: BaseException | None = _loop_gone()
+        try:
+            with scope:
+                while not buffer.stopped:
+                    if self._room() <= 0:
+                        self._once_prepared(self.batcher.seal)
+                        await buffer.fillable.auntil(self._can_go_on)
+                    elif (element := await anext(source, _END)) is _END:
+                        break
+                    else:
+                        if (skipped := skipped - 1) < 0:
+                            self._taken += 1
+                            self._take(element)
+                        await checkpoint()
+            failure = None
+        except (Exception, SystemExit) as error:
+            failure = error
+        finally:
+            self._end(failure)
+
+    def _task_ended(self, task: Any) -> None:
+        _tasks.discard(task)
+        if task.cancelled():  # perhaps before it began
+            self._end(_loop_gone())
+
+    # ---- The end
+
+    def _once_prepared(self, then: Callable[[], object]) -> None:
+        if self._workers and not self._buffer.stopped:
+            self._workers.when_done(then)
+        else:
+            then()
+
+    def _end(self, failure: BaseException | None) -> None:
+        def finish() -> None:
+            self.batcher.seal()
+            if self._workers:
+                self._workers.stop()
+            if not self._buffer.stopped:
+                self._buffer.finish(failure)
+
+        self._once_prepared(finish)
+
+
+def _loop_gone() -> ClosedError:
+    return ClosedError("the task that read this stream's source was cancelled, or its loop ended")

@@ -1,0 +1,272 @@
+"""Keeps the engine supplied with a stream's batches, and their results fresh.
+
+All of it happens in `top_up`, on whichever thread has news: a reader, the feeder or the
+housekeeper. One thread at a time has the turn, and the others leave their work to it and go on.
+
+Results are only a cache of the batches. So there is one remedy for results that an update has made
+stale, for a lane that has failed, and for a Ctrl-C that has cut a turn short: forget every attempt,
+and send again from the first unread element.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from threading import get_ident
+from time import perf_counter
+
+from prefetch._calls.channel import Lane
+from prefetch._calls.waiters import Ticket
+from prefetch._data.messages import DIRECT, STREAM, Promote, Request
+from prefetch._data.rows import Rows
+from prefetch._stream.buffer import NO_LIMIT, NOTHING, Attempt, Batch, Buffer
+
+# Between frequent updates, a stream computes this many times what was read between the last two.
+_HEADROOM = 1.5
+_PAUSE = 4  # times the last gap between updates, after which they count as having stopped
+_SHORTEST_PAUSE = 0.25  # seconds
+
+
+class Sender:
+    def __init__(self, buffer: Buffer) -> None:
+        self._buffer, self._dispatcher = buffer, buffer.dispatcher
+        self.refill: Callable[[], object] | None = None  # slices a source that is in hand
+        # Not a Lock: Ctrl-C could land before `release`. The holder's token is under the key 0,
+        # and `del turn[0]` is no call, so nothing can interrupt it.
+        self._turn: dict[int, list[int]] = {}
+        self._wanted = False  # whether there is news that no turn has seen yet
+        self._cut_short = False
+        self._reader_waited = self._updated = False
+        self._open: deque[Attempt] = deque()  # from the oldest that has no reply
+        self._open_rows = 0
+        self._at_the_limit = False  # of `max_pending`
+        self._look_ahead = math.inf  # elements beyond the readers
+        self._last_restart = buffer.start, perf_counter()
+        self._lane: Lane | None = None
+        self._may_open_a_lane = self._dispatcher.channel.has_lanes
+        self._dispatcher.watch(self)
+
+    # ---- From any thread
+
+    def top_up(self) -> None:
+        turn, token = self._turn, [get_ident()]
+        self._wanted = True
+        while self._wanted and not self._dispatcher.forked:
+            try:
+                if turn.setdefault(0, token) is not token:
+                    return
+                self._wanted = False
+                self._take_a_turn()
+            except BaseException as error:
+                if 0 in turn and turn[0] is token:
+                    del turn[0]
+                self._failed(error)
+            finally:
+                if 0 in turn and turn[0] is token:
+                    del turn[0]
+
+    def free(self, index: int) -> None:
+        """The elements before this one need no room any more."""
+        buffer = self._buffer
+        index -= (index - buffer.start) % buffer.step
+        if index > buffer.freed:
+            buffer.freed = index
+        if buffer.fillable.waiters:
+            buffer.fillable.notify()
+        if self.refill or buffer.unsent or self._lane:
+            self.top_up()
+
+    def hurry(self) -> None:
+        """For a reader that is about to wait. The batch that it needs counts as direct."""
+        self._reader_waited = True
+        self.top_up()
+
+    def is_interrupted(self) -> bool:
+        """Whether this thread has the turn further up its stack, under a signal handler."""
+        return self._turn.get(0) == [get_ident()]
+
+    def notify(self) -> None:
+        """A reply has come."""
+        self._buffer.readable.notify()
+        if self._at_the_limit:
+            self._dispatcher.housekeeper.call(self.top_up)
+
+    def updated(self) -> None:
+        if self._buffer.max_staleness != NO_LIMIT and not self._buffer.stopped:
+            self._updated = True
+            self._dispatcher.housekeeper.call(self.top_up)
+
+    def ended(self) -> None:
+        self._buffer.readable.notify()
+        self._buffer.fillable.notify()
+        self.top_up()
+
+    def _failed(self, error: BaseException) -> None:
+        """After Ctrl-C the housekeeper makes up for the turn, since other readers may be waiting.
+
+        Any other error is the library's own, such as a lack of memory, and ends the stream.
+        """
+        if not self._buffer.fault or not isinstance(error, Exception):
+            self._dispatcher.housekeeper.call(self.top_up)
+        if not isinstance(error, Exception):
+            raise error
+        self._buffer.fail(error)
+
+    # ---- With the turn
+
+    def _take_a_turn(self) -> None:
+        buffer = self._buffer
+        if buffer.fault or self._dispatcher.fault:
+            return self._discard()
+        in_doubt, self._cut_short = self._cut_short, True
+        reader_waited, self._reader_waited = self._reader_waited or in_doubt, False
+        if self._lane and not in_doubt:
+            if (answered := self._dispatcher.collect(self._lane)) is None:
+                in_doubt, self._may_open_a_lane = True, False
+            elif answered and buffer.readers:
+                buffer.readable.notify()
+        if in_doubt:
+            self._close_the_lane()
+            self._restart()
+        if reader_waited or self._updated:
+            self._updated = False
+            self._look_at_the_next_batch(reader_waited)
+        if self.refill:
+            self.refill()
+        self._send()
+        if self._lane and (buffer.readers or self._at_the_limit):
+            self._lane.notify_of_the_next_reply()
+        self._cut_short = False
+        return None
+
+    def _send(self) -> None:
+        buffer, waiting, unsent = self._buffer, self._open, self._buffer.unsent
+        # First, so that a reply which lands after the count below asks for another turn.
+        self._at_the_limit = bool(unsent)
+        while waiting and waiting[0].reply:
+            self._open_rows -= (answered := waiting.popleft()).rows
+            if self._may_open_a_lane and not self._lane and unsent:
+                self._open_a_lane(unsent[0], answered)
+        while unsent:
+            batch = unsent[0]
+            start, stop = batch.sent, len(batch.elements)
+            if batch.rows and start < stop:
+                if self._look_ahead < buffer.capacity and (stop := self._reach(batch)) == start:
+                    break
+                rows = batch.rows
+                if stop - start < len(batch.elements):
+                    rows = rows.slice(start, stop)
+                if waiting and not self._fits(rows):
+                    return
+                self._attempt(batch, rows, stop)
+            if batch.sent == len(batch.elements):
+                unsent.popleft()
+        self._at_the_limit = False
+
+    def _fits(self, rows: Rows) -> bool:
+        return self._open_rows + rows.count <= self._dispatcher.info.room_for(rows.layout)
+
+    def _attempt(self, batch: Batch, rows: Rows, stop: int) -> None:
+        buffer, dispatcher, start = self._buffer, self._dispatcher, batch.sent
+        direct = bool(buffer.readers) and (
+            batch.first + start < buffer.handed_out() + buffer.batch_size
+        )
+        attempt = Attempt(dispatcher.next_id(), self, None, start, stop, rows.count, direct)
+        batch.attempts, batch.sent = (*batch.attempts, attempt), stop
+        self._open.append(attempt)
+        self._open_rows += rows.count
+        request = Request(attempt.id, rows, None, DIRECT if direct else STREAM, not buffer.batched)
+        dispatcher.send_for_a_stream(request, attempt, self._lane)
+
+    def _look_at_the_next_batch(self, reader_waited: bool) -> None:
+        """Start over if its results are stale, and promote it if a reader waits for them."""
+        buffer = self._buffer
+        # Not the newest version while readers wait, or updates could take their results for ever.
+        readers = buffer.readers.copy()
+        oldest = max(readers.values()) if readers else buffer.oldest_allowed()
+        next_index, late = buffer.handed_out(), []
+        for batch in buffer.batches.copy():
+            if batch.first >= next_index + buffer.batch_size:
+                break
+            for attempt in batch.attempts:
+                if attempt.reply is None:
+                    late += [] if attempt.direct else [attempt]
+                elif batch.first + attempt.stop > next_index and attempt.is_older_than(oldest):
+                    self._limit_the_look_ahead(next_index)
+                    return self._restart()
+        for attempt in late if reader_waited else ():
+            attempt.direct = True
+            if not (self._lane and self._lane.promote(attempt.id)):
+                self._dispatcher.channel.post(Promote([attempt.id]), True)
+        return None
+
+    def _restart(self) -> None:
+        buffer = self._buffer
+        buffer.current = NOTHING
+        self._withdraw()
+        for batch in reversed(buffer.batches.copy()):
+            if batch.rows and batch.sent:
+                buffer.unsent.appendleft(batch)  # `_send` passes over a second entry
+                batch.attempts, batch.sent = (), len(batch.elements) - len(batch.unread)
+        buffer.readable.notify()
+
+    def _withdraw(self) -> None:
+        while self._open:
+            if (attempt := self._open[-1]).reply is None:
+                self._dispatcher.withdraw(attempt.id)
+            self._open.pop()
+        self._open_rows = 0
+
+    def _discard(self) -> None:
+        buffer = self._buffer
+        if buffer.handed_out() < buffer.added:
+            buffer.fault = buffer.stopped  # so that an emptied stream does not pass for finished
+        self._close_the_lane()
+        self._withdraw()
+        self.refill, buffer.current = None, NOTHING
+        buffer.batches.clear()
+        buffer.unsent.clear()
+
+    # ---- How far to look ahead
+
+    def _limit_the_look_ahead(self, next_index: int) -> None:
+        """An update has made results stale. The next one may be as soon, so compute less."""
+        (before, then), now = self._last_restart, perf_counter()
+        self._last_restart = next_index, now
+        if next_index > self._buffer.start or self._look_ahead < math.inf:
+            self._look_ahead = 1 + _HEADROOM * (next_index - before)
+        else:  # nobody has begun to read, and one update may be all there is
+            self._look_ahead = self._buffer.capacity
+        pause = max(_SHORTEST_PAUSE, _PAUSE * (now - then))
+        self._dispatcher.housekeeper.call_later(pause, self._look_ahead_in_full)
+
+    def _look_ahead_in_full(self) -> None:
+        self._look_ahead = math.inf
+        self.top_up()
+
+    def _reach(self, batch: Batch) -> int:
+        """The place up to which to send now. It moves in large steps, which make large passes."""
+        next_index, size = self._buffer.handed_out(), len(batch.elements)
+        ahead = max(self._look_ahead, _HEADROOM * (next_index - self._last_restart[0]))
+        reach = int(next_index + ahead) - batch.first
+        if reach >= size:
+            return size
+        return reach if reach - batch.sent >= ahead / 2 else batch.sent
+
+    # ---- The lane
+
+    def _open_a_lane(self, batch: Batch, answered: Ticket) -> None:
+        """Its slots are laid out for rows like these, and for results like those."""
+        buffer, results = self._buffer, answered.reply and answered.reply.rows
+        if not (batch.rows and results) or buffer.added < buffer.start + buffer.capacity:
+            return
+        rows = batch.rows.count if buffer.batched else min(buffer.batch_size, buffer.capacity)
+        slots = 1 + math.ceil(buffer.capacity / buffer.step)
+        layouts = batch.rows.layout, results.layout
+        channel = self._dispatcher.channel
+        self._lane = channel.open_lane(*layouts, rows, slots, not buffer.batched, self.notify)
+        self._may_open_a_lane = self._lane is not None
+
+    def _close_the_lane(self) -> None:
+        if self._lane:
+            self._lane.close()
+        self._lane = None
