@@ -65,6 +65,21 @@ class Listener(Protocol):
         """The engine has replied to all that it took in, and does no more."""
 
 
+class Lanes(Protocol):
+    """Requests that the inference threads fetch for themselves, in place of being posted."""
+
+    def __bool__(self) -> bool:
+        """Whether any can come."""
+
+    def receive(self) -> list[Posted]:
+        """What has come. It does not block."""
+
+    def wait(self, replica: int, is_woken: Callable[[], int]) -> None:
+        """Until something has come, or until `wake`."""
+
+    def wake(self) -> None: ...
+
+
 class Core:
     def __init__(self, model: Any, options: Options) -> None:
         """Returns once every replica is loaded."""
@@ -73,6 +88,8 @@ class Core:
         # The server's, so that no batch is planned with calls whose cancellations wait in a socket.
         self.before_batch: Callable[[], None] | None = None
         self.asleep: Sized = ()  # answered callers of this process whose turn to wake has not come
+        self.replicas = len(options.devices)
+        self._lanes: Lanes | None = None
         self.version_cell = [0]
         self.launches = Launches()
         self._inbox: deque[Posted] = deque()
@@ -138,6 +155,10 @@ class Core:
         self._listeners.append(listener)
         if self.last_stats and self._fault:
             listener.ended(self._fault)
+
+    def listen_to(self, lanes: Lanes) -> None:
+        self._lanes = lanes
+        self._wake_workers()
 
     def answer(self, request: Request) -> Reply | None:
         """A peer's request from the cache, if that has all the rows."""
@@ -212,6 +233,8 @@ class Core:
         self._wake_at = _NEVER
         for worker in self._workers:
             worker.wakes.put(None)
+        if self._lanes is not None:
+            self._lanes.wake()
 
     def _call_control(self) -> None:
         if self._control_wakes.empty():
@@ -240,7 +263,7 @@ class Core:
             with self._lock:
                 if self._fault:
                     return None
-                if self._inbox or self._hits:
+                if self._inbox or self._hits or self._lanes:
                     self._receive()
                 step = self._state.next_step(worker.index, perf_counter(), len(self.asleep))
                 replies = self._take_replies() if scheduler.replies else None
@@ -255,6 +278,9 @@ class Core:
             worker.gil.rest()
             if step.seconds is not None:
                 self._wake_at = step.messages
+            elif self._lanes:
+                self._lanes.wait(worker.index, wakes.qsize)
+                continue
             try:  # noqa: SIM105 (`suppress` would add three Python calls to each batch)
                 wakes.get(True, step.seconds)
             except queue.Empty:
@@ -405,6 +431,8 @@ class Core:
         posted = itertools.starmap(inbox.popleft, [()] * len(inbox))
         if hits:  # counted second, so that it has every hit that came before a request for stats
             self._scheduler.count_hits(list(itertools.starmap(hits.popleft, [()] * len(hits))))
+        if self._lanes and not self.last_stats:
+            self._state.receive(self._lanes.receive())
         self._state.receive(posted)
 
     def _take_replies(self) -> Replies:

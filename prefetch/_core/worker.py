@@ -34,7 +34,6 @@ class Worker:
         self.warnings: list[str] = []  # from loading the model
         self.adopted: frozenset[int] = frozenset()
         self._singles = SinglesWatch()
-        self.gil = GilWatch()
         self._core = core
         self.wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._loaded: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
@@ -65,6 +64,7 @@ class Worker:
             self._model = None
         self.depth, self.floats = runner.depth, runner.floats
         self.warnings, self.adopted = runner.model.warnings, runner.model.adopted
+        self.gil = GilWatch(self._core.launches, on_a_gpu=runner.depth > 1)
         self._loaded.put(None)
         fault = None
         try:
@@ -105,7 +105,6 @@ class Worker:
         parts = list(map(_ROWS, batch))
         rows, awaited = sum(map(_COUNT, parts)), batch[0].priority == DIRECT
         self.gil.before_a_pass(started)
-        launch = self._core.launches.begin() if runner.depth > 1 else None
         try:
             flight = runner.launch(
                 parts, rows, list(map(_SESSION_STEP, batch)) if batch[0].session_step else None
@@ -120,9 +119,6 @@ class Worker:
             self._flights.append((batch, flight, started))
             if self._singles.failures and (warning := self._singles.worked(rows)):
                 self._core.warn(warning)
-        finally:
-            if launch:
-                self._core.launches.end(launch)
         self.gil.after_a_pass(perf_counter(), awaited)
         self._in_hand = []
         self.recompiles = runner.recompiles

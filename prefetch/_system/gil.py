@@ -24,6 +24,7 @@ _PR_SET_TIMERSLACK = 29
 _LOOK_EVERY = 1e-3  # seconds; passes in between are not measured
 _LOSS, _LOSS_WHILE_SHORT = 500e-6, 30e-6  # seconds of one pass that show a busy thread
 _LOOKS_UNTIL_CALM = 16
+_BRIEF_PASS = 1e-3
 _WINDOW = 0.5  # seconds of measured passes, over which a loss must last to be worth a warning
 _LONGEST_LAUNCH = 0.02  # seconds for which readers stand back
 
@@ -68,24 +69,27 @@ process.after_fork(_interval.after_fork)
 class GilWatch:
     """Lives on an inference thread, which tells it of each pass, and of each time that it rests."""
 
-    def __init__(self) -> None:
-        self.may_warn = True
-        self._looks_left = 0  # until the busy thread counts as gone
+    def __init__(self, launches: "Launches", on_a_gpu: bool) -> None:
+        self._launches, self._on_a_gpu = launches, on_a_gpu
+        self._launch: Launch | None = None
+        # For how many more measured passes each remedy is used, unless there is new cause for it.
+        self._short_for = self._stand_back_for = 0
         self._is_short = False
         self._next_look = 0.0
         self._began: tuple[float, float, float, int] | None = None
-        self._busy = self._off_cpu = 0.0
-        self._sleeps = 0
-        self._awaited = 0
 
     def before_a_pass(self, now: float) -> None:
-        if self._looks_left and not self._is_short:
+        if self._short_for and not self._is_short:
             self._is_short = True
             _interval.shorten()
+        if (self._on_a_gpu or self._stand_back_for) and not self._launch:
+            self._launch = self._launches.begin()
         if now > self._next_look and process.HAS_GIL:
             self._began = now, time.thread_time(), time.process_time(), _sleeps()
 
     def after_a_pass(self, now: float, awaited: bool) -> float | None:
+        if self._on_a_gpu and self._launch:
+            self._launch = self._launches.end(self._launch)
         if (began := self._began) is None:
             return None
         self._began, self._next_look = None, now + _LOOK_EVERY
@@ -93,19 +97,37 @@ class GilWatch:
         others = time.process_time() - began[2] - own
         lost = min(took - own, others)
         if os.environ.get("GILDEBUG"):
-            DEBUG.append((took, own, others, _sleeps() - began[3], self._is_short, awaited))
-        if lost > (_LOSS_WHILE_SHORT if self._is_short else _LOSS):
-            if not self._looks_left and sys.platform == "linux":
+            DEBUG.append(
+                (
+                    took,
+                    own,
+                    others,
+                    _sleeps() - began[3],
+                    self._is_short,
+                    bool(self._launch),
+                    awaited,
+                )
+            )
+        if lost > (_LOSS_WHILE_SHORT if self._is_short and not self._launch else _LOSS):
+            if not self._short_for and sys.platform == "linux":
                 # Or each of this thread's short waits would last 50 µs longer.
                 ctypes.PyDLL(None).prctl(_PR_SET_TIMERSLACK, 1, 0, 0, 0)
-            self._looks_left = _LOOKS_UNTIL_CALM
-        elif self._looks_left:
-            self._looks_left -= 1
-            if not self._looks_left:
-                self.rest()
+            self._short_for = _LOOKS_UNTIL_CALM
+        elif self._short_for:
+            self._short_for -= 1
+        if took - lost > _BRIEF_PASS:
+            self._stand_back_for //= 2
+        elif lost > own / 4:
+            self._stand_back_for = 8 * _LOOKS_UNTIL_CALM
+        elif self._stand_back_for:
+            self._stand_back_for -= 1
+        if (self._is_short and not self._short_for) or (self._launch and not self._stand_back_for):
+            self.rest()
         return None
 
     def rest(self) -> None:
+        if self._launch:
+            self._launch = self._launches.end(self._launch)
         if self._is_short:
             self._is_short = False
             _interval.restore()

@@ -14,7 +14,7 @@ from prefetch._system.pool import Pool
 from prefetch._transport import frames, guests
 from prefetch._transport.acceptor import Terms
 from prefetch._transport.endpoint import Endpoint
-from prefetch._transport.lane import EngineLane
+from prefetch._transport.lanes import Lanes
 from prefetch._transport.sockets import Disconnected
 
 _MOST_UNREAD = 64 << 20  # bytes of replies, beyond which a client's next requests are left unread
@@ -25,9 +25,15 @@ Notify = Callable[["Connection"], None]
 
 class Connection:
     def __init__(
-        self, sock: socket.socket, terms: Terms, core: Core, on_backlog: Notify, on_return: Notify
+        self,
+        sock: socket.socket,
+        terms: Terms,
+        core: Core,
+        lanes: Lanes,
+        on_backlog: Notify,
+        on_return: Notify,
     ) -> None:
-        self.terms, self._core = terms, core
+        self.terms, self._core, self._lanes = terms, core, lanes
         self.wants_updates, self.wants_logs = True, False
         self.heard = self._answered = monotonic()  # kept up for guests only
         self._guest, limits = None, (frames.MAX_FRAME, frames.MAX_FRAME)
@@ -43,6 +49,7 @@ class Connection:
             lambda _: on_backlog(self),
             lambda _: on_return(self),
             limits=limits,
+            on_lane=self._take_a_lane,
         )
 
     def welcome(self) -> None:
@@ -83,22 +90,12 @@ class Connection:
             if not more:
                 return
 
-    def new_lanes(self) -> list[EngineLane]:
+    def _take_a_lane(self, sock: socket.socket) -> None:
         """A client whose lane is refused sees its end, and keeps to the connection."""
-        lanes = []
-        while self.endpoint.lanes:
-            sock = self.endpoint.lanes.pop()
-            try:
-                if _descriptors_are_scarce(sock):
-                    raise OSError
-                lanes.append(EngineLane(sock, self.deliver))
-            except (OSError, ValueError):
-                sock.close()
-        return lanes
-
-    def read_lane(self, lane: EngineLane) -> None:
-        for message in lane.receive():
-            self._core.post(lane, self._guest.screened(message) if self._guest else message)
+        if _descriptors_are_scarce(sock):
+            sock.close()
+        else:
+            self._lanes.add(sock, self, self._guest.screened if self._guest else None)
 
     def deliver(self, replies: list[Reply]) -> None:
         if self._guest and self._core.closing:
@@ -113,6 +110,7 @@ class Connection:
         self.endpoint.send([message], urgent=True)
 
     def close(self) -> None:
+        self._lanes.hang_up(self)
         self._pool.close()
         self.endpoint.close()
         self._core.post(self, None)

@@ -57,6 +57,7 @@ class Endpoint:
         on_return: Wake,
         blocking: bool = False,
         limits: tuple[int, int] = (frames.MAX_FRAME, frames.MAX_FRAME),
+        on_lane: Callable[[socket.socket], None] | None = None,
     ) -> None:
         """`on_backlog` asks for a `flush`, and `on_return` for a `return_loans`.
 
@@ -66,10 +67,9 @@ class Endpoint:
         self.socket = sock
         self.outbox: deque[Any] = deque()  # frames, and messages that are still to be encoded
         self._serves = expects is frames.TO_ENGINE
-        self._on_backlog = on_backlog
+        self._on_backlog, self._on_lane = on_backlog, on_lane
         self._lender, self._borrower = Lender(pool), Borrower(on_return)
         self.io = SocketIO(sock, blocking, self._accept)
-        self.lanes: list[socket.socket] = []  # that the peer has handed over
         self._splitter = frames.Splitter(
             frames.decoder(expects, self._borrower.borrow, limits[1]), limits[0]
         )
@@ -238,8 +238,8 @@ class Endpoint:
         return self.messages_in(data), more
 
     def _accept(self, descriptor: int) -> None:
-        if self._serves and stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-            self.lanes.append(socket.socket(fileno=descriptor))
+        if self._on_lane and stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+            self._on_lane(socket.socket(fileno=descriptor))
         else:
             self._borrower.accept(descriptor)
 
@@ -300,12 +300,10 @@ class Endpoint:
             self.io.allow_whole_writes(False)
             self.socket.close()
             self._writing.release()
-        unsent = [
-            x for frame in self.outbox.copy() if type(frame) is _Frame for x in frame.attached
-        ]
-        for each in [*unsent, *self.lanes]:
-            if isinstance(each, socket.socket):
-                each.close()
+        for frame in [self._in_hand, *self.outbox.copy()]:
+            for each in frame.attached if type(frame) is _Frame else ():
+                if isinstance(each, socket.socket):
+                    each.close()
         self.outbox.clear()
         self._in_hand = None
         self._lender.close()

@@ -9,32 +9,31 @@ go over that connection as usual. docs/protocol.md has the format.
 """
 
 import contextlib
+import ctypes
 import itertools
 import mmap
-import os
 import select
 import socket
 import struct
-import threading
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
 from prefetch._calls.waiters import Ticket
 from prefetch._data.layout import Layout, layout_from
-from prefetch._data.messages import DIRECT, STREAM, Promote, Reply, Request, ToEngine
+from prefetch._data.messages import DIRECT, Reply, Request
 from prefetch._data.rows import Rows
 from prefetch._system.memory import Segment
-from prefetch._transport.sockets import Disconnected, send_at_once
+from prefetch._transport.sockets import Disconnected, receive_at_once, send_at_once
 
 MOST_SLOTS = 64
 LARGEST_SLOT = 4 << 20  # bytes; beyond it, a loan's saved copy is worth more than a saved wake-up
-_LONGEST_PLAN = 16 << 10  # bytes, which the socket takes whole
-_HEADER = struct.Struct("<QQQ")  # the request's id and its count of rows; the reply's version
+LONGEST_PLAN = 16 << 10  # bytes, which the socket takes whole
+HEADER = struct.Struct("<QQQ")  # the request's id and its count of rows; the reply's version
 # Added to a slot's number. From the client: a new request, and one that a reader waits for.
-_NEW, _URGENT = 64, 128
-_ELSEWHERE = 128  # from the engine: the reply has gone over the connection
+NEW, URGENT = 64, 128
+ELSEWHERE = 128  # from the engine: the reply has gone over the connection
 _BYTES = [bytes([value]) for value in range(256)]
 
 
@@ -48,10 +47,10 @@ class Plan(msgspec.Struct, frozen=True, array_like=True):
     def bounds(self) -> list[int]:
         """Where each part of a slot begins: its header, and the samples' and results' leaves."""
         sizes = [*layout_from(self.sample).sizes, *layout_from(self.result).sizes]
-        return [0, *itertools.accumulate([_HEADER.size, *(size * self.rows for size in sizes)])]
+        return [0, *itertools.accumulate([HEADER.size, *(size * self.rows for size in sizes)])]
 
 
-class _Slot:
+class Slot:
     def __init__(self, number: int, plan: Plan, memory: memoryview) -> None:
         bounds = plan.bounds()
         own = memory[number * bounds[-1] :]
@@ -60,17 +59,17 @@ class _Slot:
         self.number, self.samples, self.results = number, leaves[:count], leaves[count:]
 
 
-def _slots_in(segment: Segment, plan: Plan) -> list[_Slot]:
+def slots_in(segment: Segment, plan: Plan) -> list[Slot]:
     memory = segment.block(0, plan.slots * plan.bounds()[-1]).data
-    return [_Slot(number, plan, memory) for number in range(plan.slots)]
+    return [Slot(number, plan, memory) for number in range(plan.slots)]
 
 
-def _write(views: list[memoryview], rows: Rows) -> None:
+def write(views: list[memoryview], rows: Rows) -> None:
     for view, leaf in zip(views, rows.leaves):  # noqa: B905 (a keyword doubles the cost)
         view[: len(leaf)] = leaf  # type: ignore[assignment]
 
 
-def _read(views: list[memoryview], layout: Layout, count: int) -> Rows:
+def read(views: list[memoryview], layout: Layout, count: int) -> Rows:
     leaves = []
     for view, size in zip(views, layout.sizes):  # noqa: B905
         leaves.append(view[: size * count].tobytes())
@@ -96,21 +95,26 @@ class LaneWatch:
             near, far = map(undo.enter_context, socket.socketpair())
             lane = ClientLane(plan, near, self)
             self._notify[near.fileno()] = notify
-            self._poller.register(near, select.EPOLLONESHOT)
             hand_over(far)
             undo.pop_all()
             return lane
         return None
 
     def watch(self, sock: socket.socket) -> None:
-        self._poller.modify(sock, select.EPOLLIN | select.EPOLLONESHOT)
+        with contextlib.suppress(FileExistsError):
+            self._poller.register(sock, select.EPOLLIN)
 
     def forget(self, sock: socket.socket) -> None:
-        if self._notify.pop(sock.fileno(), None) and not self._poller.closed:
-            self._poller.unregister(sock)
+        self._notify.pop(sock.fileno(), None)
+        self._unwatch(sock.fileno())
+
+    def _unwatch(self, descriptor: int) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self._poller.unregister(descriptor)
 
     def notify(self) -> None:
         for descriptor, _ in self._poller.poll(0):
+            self._unwatch(descriptor)
             if notify := self._notify.get(descriptor):
                 notify()
 
@@ -122,30 +126,31 @@ class ClientLane:
         self._sample, self._result = layout_from(plan.sample), layout_from(plan.result)
         self._rows, self._socket, self._watch = plan.rows, sock, watch
         description, size = msgspec.msgpack.encode(plan), plan.slots * plan.bounds()[-1]
-        if len(description) > _LONGEST_PLAN or plan.bounds()[-1] > LARGEST_SLOT:
+        if len(description) > LONGEST_PLAN or plan.bounds()[-1] > LARGEST_SLOT:
             raise ValueError("these rows don't suit a lane")
         segment = Segment.shared(mmap.PAGESIZE, -(-size // mmap.PAGESIZE))
         socket.send_fds(sock, [description], [segment.descriptor])
         sock.setblocking(False)
-        self._idle = _slots_in(segment, plan)
-        self._busy: dict[int, tuple[_Slot, Ticket]] = {}
+        self._idle = slots_in(segment, plan)
+        self._news = ctypes.create_string_buffer(MOST_SLOTS)
+        self._busy: dict[int, tuple[Slot, Ticket]] = {}
 
     def send(self, request: Request, ticket: Ticket) -> bool:
         rows = request.rows
         if not self._idle or rows.count > self._rows or rows.layout.code != self._sample.code:
             return False
         slot = self._idle.pop()
-        _HEADER.pack_into(slot.header, 0, request.id, rows.count, 0)
-        _write(slot.samples, rows)
+        HEADER.pack_into(slot.header, 0, request.id, rows.count, 0)
+        write(slot.samples, rows)
         self._busy[slot.number] = slot, ticket
-        urgency = _URGENT if request.priority == DIRECT else 0
-        send_at_once(self._socket, _BYTES[slot.number + _NEW + urgency])
+        urgency = URGENT if request.priority == DIRECT else 0
+        send_at_once(self._socket, _BYTES[slot.number + NEW + urgency])
         return True
 
     def promote(self, number: int) -> bool:
         for slot, ticket in self._busy.values():
             if ticket.id == number:
-                send_at_once(self._socket, _BYTES[slot.number + _URGENT])
+                send_at_once(self._socket, _BYTES[slot.number + URGENT])
                 return True
         return False
 
@@ -153,20 +158,18 @@ class ClientLane:
         if not self._busy:
             return []
         try:
-            news = self._socket.recv(MOST_SLOTS)
-        except BlockingIOError:
-            return []
-        except ConnectionError:
+            news = receive_at_once(self._socket, self._news)
+        except Disconnected:
             return None
         answered = []
         for byte in news:
             slot, ticket = self._busy.pop(byte % MOST_SLOTS)
-            if byte < _ELSEWHERE:
-                number, count, version = _HEADER.unpack(slot.header)
-                ticket.reply = Reply(number, _read(slot.results, self._result, count), version)
+            if byte < ELSEWHERE:
+                number, count, version = HEADER.unpack(slot.header)
+                ticket.reply = Reply(number, read(slot.results, self._result, count), version)
                 answered.append(ticket)
             self._idle.append(slot)
-        return answered if news else None
+        return answered
 
     def notify_of_the_next_reply(self) -> None:
         if self._busy:
@@ -177,69 +180,3 @@ class ClientLane:
             self._watch.forget(self._socket)
             self._socket.shutdown(socket.SHUT_RDWR)  # a forked child may hold the socket too
             self._socket.close()
-
-
-class EngineLane:
-    """The server's thread reads it. To the core it is a peer, whose requests end with it."""
-
-    def __init__(self, sock: socket.socket, elsewhere: Callable[[list[Reply]], None]) -> None:
-        """Raises `OSError` or `ValueError` if the lane can't be had."""
-        self.socket, self._elsewhere = sock, elsewhere
-        sock.setblocking(False)
-        description, descriptors, _, _ = socket.recv_fds(sock, _LONGEST_PLAN, 1)
-        try:
-            (descriptor,) = descriptors
-            segment = Segment.behind(descriptor)
-        finally:
-            for each in descriptors:
-                os.close(each)
-        self._plan = plan = msgspec.msgpack.decode(description, type=Plan)
-        if not plan.slots * plan.bounds()[-1] <= min(segment.size, MOST_SLOTS * LARGEST_SLOT):
-            raise ValueError("a lane's slots lie outside its memory")
-        self._sample, self._slots = layout_from(plan.sample), _slots_in(segment, plan)
-        self._open: dict[int, _Slot] = {}  # by the request's id
-        self._closing = threading.Lock()  # so that no reply goes to a reused descriptor
-
-    def receive(self) -> list[ToEngine]:
-        """Raises `Disconnected` once the client has closed it, or has broken its rules."""
-        plan, messages = self._plan, list[Any]()
-        try:
-            news = self.socket.recv(2 * MOST_SLOTS)
-        except BlockingIOError:
-            return messages
-        except OSError:
-            news = b""
-        if not news or max(byte % MOST_SLOTS for byte in news) >= plan.slots:
-            raise Disconnected
-        for byte in news:
-            slot = self._slots[byte % MOST_SLOTS]
-            number, count, _ = _HEADER.unpack(slot.header)
-            if not byte & _NEW:
-                messages.append(Promote([number]))
-                continue
-            if count > plan.rows or len(self._open) >= plan.slots:
-                raise Disconnected
-            self._open[number] = slot
-            rows, priority = _read(slot.samples, self._sample, count), STREAM - byte // _URGENT
-            messages.append(Request(number, rows, None, priority, plan.independent))
-        return messages
-
-    def deliver(self, replies: list[Reply]) -> None:
-        news = bytearray()
-        for reply in replies:
-            slot, rows = self._open.pop(reply.id, None), reply.rows
-            if slot is None:  # the client has used an id twice
-                continue
-            if rows and rows.layout.code == self._plan.result:
-                _HEADER.pack_into(slot.header, 0, reply.id, rows.count, reply.version)
-                _write(slot.results, rows)
-                news.append(slot.number)
-            else:
-                self._elsewhere([reply])
-                news.append(slot.number + _ELSEWHERE)
-        with self._closing:
-            send_at_once(self.socket, bytes(news))
-
-    def close(self) -> None:
-        with self._closing:
-            self.socket.close()

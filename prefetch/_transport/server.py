@@ -19,7 +19,7 @@ from prefetch._transport import frames, handshake
 from prefetch._transport.acceptor import Acceptor, Terms
 from prefetch._transport.client import LocalInvitation
 from prefetch._transport.connection import Connection
-from prefetch._transport.lane import EngineLane
+from prefetch._transport.lanes import Lanes
 from prefetch._transport.places import Listening, Place
 from prefetch._transport.sockets import Disconnected
 from prefetch._transport.version_page import VersionPage
@@ -38,12 +38,12 @@ class SocketServer:
         self._page = VersionPage()
         self._page_lock = threading.Lock()
         self._connections: dict[socket.socket, Connection] = {}
-        self._lanes: dict[EngineLane, Connection] = {}
         self._backlogged: deque[Connection] = deque()
         self._owing: set[Connection] = set()  # with loans to return
         self._return_at: float | None = None
         self._sweep_at: float | None = None
         self._fault: Fault | None = None
+        self._lanes = Lanes(core)
 
         with process.no_fork:
             self._private = Listening(Place.private())
@@ -171,9 +171,7 @@ class SocketServer:
     def _handle(self, events: list[tuple[selectors.SelectorKey, int]]) -> None:
         """An event may be out of date: the other reader can have handled it."""
         for key, mask in events:
-            if type(key.data) is EngineLane:
-                self._serve_lane(key.data)
-            elif key.data is not None:
+            if key.data is not None:
                 if key.fileobj in self._connections:
                     self._serve(key.data, mask)
             elif key.fileobj is not self._woken:
@@ -183,7 +181,9 @@ class SocketServer:
                     self._wake()
 
     def _admit(self, sock: socket.socket, terms: Terms) -> None:
-        connection = Connection(sock, terms, self._core, self._note_backlog, self._note_return)
+        connection = Connection(
+            sock, terms, self._core, self._lanes, self._note_backlog, self._note_return
+        )
         with self._page_lock:
             connection.welcome()
             self._connections[sock] = connection
@@ -209,30 +209,12 @@ class SocketServer:
                 self._watch(connection)
             if mask & selectors.EVENT_READ:
                 connection.read()
-                for lane in connection.new_lanes() if connection.endpoint.lanes else ():
-                    self._lanes[lane] = connection
-                    self._selector.register(lane.socket, selectors.EVENT_READ, lane)
         except Exception as error:
             if not isinstance(error, Disconnected):
                 _log.warning("dropped a client: %s: %s", type(error).__name__, error)
             self._drop(connection)
 
-    def _serve_lane(self, lane: EngineLane) -> None:
-        try:
-            if connection := self._lanes.get(lane):
-                connection.read_lane(lane)
-        except (Disconnected, MemoryError):
-            self._drop_lane(lane)
-
-    def _drop_lane(self, lane: EngineLane) -> None:
-        del self._lanes[lane]
-        self._selector.unregister(lane.socket)
-        lane.close()
-        self._core.post(lane, None)
-
     def _drop(self, connection: Connection) -> None:
-        for lane in [lane for lane, owner in self._lanes.items() if owner is connection]:
-            self._drop_lane(lane)
         if self._connections.pop(connection.endpoint.socket, None):
             self._selector.unregister(connection.endpoint.socket)
             connection.close()
@@ -263,12 +245,12 @@ class SocketServer:
 
     def _release(self) -> None:
         self._acceptor.close()
-        lanes = [lane.socket for lane in self._lanes]
-        for sock in self._woken, self._waker, *self._connections, *lanes:
+        for sock in self._woken, self._waker, *self._connections:
             sock.close()
         self._selector.close()
         self._page.close()
-        self._connections, self._lanes = {}, {}
+        self._lanes.close()
+        self._connections = {}
         self._owing.clear()
 
     def _after_fork(self) -> None:

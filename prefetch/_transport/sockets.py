@@ -26,6 +26,7 @@ _libc = ctypes.PyDLL(None, use_errno=True)
 _send, _receive = _libc.send, _libc.recvmsg
 _send.argtypes = ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int
 _send.restype = ctypes.c_ssize_t
+_receive_bytes = _libc.recv
 
 
 class _Header(ctypes.Structure):
@@ -47,6 +48,13 @@ class Disconnected(Exception):
 def send_at_once(sock: socket.socket, data: bytes) -> None:
     """For a few bytes, on a socket that has room for them. A peer that has gone shows in a read."""
     _send(sock.fileno(), data, len(data), _NO_SIGNAL)
+
+
+def receive_at_once(sock: socket.socket, buffer: "ctypes.Array[ctypes.c_char]") -> bytes:
+    """What a socket that does not block has for now. Raises `Disconnected` at its end."""
+    if not (count := _receive_bytes(sock.fileno(), buffer, len(buffer), 0)):
+        raise Disconnected
+    return buffer.raw[: count if count > 0 else _nothing_yet()]
 
 
 class SocketIO:
