@@ -60,6 +60,7 @@ class Piece(msgspec.Struct, eq=False, gc=False):
     divisible: bool = False
     queue: int = NOT_QUEUED  # the priority under which it waits
     session_step: SessionStep | None = None
+    request: Request | None = None  # the asker's, if it may be divided
 
     def add(self, claim: Claim) -> None:
         self.claims += (claim,)

@@ -82,7 +82,7 @@ class Scheduler:
             return
         self._requests += rows.count
         self._pending += rows.count
-        if request.keys or rows.count > (1 if request.independent else self._max_batch):
+        if request.keys or rows.count > self._max_batch:
             self._open[asker] = assembly = Assembly(asker, request, request.priority, sent)
             if rows.count == 1 and (keys := request.keys) and self._is_new(keys[0]):
                 # What `_advance` would do, for a search's usual request.
@@ -96,6 +96,8 @@ class Scheduler:
         else:
             self._open[asker] = piece = Piece(rows, request.priority, sent, asker)
             piece.session_step = session_step
+            if request.independent and rows.count > 1:
+                piece.divisible, piece.request = True, request
             self.queues.add(piece)
 
     def count_hits(self, keys: list[bytes]) -> None:
@@ -189,6 +191,11 @@ class Scheduler:
         return piece
 
     def _divide(self, piece: Piece, bounds: Sequence[int]) -> list[Piece]:
+        if piece.asker and piece.request:  # its rows must now be put together again
+            count = piece.rows.count
+            assembly = Assembly(piece.asker, piece.request, piece.priority, piece.sent, fed=count)
+            self._open[piece.asker], piece.asker = assembly, None
+            piece.add(Claim(assembly, 0, range(count)))
         pieces = piece.divided(bounds)
         for each in pieces:
             self._computing.update(dict.fromkeys(each.keys or (), each))

@@ -72,7 +72,7 @@ class State:
         self.latencies: deque[latency.Sample] = deque(maxlen=latency.WINDOW)
         self.stats_askers: list[Asker] = []
         self.vouched_for: frozenset[Identity] = frozenset()  # the classes in the owner's examples
-        self._replicas = replicas
+        self._max_batch, self._replicas = max_batch, replicas
         self._key_order = KeyOrder()
         self._holdings = Holdings()
         self._batch_owed = False  # so that one update after another can't starve the calls
@@ -149,7 +149,8 @@ class State:
             return barriers[0] if replica in barriers[0].waiting else _UNTIL_NEWS
         queues = scheduler.queues
         if not scheduler.retries:
-            if patience := self.pacer.patience(queues.rows, now, asleep):
+            has_room = queues.rows < self._max_batch
+            if has_room and (patience := self.pacer.patience(queues.rows, now, asleep)):
                 return Sleep(*patience)
             if not queues.pieces:
                 return _UNTIL_NEWS

@@ -30,10 +30,12 @@ class Worker:
         self.depth = 1
         self.floats: str | None = None
         self.recompiles = 0
+        self._compiles = options.compile is not None
         self.running_since: float | None = None  # the start of its oldest unfinished pass
         self.warnings: list[str] = []  # from loading the model
         self.adopted: frozenset[int] = frozenset()
         self._singles = SinglesWatch()
+        self.gil = GilWatch()
         self._core = core
         self.wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._loaded: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
@@ -64,7 +66,6 @@ class Worker:
             self._model = None
         self.depth, self.floats = runner.depth, runner.floats
         self.warnings, self.adopted = runner.model.warnings, runner.model.adopted
-        self.gil = GilWatch(self._core.launches, on_a_gpu=runner.depth > 1)
         self._loaded.put(None)
         fault = None
         try:
@@ -104,7 +105,11 @@ class Worker:
         self.running_since = self.running_since or started
         parts = list(map(_ROWS, batch))
         rows, awaited = sum(map(_COUNT, parts)), batch[0].priority == DIRECT
-        self.gil.before_a_pass(started)
+        if (gil := self.gil).needed_for and not gil.is_short:
+            gil.hurry()
+        if looks := started > gil.next_look:
+            gil.begin_a_look()
+        launch = self._core.launches.begin() if runner.depth > 1 else None
         try:
             flight = runner.launch(
                 parts, rows, list(map(_SESSION_STEP, batch)) if batch[0].session_step else None
@@ -119,9 +124,14 @@ class Worker:
             self._flights.append((batch, flight, started))
             if self._singles.failures and (warning := self._singles.worked(rows)):
                 self._core.warn(warning)
-        self.gil.after_a_pass(perf_counter(), awaited)
+        finally:
+            if launch:
+                self._core.launches.end(launch)
+        if looks:
+            gil.end_the_look(awaited)
         self._in_hand = []
-        self.recompiles = runner.recompiles
+        if self._compiles:
+            self.recompiles = runner.recompiles
         return rows
 
     def _land(self) -> None:

@@ -16,7 +16,7 @@ from prefetch._calls.dispatcher import Dispatcher
 from prefetch._calls.waiters import Signal, Ticket
 from prefetch._data.errors import EndOfStream, Fault
 from prefetch._data.messages import Reply
-from prefetch._data.results import Outcomes
+from prefetch._data.results import Outcomes, outcomes_of
 from prefetch._data.rows import Rows
 from prefetch._data.samples import Form
 from prefetch._system.signals import reraise_interruption
@@ -138,6 +138,7 @@ class Buffer:
         added = self.added  # read first, since a batch is in `batches` before it counts as added
         try:
             batch = self.batches[0]
+            batch = batch if batch.unread else self.batches[1]  # only `find` removes the last
         except IndexError:
             return added
         return batch.first + len(batch.elements) - len(batch.unread)
@@ -174,6 +175,32 @@ class Buffer:
                 if reply.version >= oldest or not attempt.is_older_than(oldest):
                     return batch, attempt, place
         return None
+
+    def current_from(self, batch: Batch, place: int) -> Current:
+        """For the reads from this place on, which may be the end of the batch."""
+        if place == len(batch.elements):
+            try:
+                following = self.batches[1]
+            except IndexError:
+                return NOTHING
+            if following.first != batch.first + place:  # other readers have moved on
+                return NOTHING
+            batch, place = following, 0
+        for attempt in batch.attempts:
+            if attempt.start <= place < attempt.stop and (reply := attempt.reply):
+                results, errors = attempt.outcomes or self.outcomes_of(batch, attempt, reply)
+                # The read that frees a step's room, or that ends an attempt, takes the long way.
+                to_the_step = self.step - 1 - (batch.first + place - self.start) % self.step
+                stop = 0 if errors else min(attempt.stop - 1, place + to_the_step)
+                by_place = [None] * attempt.start + results if attempt.start else results
+                fresh_until = reply.version + self.max_staleness
+                return batch.unread, len(batch.elements), by_place, stop, fresh_until
+        return NOTHING
+
+    def outcomes_of(self, batch: Batch, attempt: Attempt, reply: Reply) -> Outcomes:
+        forms = batch.forms[attempt.start : attempt.stop]
+        attempt.outcomes = outcomes_of(reply, forms, self.dispatcher.info)
+        return attempt.outcomes
 
     def _raise_if_over(self, finished: bool) -> None:
         if finished and not self.fault and not self.dispatcher.forked:

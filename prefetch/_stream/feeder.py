@@ -8,6 +8,7 @@ A feeder never refers to its `Stream`, so that a stream that nobody holds can cl
 """
 
 import contextvars
+import functools
 import itertools
 import sys
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
@@ -60,7 +61,7 @@ class Feeder:
             self._start_a_task(aiter(source))
         elif self._prepare is None and not self._buffer.batched and sources.is_in_hand(source):
             iter(source)  # an array with no axis raises here
-            self._sender.refill = lambda: self._slice(source)
+            self._sender.refill = functools.partial(self._slice, source)
             self._sender.top_up()
         else:
             iterator, skipped = sources.iterator_from(source, self._buffer.start)

@@ -39,6 +39,10 @@ class Sender:
         self._open: deque[Attempt] = deque()  # from the oldest that has no reply
         self._open_rows = 0
         self._at_the_limit = False  # of `max_pending`
+        info = self._dispatcher.info
+        self._has_a_limit = bool(
+            buffer.batched or info.pending_bytes or buffer.capacity > info.max_pending
+        )
         self._look_ahead = math.inf  # elements beyond the readers
         self._last_restart = buffer.start, perf_counter()
         self._lane: Lane | None = None
@@ -141,7 +145,7 @@ class Sender:
     def _send(self) -> None:
         buffer, waiting, unsent = self._buffer, self._open, self._buffer.unsent
         # First, so that a reply which lands after the count below asks for another turn.
-        self._at_the_limit = bool(unsent)
+        self._at_the_limit = self._has_a_limit
         while waiting and waiting[0].reply:
             self._open_rows -= (answered := waiting.popleft()).rows
             if self._may_open_a_lane and not self._lane and unsent:
@@ -155,7 +159,7 @@ class Sender:
                 rows = batch.rows
                 if stop - start < len(batch.elements):
                     rows = rows.slice(start, stop)
-                if waiting and not self._fits(rows):
+                if self._has_a_limit and waiting and not self._fits(rows):
                     return
                 self._attempt(batch, rows, stop)
             if batch.sent == len(batch.elements):
@@ -170,7 +174,8 @@ class Sender:
         direct = bool(buffer.readers) and (
             batch.first + start < buffer.handed_out() + buffer.batch_size
         )
-        attempt = Attempt(dispatcher.next_id(), self, None, start, stop, rows.count, direct)
+        hears = self if self._has_a_limit else buffer.readable
+        attempt = Attempt(dispatcher.next_id(), hears, None, start, stop, rows.count, direct)
         batch.attempts, batch.sent = (*batch.attempts, attempt), stop
         self._open.append(attempt)
         self._open_rows += rows.count

@@ -3,13 +3,13 @@
 import time
 from collections.abc import AsyncIterable, Callable, Iterable
 from threading import get_ident
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from prefetch._calls.binding import Binding
 from prefetch._calls.loops import checkpoint
 from prefetch._data import checks
 from prefetch._data.errors import EndOfStream
-from prefetch._data.results import outcomes_of, part_with
+from prefetch._data.results import part_with
 from prefetch._stream.buffer import NOTHING, Buffer, Found
 from prefetch._stream.feeder import SAME_AS_ITS_ROW, Feeder, Prepare
 from prefetch._stream.sender import Sender
@@ -17,8 +17,8 @@ from prefetch._system.closing import ClosedByWith
 from prefetch._system.finalizers import on_a_thread, when_collected
 from prefetch._system.locks import new_reentrant_lock
 
-T = TypeVar("T")
-Present = Callable[[Found, Any, BaseException | None], T]  # from an output, or from an error
+# Makes what a read returns from an output and an error. Without it, a read returns those two.
+Present = Callable[[Found, Any, BaseException | None], Any] | None
 
 
 class Item(NamedTuple):
@@ -98,14 +98,14 @@ class Stream(ClosedByWith):
 
     def get(self, timeout: float | None = None) -> Any:
         """The next result. Raises `EndOfStream` at the end. A time-out loses nothing."""
-        output, error = self._take(checks.seconds(timeout), _outcome)
+        output, error = self._take(checks.seconds(timeout), None)
         if error is None:
             return output
         raise error
 
     async def aget(self) -> Any:
         """The next result. Raises `EndOfStream` at the end. Cancelling it loses nothing."""
-        output, error = await self._atake(_outcome)
+        output, error = await self._atake(None)
         if error is None:
             return output
         raise error
@@ -148,7 +148,7 @@ class Stream(ClosedByWith):
             except KeyError:  # another reader was quicker
                 pass
         try:
-            output, error = self._take(None, _outcome)
+            output, error = self._take(None, None)
         except EndOfStream:
             raise StopIteration from None
         if error is None:
@@ -174,7 +174,7 @@ class Stream(ClosedByWith):
         state = "closed" if self._buffer.stopped else f"{self.ready}/{self._buffer.capacity} ready"
         return f"<prefetch.Stream {state}, waited {self.waits} times for {self.wait_time:.3f} s>"
 
-    def _take(self, timeout: float | None, present: Present[T]) -> T:
+    def _take(self, timeout: float | None, present: Present) -> Any:
         deadline = timeout and time.monotonic() + timeout
         if self._launches:
             self._launches.let_through(timeout)
@@ -187,7 +187,7 @@ class Stream(ClosedByWith):
                 return outcome
             timeout = deadline and max(0.0, deadline - time.monotonic())
 
-    async def _atake(self, present: Present[T]) -> T:
+    async def _atake(self, present: Present) -> Any:
         await checkpoint()
         oldest = self._buffer.oldest_allowed()
         while True:
@@ -195,32 +195,28 @@ class Stream(ClosedByWith):
             if (outcome := self._hand_out(found or await self._await(oldest), present)) is not None:
                 return outcome
 
-    def _hand_out(self, found: Found, present: Present[T]) -> T | None:
+    def _hand_out(self, found: Found, present: Present) -> Any:
         """The element as `present` makes it, or `None` if another reader was quicker."""
         buffer, (batch, attempt, place) = self._buffer, found
         reply: Any = attempt.reply
-        if (outcomes := attempt.outcomes) is None:
-            forms = batch.forms[attempt.start : attempt.stop]
-            outcomes = attempt.outcomes = outcomes_of(reply, forms, self._binding.info)
-        (results, errors), row = outcomes, place - attempt.start
-        outcome = present(found, results[row], errors.get(row) if errors else None)
-
-        # The read that frees a step's room must come here, and so must the one after a failure.
-        index = batch.first + place
-        to_the_step = buffer.step - 1 - (index - buffer.start) % buffer.step
-        stop = min(attempt.stop, place + to_the_step)
-        if not to_the_step or buffer.unsent:
-            self._sender.free(index + 1)
-        if place + 1 < stop and not errors:
-            by_place = [None] * attempt.start + results if attempt.start else results
-            fresh_until = reply.version + buffer.max_staleness
-            buffer.current = batch.unread, len(batch.elements), by_place, stop, fresh_until
-            if buffer.fault:  # it was closed meanwhile
-                buffer.current = NOTHING
+        results, errors = attempt.outcomes or buffer.outcomes_of(batch, attempt, reply)
+        row = place - attempt.start
+        outcome: Any = results[row], errors.get(row) if errors else None
+        if present:
+            outcome = present(found, *outcome)
+        elif errors and row in errors:
+            outcome = None, _raisable(errors[row])
+        following = batch.first + place + 1
+        if buffer.unsent or not (following - buffer.start) % buffer.step:
+            self._sender.free(following)
+        current = buffer.current_from(batch, place + 1) if present is None else NOTHING
         try:
             del batch.unread[place]
         except KeyError:
             return None
+        buffer.current = current
+        if buffer.fault:  # it was closed meanwhile
+            buffer.current = NOTHING
         return outcome
 
     # ---- Waiting
@@ -275,11 +271,13 @@ class Stream(ClosedByWith):
                 self._wait_time += seconds
 
 
-def _outcome(_: Found, output: Any, error: BaseException | None) -> tuple[Any, Any]:
-    if error and isinstance(error, (StopIteration, StopAsyncIteration, EndOfStream)):
-        cause, error = error, RuntimeError(f"prepare raised {type(error).__name__}")
-        error.__cause__ = cause
-    return output, error
+def _raisable(error: BaseException) -> BaseException:
+    """One that would pass for the end of the stream is wrapped."""
+    if not isinstance(error, (StopIteration, StopAsyncIteration, EndOfStream)):
+        return error
+    wrapped = RuntimeError(f"prepare raised {type(error).__name__}")
+    wrapped.__cause__ = error
+    return wrapped
 
 
 class Items:
@@ -299,7 +297,8 @@ class Items:
 
     def __next__(self) -> Item:
         try:
-            return self._stream._take(None, self._item)
+            item: Item = self._stream._take(None, self._item)
+            return item
         except EndOfStream:
             raise StopIteration from None
 
@@ -308,7 +307,8 @@ class Items:
 
     async def __anext__(self) -> Item:
         try:
-            return await self._stream._atake(self._item)
+            item: Item = await self._stream._atake(self._item)
+            return item
         except EndOfStream:
             raise StopAsyncIteration from None
 

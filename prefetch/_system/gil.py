@@ -8,6 +8,7 @@ work, and only if that thread has lately lost time to others.
 
 import contextlib
 import ctypes
+import math
 import os
 import queue
 import sys
@@ -67,70 +68,43 @@ process.after_fork(_interval.after_fork)
 
 
 class GilWatch:
-    """Lives on an inference thread, which tells it of each pass, and of each time that it rests."""
+    """Lives on an inference thread, which tells it of its passes, and of each time that it rests."""
 
-    def __init__(self, launches: "Launches", on_a_gpu: bool) -> None:
-        self._launches, self._on_a_gpu = launches, on_a_gpu
-        self._launch: Launch | None = None
-        # For how many more measured passes each remedy is used, unless there is new cause for it.
-        self._short_for = self._stand_back_for = 0
-        self._is_short = False
-        self._next_look = 0.0
-        self._began: tuple[float, float, float, int] | None = None
+    def __init__(self) -> None:
+        self.next_look = 0.0 if process.HAS_GIL else math.inf
+        self.needed_for = 0  # more looks, unless one of them finds a loss again
+        self.is_short = False
 
-    def before_a_pass(self, now: float) -> None:
-        if self._short_for and not self._is_short:
-            self._is_short = True
-            _interval.shorten()
-        if (self._on_a_gpu or self._stand_back_for) and not self._launch:
-            self._launch = self._launches.begin()
-        if now > self._next_look and process.HAS_GIL:
-            self._began = now, time.thread_time(), time.process_time(), _sleeps()
+    def hurry(self) -> None:
+        self.is_short = True
+        _interval.shorten()
 
-    def after_a_pass(self, now: float, awaited: bool) -> float | None:
-        if self._on_a_gpu and self._launch:
-            self._launch = self._launches.end(self._launch)
-        if (began := self._began) is None:
-            return None
-        self._began, self._next_look = None, now + _LOOK_EVERY
+    def rest(self) -> None:
+        if self.is_short:
+            self.is_short = False
+            _interval.restore()
+
+    def begin_a_look(self) -> None:
+        self._began = time.perf_counter(), time.thread_time(), time.process_time(), _sleeps()
+
+    def end_the_look(self, awaited: bool) -> float | None:
+        began, now = self._began, time.perf_counter()
+        self.next_look = now + _LOOK_EVERY
         took, own = now - began[0], time.thread_time() - began[1]
         others = time.process_time() - began[2] - own
         lost = min(took - own, others)
         if os.environ.get("GILDEBUG"):
-            DEBUG.append(
-                (
-                    took,
-                    own,
-                    others,
-                    _sleeps() - began[3],
-                    self._is_short,
-                    bool(self._launch),
-                    awaited,
-                )
-            )
-        if lost > (_LOSS_WHILE_SHORT if self._is_short and not self._launch else _LOSS):
-            if not self._short_for and sys.platform == "linux":
+            DEBUG.append((took, own, others, _sleeps() - began[3], self.is_short, 0, awaited))
+        if lost > (_LOSS_WHILE_SHORT if self.is_short else _LOSS):
+            if not self.needed_for and sys.platform == "linux":
                 # Or each of this thread's short waits would last 50 µs longer.
                 ctypes.PyDLL(None).prctl(_PR_SET_TIMERSLACK, 1, 0, 0, 0)
-            self._short_for = _LOOKS_UNTIL_CALM
-        elif self._short_for:
-            self._short_for -= 1
-        if took - lost > _BRIEF_PASS:
-            self._stand_back_for //= 2
-        elif lost > own / 4:
-            self._stand_back_for = 8 * _LOOKS_UNTIL_CALM
-        elif self._stand_back_for:
-            self._stand_back_for -= 1
-        if (self._is_short and not self._short_for) or (self._launch and not self._stand_back_for):
-            self.rest()
+            self.needed_for = _LOOKS_UNTIL_CALM
+        elif self.needed_for:
+            self.needed_for -= 1
+            if not self.needed_for:
+                self.rest()
         return None
-
-    def rest(self) -> None:
-        if self._launch:
-            self._launch = self._launches.end(self._launch)
-        if self._is_short:
-            self._is_short = False
-            _interval.restore()
 
 
 DEBUG = []

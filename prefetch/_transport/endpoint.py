@@ -5,6 +5,7 @@ for the one thread that calls `flush`. Whoever may leave a frame half written ho
 main thread never does, since a signal handler could stop it there: it writes a frame whole or not.
 """
 
+import contextlib
 import os
 import socket
 import stat
@@ -118,10 +119,12 @@ class Endpoint:
             self._on_backlog(self)
 
     def hand_over(self, sock: socket.socket) -> None:
-        """Give the peer its end of a lane, with a ping."""
+        """Give the peer its end of a lane, with a ping. Not on the main thread."""
         self._count(frame := _Frame(frames.framed(frames.encode([])), [sock]))
         self.outbox.append(frame)
-        self._on_backlog(self)
+        with contextlib.suppress(Disconnected):  # which the reader finds out too
+            if not self.flush():
+                self._on_backlog(self)
 
     def _write_whole(self, messages: Messages) -> bool:
         if not self.io.writes_whole:
