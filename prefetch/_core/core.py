@@ -26,7 +26,7 @@ from prefetch._core.state import Perform, Posted, Run, Sleep, State
 from prefetch._core.worker import Worker
 from prefetch._data import fitting
 from prefetch._data.classes import Identity
-from prefetch._data.errors import Fault
+from prefetch._data.errors import Fault, warn_from_thread
 from prefetch._data.messages import (
     HINT,
     Command,
@@ -107,7 +107,7 @@ class Core:
         self._running = len(options.devices)
         self._impatient = False  # once `close` has timed out, nobody waits for the workers
         self._stragglers: list[str] = []
-        self._gil_warned = options.isolate
+        self.gil_warned = False
         self._warned: dict[str, object] = {}
         self._control_wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._control = Thread("prefetch-control", self._attend)
@@ -356,10 +356,15 @@ class Core:
         new = {x: self._warned.setdefault(x.partition("\n")[0], token) is token for x in messages}
         return [message for message, is_new in new.items() if is_new]
 
-    def first_to_warn(self) -> bool:
+    def warn_of_the_gil(self, share: float) -> None:
         with self._lock:
-            warned, self._gil_warned = self._gil_warned, True
-        return not warned
+            warned, self.gil_warned = self.gil_warned, True
+        if not warned:
+            warn_from_thread(
+                f"prefetch: the inference thread lost {share:.0%} of its time waiting for the GIL, "
+                "which other Python threads hold. Engine(..., isolate=True) puts it out of their "
+                "reach."
+            )
 
     def left(self, fault: Fault | None) -> None:
         """A worker's last call. Any fault is the whole engine's."""

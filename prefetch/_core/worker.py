@@ -35,7 +35,7 @@ class Worker:
         self.warnings: list[str] = []  # from loading the model
         self.adopted: frozenset[int] = frozenset()
         self._singles = SinglesWatch()
-        self.gil = GilWatch()
+        self.gil = GilWatch(shared=not options.isolate)
         self._core = core
         self.wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._loaded: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
@@ -104,9 +104,12 @@ class Worker:
         started = perf_counter()
         self.running_since = self.running_since or started
         parts = list(map(_ROWS, batch))
-        rows, awaited = sum(map(_COUNT, parts)), batch[0].priority == DIRECT
-        if (gil := self.gil).needed_for and not gil.is_short:
-            gil.hurry()
+        rows = sum(map(_COUNT, parts))
+        gil, late = self.gil, 0.0
+        if gil.needed_for and not gil.is_short:  # it has just woken up
+            gil.shorten()
+            if batch[0].divisible and batch[0].priority == DIRECT:
+                late = started - batch[0].sent
         if looks := started > gil.next_look:
             gil.begin_a_look()
         launch = self._core.launches.begin() if runner.depth > 1 else None
@@ -127,8 +130,8 @@ class Worker:
         finally:
             if launch:
                 self._core.launches.end(launch)
-        if looks:
-            gil.end_the_look(awaited)
+        if looks and (share := gil.end_the_look(late, not self._core.gil_warned)):
+            self._core.warn_of_the_gil(share)
         self._in_hand = []
         if self._compiles:
             self.recompiles = runner.recompiles

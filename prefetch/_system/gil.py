@@ -9,7 +9,6 @@ work, and only if that thread has lately lost time to others.
 import contextlib
 import ctypes
 import math
-import os
 import queue
 import sys
 import threading
@@ -17,16 +16,16 @@ import time
 
 from prefetch._system import process
 
-if sys.platform == "linux":
+if sys.platform != "win32":
     import resource
 
-_SHORT = float(os.environ.get("SHORT", 5e-6))  # seconds
+_SHORT = 5e-6  # seconds
 _PR_SET_TIMERSLACK = 29
-_LOOK_EVERY = 1e-3  # seconds; passes in between are not measured
-_LOSS, _LOSS_WHILE_SHORT = 500e-6, 30e-6  # seconds of one pass that show a busy thread
+_LOOK_EVERY = 1e-3  # seconds; the passes in between are not measured
+_LOSS, _LOSS_WHILE_SHORT = 500e-6, 30e-6  # seconds lost in one pass that show a busy thread
 _LOOKS_UNTIL_CALM = 16
-_BRIEF_PASS = 1e-3
-_WINDOW = 0.5  # seconds of measured passes, over which a loss must last to be worth a warning
+_WINDOW = 1.0  # seconds for which a loss must last to be worth a warning
+_MUCH = 0.2  # of the time
 _LONGEST_LAUNCH = 0.02  # seconds for which readers stand back
 
 
@@ -35,21 +34,24 @@ class _SwitchInterval:
 
     def __init__(self) -> None:
         self._lock, self._askers = threading.Lock(), 0
-        self._users = self._ours = 0.0
+        self._users = 0.0  # the value to put back
 
     def shorten(self) -> None:
         with self._lock:
             self._askers += 1
-            if self._askers == 1 and (users := sys.getswitchinterval()) > _SHORT:
+            if (users := sys.getswitchinterval()) > _SHORT:
                 self._users = users
                 sys.setswitchinterval(_SHORT)
-                self._ours = sys.getswitchinterval()
 
     def restore(self) -> None:
         with self._lock:
             self._askers -= 1
             if not self._askers:
                 self._put_back()
+
+    def after_fork(self) -> None:
+        self._put_back()
+        self._lock, self._askers = threading.Lock(), 0
 
     def _put_back(self) -> None:
         """Unless the user has set another meanwhile."""
@@ -58,24 +60,21 @@ class _SwitchInterval:
             sys.setswitchinterval(self._users + 0.5e-6)
         self._users = 0.0
 
-    def after_fork(self) -> None:
-        self._put_back()
-        self._lock, self._askers = threading.Lock(), 0
-
 
 _interval = _SwitchInterval()
 process.after_fork(_interval.after_fork)
 
 
 class GilWatch:
-    """Lives on an inference thread, which tells it of its passes, and of each time that it rests."""
+    """Lives on an inference thread, and measures some of its passes."""
 
-    def __init__(self) -> None:
-        self.next_look = 0.0 if process.HAS_GIL else math.inf
+    def __init__(self, shared: bool) -> None:
+        self.next_look = 0.0 if shared and process.HAS_GIL else math.inf
         self.needed_for = 0  # more looks, unless one of them finds a loss again
         self.is_short = False
+        self._begin_a_window(0.0)
 
-    def hurry(self) -> None:
+    def shorten(self) -> None:
         self.is_short = True
         _interval.shorten()
 
@@ -87,14 +86,16 @@ class GilWatch:
     def begin_a_look(self) -> None:
         self._began = time.perf_counter(), time.thread_time(), time.process_time(), _sleeps()
 
-    def end_the_look(self, awaited: bool) -> float | None:
-        began, now = self._began, time.perf_counter()
-        self.next_look = now + _LOOK_EVERY
-        took, own = now - began[0], time.thread_time() - began[1]
-        others = time.process_time() - began[2] - own
-        lost = min(took - own, others)
-        if os.environ.get("GILDEBUG"):
-            DEBUG.append((took, own, others, _sleeps() - began[3], self.is_short, 0, awaited))
+    def end_the_look(self, late: float, may_warn: bool) -> float | None:
+        """Returns the share of its time that the thread loses, if `isolate` would gain much.
+
+        `late` is how long it took to wake up for this pass, if a stream's reader waits for that.
+        """
+        (start, own, everyone, sleeps), now = self._began, time.perf_counter()
+        self.next_look, own = start + _LOOK_EVERY, time.thread_time() - own
+        # A model may sleep, or wait for its device. So time off the CPU counts only as far as other
+        # threads have computed meanwhile.
+        lost = min(now - start - own, time.process_time() - everyone - own)
         if lost > (_LOSS_WHILE_SHORT if self.is_short else _LOSS):
             if not self.needed_for and sys.platform == "linux":
                 # Or each of this thread's short waits would last 50 µs longer.
@@ -104,28 +105,51 @@ class GilWatch:
             self.needed_for -= 1
             if not self.needed_for:
                 self.rest()
-        return None
+        if not (self.is_short and may_warn):
+            self._begin_a_window(now)
+            return None
+        self._late += late
+        self._sleeps += _sleeps() - sleeps
+        if (window := now - self._window_began) < _WINDOW:
+            return None
+        # Each hand-over costs the thread that gives up the GIL as much as the one that gets it.
+        share = (self._late + 2 * self._sleeps * _cost_of_a_sleep()) / window
+        self._begin_a_window(now)
+        return min(share, 1.0) if share > _MUCH else None
 
-
-DEBUG = []
+    def _begin_a_window(self, now: float) -> None:
+        self._window_began, self._late, self._sleeps = now, 0.0, 0
 
 
 def _sleeps() -> int:
     """How often this thread has gone to sleep. Only Linux counts that by thread."""
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw if sys.platform == "linux" else 0
+    if sys.platform == "win32":
+        return 0
+    return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_nvcsw
+
+
+def _cost_of_a_sleep() -> float:
+    """In a wait for the GIL; or 0 if nobody holds it, so that the model's sleeps are its own."""
+    costs = []
+    for _ in range(5):
+        sleeps, start = _sleeps(), time.perf_counter()
+        time.sleep(50e-6)  # long enough for another thread to take the GIL
+        took, sleeps = time.perf_counter() - start - 50e-6, _sleeps() - sleeps
+        costs.append(took / sleeps if sleeps > 1 else 0.0)
+    return sorted(costs)[2]
 
 
 class Launch:
     def __init__(self) -> None:
         self.ended: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self.deadline = 0.0
+        self.deadline = 0.0  # set by the first reader that stands back
 
 
 class Launches(set[Launch]):
     """The passes that are being launched on a GPU just now.
 
     A launch needs the GIL again and again, but only briefly, and the device then computes without
-    it. So a reader gains by standing back until the launch has ended.
+    it. So a stream's reader gains by standing back until the launch has ended.
     """
 
     def begin(self) -> Launch:
@@ -137,12 +161,10 @@ class Launches(set[Launch]):
         launch.ended.put(None)
 
     def let_through(self, timeout: float | None) -> None:
-        """Only so long, since a model that waits for its device has a launch as long as its pass."""
-        for launch in self.copy() if not process.this_thread.inside else ():
+        """Only briefly, since a model that waits for its device launches for all of its pass."""
+        for launch in self.copy():
             now = time.monotonic()
             launch.deadline = launch.deadline or now + _LONGEST_LAUNCH
-            seconds = (
-                launch.deadline - now if timeout is None else min(timeout, launch.deadline - now)
-            )
+            seconds = min(launch.deadline - now, math.inf if timeout is None else timeout)
             with contextlib.suppress(queue.Empty):
                 launch.ended.put(launch.ended.get(timeout=max(0, seconds)))  # for the next reader

@@ -44,6 +44,7 @@ def main() -> NoReturn:
     requests: queue.SimpleQueue[None] = queue.SimpleQueue()
     threading.Thread(target=_watch, args=(lifeline, requests), daemon=True).start()
 
+    _keep_freed_memory()
     try:
         # Slow imports, so only now that the lifeline is watched.
         from prefetch._core.core import Core
@@ -85,6 +86,14 @@ def _take_listeners(requests: socket.socket, server: "SocketServer") -> None:
             else:
                 server.remove_listener(terms.name)
             requests.send(data)
+
+
+def _keep_freed_memory() -> None:
+    """Or glibc would give a pass's temporaries back, and the next pass would fault them in again.
+
+    It keeps twice as much as the largest block that it has seen freed, up to 32 MiB.
+    """
+    bytes(16 << 20)
 
 
 def _arm(tripwire: int) -> None:
