@@ -20,7 +20,8 @@ class LocalChannel(Channel):
     def __init__(self, core: Core) -> None:
         self.info = core.info
         self.pool = Pool(shared=True)  # only shared blocks can be lent to the model uncopied
-        self.version_cell, self.launches = core.version_cell, core.launches
+        self.version_cell = core.version_cell
+        self.launches = core.launches if HAS_GIL else None
         self._core = core
 
     def open(self, receiver: Receiver) -> None:

@@ -20,8 +20,8 @@ import numpy as np
 
 from prefetch._calls.loops import TrioWaiter, call_on_loop, checkpoint, task_waiter
 from prefetch._data.errors import ClosedError, Fault
-from prefetch._data.layout import Array
-from prefetch._data.samples import Encoder
+from prefetch._data.rows import Rows
+from prefetch._data.samples import Encoder, Form
 from prefetch._stream import sources
 from prefetch._stream.batcher import Batcher, Outcome
 from prefetch._stream.buffer import Buffer
@@ -125,7 +125,8 @@ class Feeder:
                 skipped -= 1
             while not (skipped or buffer.stopped) and self._fill(source):
                 if self._room() <= 0:
-                    self._once_prepared(self.batcher.seal)
+                    if self._workers or self.batcher.pending:
+                        self._once_prepared(self.batcher.seal)
                     buffer.fillable.until(self._can_go_on)
         except BaseException as error:
             failure = error
@@ -156,9 +157,9 @@ class Feeder:
     def _take(self, element: Any) -> None:
         """The source may overwrite the element as soon as this returns."""
         outcome = None
-        if self._copies and self._prepare is None and type(element) is np.ndarray:
+        if self._copies and self._prepare is None:
             outcome = self._outcome_of(element)
-            if self._is_its_own_sample(element, outcome):
+            if type(outcome) is tuple and self._is_its_own_sample(element, *outcome):
                 return self.batcher.add(SAME_AS_ITS_ROW, outcome)
         try:
             element = sources.snapshot(element) if self._copies else element
@@ -168,15 +169,17 @@ class Feeder:
             return self._workers.put(element)
         return self.batcher.add(element, outcome or self._outcome_of(element))
 
-    def _is_its_own_sample(self, array: Array, outcome: Outcome) -> bool:
-        """Whether it was neither cast nor padded, so that one copy serves as both."""
-        if isinstance(outcome, BaseException):
+    def _is_its_own_sample(self, element: Any, rows: Rows, form: Form) -> bool:
+        """Whether its arrays were neither cast nor padded, so that one copy serves as both."""
+        layout, is_an_array = rows.layout, type(element) is np.ndarray
+        if not (layout.fields and (is_an_array or (layout.flat_dict and type(element) is dict))):
             return False
-        rows, form = outcome
-        if rows.layout.bare != (array.shape[form.batched :], array.dtype):
-            return False
-        if type(rows.leaves[0]) is bytes:
-            self._usual = array.dtype, array.shape, (rows.layout, rows.count, form)
+        arrays = [element] if is_an_array else map(element.get, layout.tree.keys)
+        for x, field in zip(arrays, layout.fields):  # noqa: B905 (a keyword doubles the cost)
+            if type(x) is not np.ndarray or (x.shape[form.batched :], x.dtype) != field:
+                return False
+        if is_an_array and type(rows.leaves[0]) is bytes:
+            self._usual = element.dtype, element.shape, (layout, rows.count, form)
         return True
 
     def _outcome_of(self, element: Any) -> Outcome:

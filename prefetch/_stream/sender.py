@@ -216,8 +216,7 @@ class Sender:
 
     def _withdraw(self) -> None:
         while self._open:
-            if (attempt := self._open[-1]).reply is None:
-                self._dispatcher.withdraw(attempt.id)
+            self._dispatcher.withdraw(self._open[-1].id)
             self._open.pop()
         self._open_rows = 0
 

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from prefetch._data.arguments import Args
-from prefetch._data.leaves import is_tensor
+from prefetch._data.leaves import is_tensor, shared_array, tensors
 from prefetch._system.signals import reraise_interruption
 
 _BY_INDEX = type(iter(np.zeros(1)))  # Python's own, for whatever has only `__getitem__`
 _FIXED = list, tuple, range, np.ndarray
 _OVER_THE_FIXED: tuple[type, ...] = type(iter([])), type(iter(()))
 _IMMUTABLE = frozenset([int, float, bool, str, bytes, type(None)])
+_SMALL = 1 << 20  # bytes
 _DEEPEST = 16  # containers within each other, so that one which holds itself comes to an end
 
 
@@ -57,12 +58,14 @@ def snapshot(value: Any, depth: int = _DEEPEST) -> Any:
     """
     if type(value) in _IMMUTABLE or not depth:
         return value
-    if isinstance(value, np.memmap):
-        return value
+    if type(value) is np.ndarray and value.nbytes < _SMALL and value.dtype.kind in "biufc":
+        # `copy` gives up the GIL, and a busy reader would then keep it for 5 ms.
+        return np.ndarray(value.shape, value.dtype, bytearray(value.tobytes()))
     if isinstance(value, (np.ndarray, bytearray)):
-        return copy.copy(value)
+        return value if isinstance(value, np.memmap) else copy.copy(value)
     if is_tensor(value):
-        return value.clone()
+        array = shared_array(value) if type(value).__name__ == "Tensor" else None
+        return value.clone() if array is None else tensors().wrap(snapshot(array))
     if isinstance(value, memoryview):
         return np.array(value).data
     if type(value) is list or type(value) is tuple:

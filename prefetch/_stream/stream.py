@@ -181,9 +181,7 @@ class Stream(ClosedByWith):
         oldest = self._buffer.oldest_allowed()
         while True:
             found = self._buffer.find(oldest) or self._look_again(oldest)
-            if (
-                outcome := self._hand_out(found or self._wait(oldest, timeout), present)
-            ) is not None:
+            if outcome := self._hand_out(found or self._wait(oldest, timeout), present):
                 return outcome
             timeout = deadline and max(0.0, deadline - time.monotonic())
 
@@ -192,7 +190,7 @@ class Stream(ClosedByWith):
         oldest = self._buffer.oldest_allowed()
         while True:
             found = self._buffer.find(oldest) or self._look_again(oldest)
-            if (outcome := self._hand_out(found or await self._await(oldest), present)) is not None:
+            if outcome := self._hand_out(found or await self._await(oldest), present):
                 return outcome
 
     def _hand_out(self, found: Found, present: Present) -> Any:
@@ -316,8 +314,8 @@ class Items:
         batch, attempt, place = found
         element, version = batch.elements[place], None
         if element is SAME_AS_ITS_ROW and batch.rows:
-            array = batch.rows.arrays()[0]
-            element = (array if batch.forms[place].batched else array[place, ...]).copy()
+            own = slice(None) if batch.forms[place].batched else place
+            element = batch.rows.layout.build([x[own, ...].copy() for x in batch.rows.arrays()])
         if error is None and attempt.reply:
             part = part_with(attempt.reply, place - attempt.start)
             version = self._stream._binding.version_of(part.version)

@@ -26,6 +26,8 @@ _LOSS, _LOSS_WHILE_SHORT = 500e-6, 30e-6  # seconds lost in one pass that show a
 _LOOKS_UNTIL_CALM = 16
 _WINDOW = 1.0  # seconds for which a loss must last to be worth a warning
 _MUCH = 0.2  # of the time
+_LONGEST_HAND_OVER = 100e-6  # seconds; a longer sleep is the model's own
+_PROBE = 50e-6  # seconds
 _LONGEST_LAUNCH = 0.02  # seconds for which readers stand back
 
 
@@ -108,17 +110,20 @@ class GilWatch:
         if not (self.is_short and may_warn):
             self._begin_a_window(now)
             return None
+        sleeps = _sleeps() - sleeps
+        self._sleeps += sleeps
         self._late += late
-        self._sleeps += _sleeps() - sleeps
+        self._lost += min(max(0.0, lost), sleeps * _LONGEST_HAND_OVER)
         if (window := now - self._window_began) < _WINDOW:
             return None
-        # Each hand-over costs the thread that gives up the GIL as much as the one that gets it.
-        share = (self._late + 2 * self._sleeps * _cost_of_a_sleep()) / window
+        # Each hand-over also burns CPU time, in both of the threads.
+        cost = _cost_of_a_sleep()
+        share = (self._late + (self._lost + 2 * self._sleeps * cost if cost else 0.0)) / window
         self._begin_a_window(now)
         return min(share, 1.0) if share > _MUCH else None
 
     def _begin_a_window(self, now: float) -> None:
-        self._window_began, self._late, self._sleeps = now, 0.0, 0
+        self._window_began, self._late, self._lost, self._sleeps = now, 0.0, 0.0, 0
 
 
 def _sleeps() -> int:
@@ -133,10 +138,11 @@ def _cost_of_a_sleep() -> float:
     costs = []
     for _ in range(5):
         sleeps, start = _sleeps(), time.perf_counter()
-        time.sleep(50e-6)  # long enough for another thread to take the GIL
-        took, sleeps = time.perf_counter() - start - 50e-6, _sleeps() - sleeps
-        costs.append(took / sleeps if sleeps > 1 else 0.0)
-    return sorted(costs)[2]
+        time.sleep(_PROBE)  # long enough for another thread to take the GIL
+        took, sleeps = time.perf_counter() - start - _PROBE, _sleeps() - sleeps
+        if sleeps > 1:
+            costs.append(took / sleeps)
+    return min(costs, default=0.0)
 
 
 class Launch:

@@ -13,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from prefetch._calls.dispatcher import Dispatcher
 from prefetch._calls.waiters import Signal, Ticket
 from prefetch._data.errors import Fault
-from prefetch._data.messages import DIRECT, STREAM, Cancel, Promote, Reply, Request
+from prefetch._data.messages import Cancel, Reply, Request
 from tests.logic.support import ManualChannel, ManualHousekeeper, request_for
 
 
@@ -25,9 +25,9 @@ class DispatcherMachine(RuleBasedStateMachine):
         self.dispatcher.housekeeper = self.housekeeper = ManualHousekeeper()
         self.tickets, self.rows = {}, {}
 
-    @rule(rows=st.sampled_from([0, 1, 1, 1, 2, 7]), priority=st.sampled_from([DIRECT, STREAM]))
-    def send(self, rows, priority):
-        request = request_for(range(rows), priority=priority)
+    @rule(rows=st.sampled_from([0, 1, 1, 1, 2, 7]))
+    def send(self, rows):
+        request = request_for(range(rows))
         self.tickets[request.id], self.rows[request.id] = Ticket(request.id, Signal()), rows
         self.dispatcher.send(request, self.tickets[request.id])
 
@@ -40,13 +40,9 @@ class DispatcherMachine(RuleBasedStateMachine):
         assert self.tickets.pop(number).reply.version == number
 
     @precondition(lambda self: self.tickets)
-    @rule(data=st.data(), abandon=st.booleans())
-    def abandon_or_promote(self, data, abandon):
-        number = data.draw(st.sampled_from(list(self.tickets)))
-        if abandon:
-            self.dispatcher.abandon(self.tickets.pop(number).id)
-        else:
-            self.dispatcher.promote([number])
+    @rule(data=st.data())
+    def abandon(self, data):
+        self.dispatcher.abandon(self.tickets.pop(data.draw(st.sampled_from(list(self.tickets)))).id)
 
     @rule(acknowledge=st.booleans())
     def let_the_others_work(self, acknowledge):
@@ -71,8 +67,6 @@ class DispatcherMachine(RuleBasedStateMachine):
         assert sum(sizes) <= max([self.limit, *sizes])
         withdrawn = sum(self.rows[number] for number in set(self.channel.cancelled))
         assert withdrawn <= self.limit + max([self.limit, *self.rows.values()])
-        if self.dispatcher.unhurried:
-            assert all(r.priority and n not in self.channel.promoted for n, r in requests.items())
 
     def teardown(self):
         for _ in range(len(self.tickets)):
@@ -84,34 +78,23 @@ class DispatcherMachine(RuleBasedStateMachine):
 TestDispatcher = DispatcherMachine.TestCase
 
 
-def test_streams_that_fill_the_room_are_hurried_for_a_direct_call():
-    dispatcher = Dispatcher(channel := ManualChannel(max_pending=2))
-    dispatcher.housekeeper = ManualHousekeeper()
-    streamed, direct = request_for([1, 2], priority=STREAM), request_for([3])
-    for request in streamed, direct:
-        dispatcher.send(request, Ticket(request.id, Signal()))
-    dispatcher.housekeeper.work()
-    assert channel.promoted == set(channel.requests) == {streamed.id}
-
-
-@pytest.mark.parametrize("kind", [Promote, Cancel])
-def test_a_message_that_overtakes_its_request_is_repeated(kind):
+def test_a_cancellation_that_overtakes_its_request_is_repeated():
     dispatcher = Dispatcher(channel := ManualChannel(max_pending=1))
     dispatcher.housekeeper, post, posted = ManualHousekeeper(), channel.post, []
-    first, held = request_for([1]), request_for([2], priority=STREAM)
+    first, held = request_for([1]), request_for([2])
     for request in first, held:
         dispatcher.send(request, Ticket(request.id, Signal()))
 
     def overtaken(message, urgent=False):
         if type(message) is Request and message.id == held.id:
-            dispatcher.promote([held.id]) if kind is Promote else dispatcher.abandon(held.id)
+            dispatcher.abandon(held.id)
         posted.append(type(message))
         post(message)
 
     channel.post = overtaken
     dispatcher.deliver([Reply(first.id)])
     dispatcher.housekeeper.work()
-    assert posted == [kind, Request, kind]
+    assert posted == [Cancel, Request, Cancel]
 
 
 def interrupted_at(point, call):

@@ -19,7 +19,7 @@ HANDLE = {
     "ainfer": "(x, *, batched=False, key=None)",
     "submit": "(x, *, batched=False, key=None, timeout=None)",
     "prefetch": "(x, *, batched=False, key=None)",
-    "stream": "(source, *, capacity=None, batched=False, prepare=None, max_staleness=None, "
+    "stream": "(source, *, capacity=None, batched=False, prepare=None, max_staleness=0, "
     "workers=1, start=0)",
     "chunks": "(*, refill_at='auto', delay=None, blend=1.0, prepare=None, batched=False, "
     "history=None, on_empty='wait')",
