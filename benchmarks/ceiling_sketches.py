@@ -18,7 +18,7 @@ Model = Callable[[Any], torch.Tensor]
 RingStream = Callable[[Iterator[np.ndarray], int], Iterator[np.ndarray]]
 
 
-def _shared(shape: tuple[int, ...], dtype: Any = "f4") -> np.ndarray:
+def shared(shape: tuple[int, ...], dtype: Any = "f4") -> np.ndarray:
     return np.ndarray(shape, dtype, mmap.mmap(-1, int(np.prod(shape)) * np.dtype(dtype).itemsize))
 
 
@@ -30,9 +30,9 @@ def ring(
 
     One feeder thread fills the ring. Readers take results straight from it.
     """
-    inputs = _shared((depth, batch, *example.shape), example.dtype)
+    inputs = shared((depth, batch, *example.shape), example.dtype)
     with torch.no_grad():
-        outputs = _shared((depth, *model(torch.from_numpy(inputs[0])).shape))
+        outputs = shared((depth, *model(torch.from_numpy(inputs[0])).shape))
     (asked, ask), (answered, answer) = os.pipe(), os.pipe()
 
     def serve() -> None:
@@ -66,7 +66,7 @@ def ring(
 
 def slots(model: Model, example: np.ndarray, count: int) -> Callable[[int], np.ndarray]:
     """A shared slot per actor, one pipe that all write to, and one gather and scatter per batch."""
-    inputs, outputs = _shared((count, *example.shape), example.dtype), _shared((count, 8))
+    inputs, outputs = shared((count, *example.shape), example.dtype), shared((count, 8))
     asked, ask = os.pipe()
     answers = [os.eventfd(0) for _ in range(count)]
 

@@ -185,8 +185,8 @@ def in_a_dict(x: np.ndarray) -> dict[str, np.ndarray]:
 # By name: the turns, their unit, and the share of the limit to reach.
 CONTESTS: dict[str, tuple[Callable[[], Turns], str, float]] = {
     "main-job": (main_job, "rows/s", 0.97),
-    "stream": (partial(stream, False), "rows/s", 0.4),
-    "stream-isolated": (partial(stream, True), "rows/s", 0.4),
+    "stream": (partial(stream, False), "rows/s", 0.5),
+    "stream-isolated": (partial(stream, True), "rows/s", 0.5),
     "images": (partial(images, False), "rows/s", 0.6),
     "images-isolated": (partial(images, True), "rows/s", 0.6),
     "images-in-a-dict": (partial(images, True, in_a_dict), "rows/s", 0.6),

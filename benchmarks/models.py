@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from prefetch._cli.workload import board
+from prefetch._cli.workload import board, tower
 
-__all__ = ["board", "camera", "direct", "flat_cost", "inputs_like", "tiny", "two_headed"]
+__all__ = ["board", "camera", "direct", "flat_cost", "inputs_like", "tiny", "tower", "two_headed"]
 
 torch.set_num_threads(1)
 

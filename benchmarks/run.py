@@ -17,7 +17,7 @@ CONTESTS = [
     "serving",
     "overload",
     "ceilings",
-    "overlap",
+    "main_job",
     "sweeps",
     "search",
     "compiled",
@@ -25,9 +25,9 @@ CONTESTS = [
     "scaling",
     "cluster",
 ]
-TABLES = ["eviction", "chunks"]
+TABLES = ["eviction", "chunks", "switching"]
 CHARTED = [
-    "board, a Python consumer",
+    "tower, a Python consumer",
     "tiny, 64 threads",
     "tiny, 256 asyncio tasks",
     "tiny, 16 actor processes",

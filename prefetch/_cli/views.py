@@ -33,9 +33,10 @@ def demo_verdict(runs: list[demo.Run]) -> str:
         return f"The results differ from the model's own: {', '.join(wrong)}."
     return (
         "All four gave the same results. The ideal is a consumer that never waits.\n"
-        "In-process, the engine gains nothing here: this consumer is pure Python, and holds the "
-        "GIL that the model needs. isolate=True puts the model out of its reach.\n"
-        "In-process is right for callers that mostly wait, or run NumPy, torch or I/O."
+        "The engine computes ahead while the consumer works, but the two share the GIL. "
+        "isolate=True gives the model a process of its own.\n"
+        "In-process is right for callers that mostly wait, or run NumPy, torch or I/O, and for "
+        "models with long operators, as here."
     )
 
 

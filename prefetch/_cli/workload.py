@@ -37,6 +37,19 @@ def board() -> tuple[nn.Module, NDArray[np.float32]]:
     return model.eval(), np.zeros((3, 6, 7), np.float32)
 
 
+def tower() -> tuple[nn.Module, NDArray[np.float32]]:
+    """A wider one for Go, whose operators last for milliseconds; and an example of its input."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = nn.Sequential(
+            nn.Conv2d(3, 64, 3, padding=1),
+            *(_Residual(64) for _ in range(4)),
+            nn.AdaptiveAvgPool2d(1),
+            nn.Flatten(),
+        )
+    return model.eval(), np.zeros((3, 19, 19), np.float32)
+
+
 def work(steps: int) -> int:
     """Pure Python, so it holds the GIL throughout."""
     total = 0
@@ -65,7 +78,7 @@ def steps_beside(model: nn.Module, batch: NDArray[np.float32], weight: float) ->
     """
     steps, estimates = 2000, []
     with torch.no_grad():
-        for _ in range(41):
+        for _ in range(15):
             start = time.perf_counter()
             model(torch.from_numpy(batch))
             middle = time.perf_counter()
