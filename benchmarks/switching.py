@@ -3,6 +3,7 @@
 Each work runs with the interval as the engine sets it, and with that switched off, in turns.
 """
 
+import math
 import statistics
 import threading
 import time
@@ -27,6 +28,7 @@ def rates(loops: dict[str, list[Callable[[], object]]]) -> Figures:
     end, turns = time.perf_counter() + SECONDS, {name: list[int]() for name in loops}
 
     def repeat(name: str, step: Callable[[], object]) -> None:
+        torch.get_num_threads()  # a new thread obeys `set_num_threads` only from this call on
         count = 0
         while time.perf_counter() < end:
             step()
@@ -73,16 +75,16 @@ def bystanders(engine: prefetch.Engine, example: np.ndarray) -> Figures:
 def main() -> None:
     warnings.simplefilter("ignore")
     model, example = models.board()
-    short = gil._SHORT
+    enough = gil._LOSS  # to make the engine shorten the interval
     print("| work | figure | usual interval | short interval |\n| --- | --- | --: | --: |")
     for work in chunks, actors, bystanders:
-        runs: dict[float, list[Figures]] = {1.0: [], short: []}
+        runs: dict[float, list[Figures]] = {math.inf: [], enough: []}
         for _ in range(ROUNDS):
-            for interval, figures in runs.items():
-                gil._SHORT = interval  # a second is longer than the usual one, which then stays
+            for loss, figures in runs.items():
+                gil._LOSS = loss
                 with prefetch.Engine(model, example=example, device="cpu", threads=1) as engine:
                     figures.append(work(engine, example))
-        for name in runs[short][0]:
+        for name in runs[enough][0]:
             cells = [f"{statistics.median(x[name] for x in each):,.0f}" for each in runs.values()]
             print(f"| {work.__name__} | {name} | {' | '.join(cells)} |", flush=True)
 

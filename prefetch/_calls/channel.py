@@ -38,9 +38,14 @@ class Lane(Protocol):
     def collect(self) -> list[Ticket] | None:
         """The tickets that have now got their replies; or `None` if the engine has left it."""
 
-    def notify_of_the_next_reply(self) -> None: ...
+    def on_the_next_reply(self, notify: Callable[[], None]) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self, reuse: bool) -> None: ...
+
+
+# From the layouts of the samples and of their results, the rows in a slot, the count of slots, and
+# whether the rows are independent. Without the results' layout, only an old lane can be had again.
+OpenLane = Callable[[Layout, Layout | None, int, int, bool], Lane | None]
 
 
 class VersionCell(Protocol):
@@ -54,16 +59,12 @@ class Channel(abc.ABC):
 
     info: Info
     pool: Pool | None = None  # where callers put large samples
-    version_cell: VersionCell = ()  # empty until the channel is connected
-    has_lanes = False
+    version_cell: VersionCell = (0,)
+    open_lane: OpenLane | None = None
     shares_the_gil = False  # with the model
     launches: Launches | None = None  # of a model on a GPU that shares the GIL
     # Where there is one: posts a process's only request and waits for the reply; or returns `None`.
     exchange: Callable[[Request], Reply | None] | None = None
-
-    @property
-    def version(self) -> int:
-        return self.version_cell[0]
 
     @abc.abstractmethod
     def open(self, receiver: Receiver) -> None:
@@ -82,23 +83,11 @@ class Channel(abc.ABC):
         """Fail what waits. Wait so long for the batch in flight, and for the channel's threads."""
 
     def fresh_version(self) -> int | None:
-        """`None` where the engine must be asked, since `version` lags by the way from there."""
-        return self.version
+        """`None` where the engine must be asked, since the cell lags by the way from there."""
+        return self.version_cell[0]
 
     def recall(self, keys: list[bytes]) -> Reply | None:
         """The reply from the cache, if this thread can have it at once."""
-        return None
-
-    def open_lane(
-        self,
-        sample: Layout,
-        result: Layout,
-        rows: int,
-        slots: int,
-        independent: bool,
-        notify: Callable[[], None],
-    ) -> Lane | None:
-        """For so many requests at once, of so many rows each; or `None` if there can be none."""
         return None
 
     def snapshot(self, weights: dict[str, Any]) -> dict[str, Any]:

@@ -283,7 +283,7 @@ class Dispatcher:
         if not (self.fault or process.this_thread.inside):
             with contextlib.suppress(BrokenError, ClosedError):
                 return self.stats().version
-        return self.channel.version
+        return self.channel.version_cell[0]
 
     def _send_command(self, number: int, operation: Operation, waiter: Waiter) -> None:
         try:

@@ -36,7 +36,7 @@ class Run(msgspec.Struct):
 
 
 def run(seconds: float, on_progress: Callable[[list[Run]], object]) -> list[Run]:
-    """A shared machine's speed drifts, so the variants take short turns, and the ideal takes one too.
+    """A shared machine's speed drifts, so the variants and the ideal take short turns.
 
     The ideal is the consumer with every result in hand. All shares are of that one rate.
     """

@@ -275,7 +275,8 @@ class Core:
                 else:
                     self._wake_workers()
                 return step
-            worker.gil.rest()
+            if worker.gil.is_short:
+                worker.gil.rest()
             if step.seconds is not None:
                 self._wake_at = step.messages
             elif self._lanes:
@@ -292,19 +293,20 @@ class Core:
             return [] if self._fault else self._state.batch_ahead(rows)
 
     def finish(self, batch: list[Piece], output: Output, started: float) -> None:
-        state, now = self._state, perf_counter()
+        state, scheduler, now = self._state, self._scheduler, perf_counter()
         sent = batch[int(now * 1e6) % len(batch)].sent  # any one call stands for the batch
         stages = started - sent, output.upload, output.compute, output.download, now - sent
         with self._lock:
             if self._inbox or self._hits:
                 self._receive()
             state.latencies.append((len(batch), *stages))
-            self._scheduler.finish(batch, output.rows)
-            replies = self._take_replies()
+            scheduler.finish(batch, output.rows)
+            replies, scheduler.replies = scheduler.replies, defaultdict(list)
             answered = sum(map(len, replies.values()))
             state.pacer.answered(answered, output.rows.count, now - started, now)
         batch.clear()  # so that the replies can say that the samples' memory is free
-        _deliver(replies)
+        for peer, own in replies.items():
+            peer.deliver(own)
 
     def fail(self, batch: list[Piece], fault: Fault) -> None:
         with self._changing():

@@ -3,7 +3,7 @@
 import queue
 from collections import deque
 from operator import attrgetter
-from time import perf_counter
+from time import perf_counter, process_time, thread_time
 from typing import TYPE_CHECKING, Any
 
 from prefetch._core.pieces import Piece
@@ -14,7 +14,7 @@ from prefetch._data.messages import DIRECT
 from prefetch._data.options import Options
 from prefetch._system.gil import GilWatch
 from prefetch._system.threads import Thread, off_main_thread
-from prefetch._torch.outputs import Flight
+from prefetch._torch.outputs import Flight, Output
 from prefetch._torch.runner import Runner
 
 if TYPE_CHECKING:
@@ -77,7 +77,8 @@ class Worker:
             for batch in [self._in_hand, *(batch for batch, _, _ in self._flights)]:
                 self._core.fail(batch, fault)
         finally:
-            self.gil.rest()
+            if self.gil.is_short:
+                self.gil.rest()
             self._core.left(fault)
             runner.close()
             self._flights.clear()
@@ -107,11 +108,10 @@ class Worker:
         rows = sum(map(_COUNT, parts))
         gil, late = self.gil, 0.0
         if gil.needed_for and not gil.is_short:  # it has just woken up
-            gil.shorten()
+            gil.shorten(len(batch))
             if batch[0].divisible and batch[0].priority == DIRECT:
                 late = started - batch[0].sent
-        if looks := started > gil.next_look:
-            gil.begin_a_look()
+        clocks = (started, thread_time(), process_time()) if started > gil.next_look else None
         launch = self._core.launches.begin() if runner.depth > 1 else None
         try:
             flight = runner.launch(
@@ -130,7 +130,7 @@ class Worker:
         finally:
             if launch:
                 self._core.launches.end(launch)
-        if looks and (share := gil.end_the_look(late, not self._core.gil_warned)):
+        if clocks and (share := gil.look(clocks, late, not self._core.gil_warned)):
             self._core.warn_of_the_gil(share)
         self._in_hand = []
         if self._compiles:
@@ -142,7 +142,7 @@ class Worker:
         batch, flight, started = self._flights.popleft()
         self._in_hand = batch
         try:
-            output = flight.result()
+            output = flight if type(flight) is Output else flight.result()
         except MemoryError:
             output = None
         self.running_since = self._flights[0][2] if self._flights else None

@@ -28,6 +28,7 @@ class Attempt(Ticket):
     start: int = 0
     stop: int = 1
     rows: int = 0
+    forms: Sequence[Form] = ()
     direct: bool = False  # whether the engine knows that a reader waits for it
     outcomes: Outcomes | None = None  # made from the reply by its first reader
 
@@ -77,7 +78,7 @@ class Buffer:
         max_staleness: int | None,
         start: int,
     ) -> None:
-        info = dispatcher.info
+        info = self.info = dispatcher.info
         self.dispatcher, self.capacity, self.batched = dispatcher, capacity, batched
         self.max_staleness = NO_LIMIT if max_staleness is None else max_staleness
         self.batch_size = 1 if batched else min(info.max_batch, info.max_pending)
@@ -147,7 +148,7 @@ class Buffer:
         """Fixed when a read begins, so that a run of updates can't keep it waiting for ever."""
         if self.max_staleness == NO_LIMIT or self.fault or self.dispatcher.fault:
             return 0
-        return self.dispatcher.channel.version - self.max_staleness
+        return self.dispatcher.channel.version_cell[0] - self.max_staleness
 
     def find(self, oldest: int) -> Found | None:
         """The next element, if its outcome is there. Raises at the end of the stream."""
@@ -188,7 +189,8 @@ class Buffer:
             batch, place = following, 0
         for attempt in batch.attempts:
             if attempt.start <= place < attempt.stop and (reply := attempt.reply):
-                results, errors = attempt.outcomes or self.outcomes_of(batch, attempt, reply)
+                attempt.outcomes = attempt.outcomes or outcomes_of(reply, attempt.forms, self.info)
+                results, errors = attempt.outcomes
                 # The read that frees a step's room, or that ends an attempt, takes the long way.
                 to_the_step = self.step - 1 - (batch.first + place - self.start) % self.step
                 stop = 0 if errors else min(attempt.stop - 1, place + to_the_step)
@@ -196,11 +198,6 @@ class Buffer:
                 fresh_until = reply.version + self.max_staleness
                 return batch.unread, len(batch.elements), by_place, stop, fresh_until
         return NOTHING
-
-    def outcomes_of(self, batch: Batch, attempt: Attempt, reply: Reply) -> Outcomes:
-        forms = batch.forms[attempt.start : attempt.stop]
-        attempt.outcomes = outcomes_of(reply, forms, self.dispatcher.info)
-        return attempt.outcomes
 
     def _raise_if_over(self, finished: bool) -> None:
         if finished and not self.fault and not self.dispatcher.forked:

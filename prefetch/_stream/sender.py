@@ -14,8 +14,8 @@ from collections.abc import Callable
 from threading import get_ident
 from time import perf_counter
 
-from prefetch._calls.channel import Lane
-from prefetch._calls.waiters import Ticket
+from prefetch._calls.channel import Lane, OpenLane
+from prefetch._data.layout import Layout
 from prefetch._data.messages import DIRECT, STREAM, Promote, Request
 from prefetch._data.rows import Rows
 from prefetch._stream.buffer import NO_LIMIT, NOTHING, Attempt, Batch, Buffer
@@ -46,7 +46,8 @@ class Sender:
         self._look_ahead = math.inf  # elements beyond the readers
         self._last_restart = buffer.start, perf_counter()
         self._lane: Lane | None = None
-        self._may_open_a_lane = self._dispatcher.channel.has_lanes
+        self._result: Layout | None = None  # of the last reply
+        self._open_lane = self._dispatcher.channel.open_lane  # `None` once that has failed
         self._dispatcher.watch(self)
 
     # ---- From any thread
@@ -72,11 +73,11 @@ class Sender:
         """The elements before this one need no room any more."""
         buffer = self._buffer
         index -= (index - buffer.start) % buffer.step
-        if index > buffer.freed:
+        if is_new := index > buffer.freed:
             buffer.freed = index
         if buffer.fillable.waiters:
             buffer.fillable.notify()
-        if self.refill or buffer.unsent or self._lane:
+        if (is_new and self.refill) or buffer.unsent or self._lane:
             self.top_up()
 
     def hurry(self) -> None:
@@ -125,11 +126,11 @@ class Sender:
         reader_waited, self._reader_waited = self._reader_waited or in_doubt, False
         if self._lane and not in_doubt:
             if (answered := self._dispatcher.collect(self._lane)) is None:
-                in_doubt, self._may_open_a_lane = True, False
+                in_doubt, self._open_lane = True, None
             elif answered and buffer.readers:
                 buffer.readable.notify()
         if in_doubt:
-            self._close_the_lane()
+            self._leave_the_lane(reuse=False)
             self._restart()
         if reader_waited or self._updated:
             self._updated = False
@@ -138,7 +139,9 @@ class Sender:
             self.refill()
         self._send()
         if self._lane and (buffer.readers or self._at_the_limit):
-            self._lane.notify_of_the_next_reply()
+            self._lane.on_the_next_reply(self.notify)
+        if self._lane and buffer.finished and not (self._open or buffer.unsent):
+            self._leave_the_lane(reuse=True)
         self._cut_short = False
         return None
 
@@ -146,10 +149,11 @@ class Sender:
         buffer, waiting, unsent = self._buffer, self._open, self._buffer.unsent
         # First, so that a reply which lands after the count below asks for another turn.
         self._at_the_limit = self._has_a_limit
-        while waiting and waiting[0].reply:
-            self._open_rows -= (answered := waiting.popleft()).rows
-            if self._may_open_a_lane and not self._lane and unsent:
-                self._open_a_lane(unsent[0], answered)
+        while waiting and (reply := waiting[0].reply):
+            self._open_rows -= waiting.popleft().rows
+            self._result = reply.rows.layout if reply.rows else self._result
+        if self._open_lane and not self._lane and unsent and (first := unsent[0].rows):
+            self._find_a_lane(self._open_lane, first)
         while unsent:
             batch = unsent[0]
             start, stop = batch.sent, len(batch.elements)
@@ -175,7 +179,8 @@ class Sender:
             batch.first + start < buffer.handed_out() + buffer.batch_size
         )
         hears = self if self._has_a_limit else buffer.readable
-        attempt = Attempt(dispatcher.next_id(), hears, None, start, stop, rows.count, direct)
+        forms = batch.forms[start:stop]
+        attempt = Attempt(dispatcher.next_id(), hears, None, start, stop, rows.count, forms, direct)
         batch.attempts, batch.sent = (*batch.attempts, attempt), stop
         self._open.append(attempt)
         self._open_rows += rows.count
@@ -224,7 +229,7 @@ class Sender:
         buffer = self._buffer
         if buffer.handed_out() < buffer.added:
             buffer.fault = buffer.stopped  # so that an emptied stream does not pass for finished
-        self._close_the_lane()
+        self._leave_the_lane(reuse=not (self._cut_short or self._dispatcher.fault))
         self._withdraw()
         self.refill, buffer.current = None, NOTHING
         buffer.batches.clear()
@@ -258,19 +263,18 @@ class Sender:
 
     # ---- The lane
 
-    def _open_a_lane(self, batch: Batch, answered: Ticket) -> None:
-        """Its slots are laid out for rows like these, and for results like those."""
-        buffer, results = self._buffer, answered.reply and answered.reply.rows
-        if not (batch.rows and results) or buffer.added < buffer.start + buffer.capacity:
-            return
-        rows = batch.rows.count if buffer.batched else min(buffer.batch_size, buffer.capacity)
-        slots = 1 + math.ceil(buffer.capacity / buffer.step)
-        layouts = batch.rows.layout, results.layout
-        channel = self._dispatcher.channel
-        self._lane = channel.open_lane(*layouts, rows, slots, not buffer.batched, self.notify)
-        self._may_open_a_lane = self._lane is not None
+    def _find_a_lane(self, open_lane: OpenLane, first: Rows) -> None:
+        """Its slots are laid out for rows like these, and for results like the last."""
+        buffer = self._buffer
+        rows = first.count if buffer.batched else min(buffer.batch_size, buffer.capacity)
+        slots = 1 + math.ceil(buffer.capacity / min(buffer.step, buffer.batch_size))
+        # A stream that ends within its capacity would not make up for a new one.
+        result = self._result if buffer.added > buffer.start + buffer.capacity else None
+        self._lane = open_lane(first.layout, result, rows, slots, not buffer.batched)
+        if result and not self._lane:
+            self._open_lane = None
 
-    def _close_the_lane(self) -> None:
-        if self._lane:
-            self._lane.close()
-        self._lane = None
+    def _leave_the_lane(self, reuse: bool) -> None:
+        lane, self._lane = self._lane, None
+        if lane:
+            lane.close(reuse)

@@ -9,7 +9,7 @@ from prefetch._calls.binding import Binding
 from prefetch._calls.loops import checkpoint
 from prefetch._data import checks
 from prefetch._data.errors import EndOfStream
-from prefetch._data.results import part_with
+from prefetch._data.results import outcomes_of, part_with
 from prefetch._stream.buffer import NOTHING, Buffer, Found
 from prefetch._stream.feeder import SAME_AS_ITS_ROW, Feeder, Prepare
 from prefetch._stream.sender import Sender
@@ -197,7 +197,8 @@ class Stream(ClosedByWith):
         """The element as `present` makes it, or `None` if another reader was quicker."""
         buffer, (batch, attempt, place) = self._buffer, found
         reply: Any = attempt.reply
-        results, errors = attempt.outcomes or buffer.outcomes_of(batch, attempt, reply)
+        attempt.outcomes = attempt.outcomes or outcomes_of(reply, attempt.forms, buffer.info)
+        results, errors = attempt.outcomes
         row = place - attempt.start
         outcome: Any = results[row], errors.get(row) if errors else None
         if present:

@@ -14,12 +14,15 @@ import sys
 import threading
 import time
 
+import msgspec
+
 from prefetch._system import process
 
 if sys.platform != "win32":
     import resource
 
-_SHORT = 5e-6  # seconds
+# Seconds. The callers of a shared pass wake together, and would fight over the GIL at the first.
+_SHORT, _SHORT_FOR_A_CROWD = 5e-6, 100e-6
 _PR_SET_TIMERSLACK = 29
 _LOOK_EVERY = 1e-3  # seconds; the passes in between are not measured
 _LOSS, _LOSS_WHILE_SHORT = 500e-6, 30e-6  # seconds lost in one pass that show a busy thread
@@ -36,14 +39,16 @@ class _SwitchInterval:
 
     def __init__(self) -> None:
         self._lock, self._askers = threading.Lock(), 0
-        self._users = 0.0  # the value to put back
+        self._users = self._ours = 0.0  # the value to put back, and the one in its place
 
-    def shorten(self) -> None:
+    def shorten(self, seconds: float) -> None:
         with self._lock:
             self._askers += 1
-            if (users := sys.getswitchinterval()) > _SHORT:
-                self._users = users
-                sys.setswitchinterval(_SHORT)
+            if (now := sys.getswitchinterval()) > seconds:
+                if now != self._ours:
+                    self._users = now
+                sys.setswitchinterval(seconds)
+                self._ours = sys.getswitchinterval()
 
     def restore(self) -> None:
         with self._lock:
@@ -57,10 +62,10 @@ class _SwitchInterval:
 
     def _put_back(self) -> None:
         """Unless the user has set another meanwhile."""
-        if self._users and sys.getswitchinterval() <= _SHORT:
+        if sys.getswitchinterval() == self._ours:
             # Python cuts it off at whole microseconds, which could take one away each time.
             sys.setswitchinterval(self._users + 0.5e-6)
-        self._users = 0.0
+        self._ours = 0.0
 
 
 _interval = _SwitchInterval()
@@ -74,30 +79,27 @@ class GilWatch:
         self.next_look = 0.0 if shared and process.HAS_GIL else math.inf
         self.needed_for = 0  # more looks, unless one of them finds a loss again
         self.is_short = False
-        self._begin_a_window(0.0)
+        self._window: _Window | None = None
 
-    def shorten(self) -> None:
+    def shorten(self, callers: int) -> None:
         self.is_short = True
-        _interval.shorten()
+        _interval.shorten(_SHORT if callers == 1 else _SHORT_FOR_A_CROWD)
 
     def rest(self) -> None:
-        if self.is_short:
-            self.is_short = False
-            _interval.restore()
+        self.is_short = False
+        _interval.restore()
 
-    def begin_a_look(self) -> None:
-        self._began = time.perf_counter(), time.thread_time(), time.process_time(), _sleeps()
+    def look(self, began: tuple[float, float, float], late: float, may_warn: bool) -> float | None:
+        """After a pass. Returns the share of its time that is lost, if `isolate` would gain much.
 
-    def end_the_look(self, late: float, may_warn: bool) -> float | None:
-        """Returns the share of its time that the thread loses, if `isolate` would gain much.
-
-        `late` is how long it took to wake up for this pass, if a stream's reader waits for that.
+        `began` has the wall clock, this thread's CPU clock and the process's at the pass's start.
+        `late` is how long the thread took to wake for it, if a stream's reader was waiting.
         """
-        (start, own, everyone, sleeps), now = self._began, time.perf_counter()
-        self.next_look, own = start + _LOOK_EVERY, time.thread_time() - own
+        now, own = time.perf_counter(), time.thread_time() - began[1]
+        self.next_look = began[0] + _LOOK_EVERY
         # A model may sleep, or wait for its device. So time off the CPU counts only as far as other
         # threads have computed meanwhile.
-        lost = min(now - start - own, time.process_time() - everyone - own)
+        lost = max(0.0, min(now - began[0] - own, time.process_time() - began[2] - own))
         if lost > (_LOSS_WHILE_SHORT if self.is_short else _LOSS):
             if not self.needed_for and sys.platform == "linux":
                 # Or each of this thread's short waits would last 50 µs longer.
@@ -105,25 +107,33 @@ class GilWatch:
             self.needed_for = _LOOKS_UNTIL_CALM
         elif self.needed_for:
             self.needed_for -= 1
-            if not self.needed_for:
+            if self.is_short and not self.needed_for:
                 self.rest()
         if not (self.is_short and may_warn):
-            self._begin_a_window(now)
+            self._window = None
             return None
-        sleeps = _sleeps() - sleeps
-        self._sleeps += sleeps
-        self._late += late
-        self._lost += min(max(0.0, lost), sleeps * _LONGEST_HAND_OVER)
-        if (window := now - self._window_began) < _WINDOW:
+        window = self._window = self._window or _Window(now, _sleeps())
+        window.late, window.lost = window.late + late, window.lost + lost
+        if now < window.began + _WINDOW:
             return None
-        # Each hand-over also burns CPU time, in both of the threads.
-        cost = _cost_of_a_sleep()
-        share = (self._late + (self._lost + 2 * self._sleeps * cost if cost else 0.0)) / window
-        self._begin_a_window(now)
+        self._window, share = None, window.loss() / (now - window.began)
         return min(share, 1.0) if share > _MUCH else None
 
-    def _begin_a_window(self, now: float) -> None:
-        self._window_began, self._late, self._lost, self._sleeps = now, 0.0, 0.0, 0
+
+class _Window(msgspec.Struct):
+    """What an inference thread has lost of late, although the interval was short."""
+
+    began: float
+    sleeps: int  # so far, when it began
+    late: float = 0.0
+    lost: float = 0.0
+
+    def loss(self) -> float:
+        """Each hand-over of the GIL also burns CPU time, in both of its threads."""
+        sleeps = _sleeps() - self.sleeps
+        if not (cost := _cost_of_a_sleep()):
+            return self.late
+        return self.late + min(self.lost, sleeps * _LONGEST_HAND_OVER) + 2 * sleeps * cost
 
 
 def _sleeps() -> int:

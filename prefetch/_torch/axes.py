@@ -36,7 +36,7 @@ class Axes:
     def __init__(self, max_batch: int) -> None:
         self.doubt: tuple[bytes, Layout, int] | None = None  # about the last pass
         self._sizes: dict[bytes, int] = {}  # by layout: the one batch size seen, or `_SETTLED`
-        self._cleared: object = None  # the last pass, if it left no doubt
+        self.cleared: object = None  # the last pass, if it left no doubt
         self._max_batch = max_batch
         self._verdicts: dict[tuple[bytes, int], str] = {}
         self._refused_sizes: set[int] = set()  # of first axes
@@ -44,8 +44,6 @@ class Axes:
 
     def note(self, asked: Layout, layout: Layout, size: int) -> None:
         """Raises `ValueError` for an output that was found out before."""
-        if (asked, layout, size) == self._cleared:
-            return
         key = layout.code + asked.scope if asked.constants else layout.code
         if (seen := self._sizes.get(key, size)) != size:
             if seen != _SETTLED:
@@ -60,13 +58,13 @@ class Axes:
                 self.doubt = key, layout, size
             else:
                 self._batched.add(layout.tree)
-        self._cleared = None if self.doubt else (asked, layout, size)
+        self.cleared = None if self.doubt else (asked, layout, size)
 
     def refused(self, error: MisalignedError) -> None:
         """Halving the batch will go looking for that size."""
         if error.shape and error.shape[0] <= self._max_batch:
             self._refused_sizes.add(error.shape[0])
-            self._cleared = None
+            self.cleared = None
 
     def _is_doubtful(self, layout: Layout, size: int) -> bool:
         if layout.tree.children and any(True for _ in _lists_of(size, layout.tree)):

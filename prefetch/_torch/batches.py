@@ -200,7 +200,8 @@ class Batches:
         except MisalignedError as error:
             axes.refused(error)
             raise
-        axes.note(layout, found[0], size)
+        if (layout, found[0], size) != axes.cleared:
+            axes.note(layout, found[0], size)
         return found
 
     def _output_for(

@@ -15,9 +15,8 @@ from typing import Any
 
 import msgspec
 
-from prefetch._calls.channel import Channel, Lane, Receiver
+from prefetch._calls.channel import Channel, Receiver
 from prefetch._data.errors import Fault, warn_from_thread
-from prefetch._data.layout import Layout
 from prefetch._data.messages import HINT, Info, Reply, Request, ToEngine
 from prefetch._data.stats import Stats
 from prefetch._system import process
@@ -25,7 +24,7 @@ from prefetch._system.pool import Pool
 from prefetch._system.threads import Thread, off_main_thread
 from prefetch._transport import frames, handshake
 from prefetch._transport.endpoint import Endpoint
-from prefetch._transport.lane import MOST_SLOTS, LaneWatch, Plan
+from prefetch._transport.lane import ClientLanes
 from prefetch._transport.shortcut import Route, Shortcut
 from prefetch._transport.sockets import Disconnected
 from prefetch._transport.version_page import VersionPage
@@ -80,10 +79,10 @@ class SocketChannel(Channel):
             sock, wake = route.new_socket(), self._to_send.put
             self._endpoint = Endpoint(sock, frames.FROM_ENGINE, self.pool, self._wake_sender, wake)
             self._new_shortcut()
-            self._lanes = LaneWatch() if route.local and self.pool.shared else None
+            self._lanes = ClientLanes(self._endpoint.hand_over) if self.pool.shared else None
             process.fork_aware.add(self)
         self._page: VersionPage | None = None
-        self.has_lanes = self._lanes is not None
+        self.open_lane = self._lanes.open if self._lanes else None
         self._connected = threading.Event()  # or failed to
         self._readable = select.poll()
         self._stopped = False
@@ -101,11 +100,10 @@ class SocketChannel(Channel):
 
     # ---- The channel
 
-    @property
-    def version(self) -> int:
-        if not self.version_cell:
+    def fresh_version(self) -> int | None:
+        if self._page is None:
             off_main_thread(self._connected.wait)
-        if not self.version_cell:
+        if self._page is None:
             raise (self._fault or Fault.closed("client")).exception()
         return self.version_cell[0]
 
@@ -120,20 +118,6 @@ class SocketChannel(Channel):
                 return
             self._shortcut.last_hint = message.id
         self._endpoint.send([message], urgent)
-
-    def open_lane(
-        self,
-        sample: Layout,
-        result: Layout,
-        rows: int,
-        slots: int,
-        independent: bool,
-        notify: Callable[[], None],
-    ) -> Lane | None:
-        if self._lanes is None or not rows:
-            return None
-        plan = Plan(sample.code, result.code, rows, min(slots, MOST_SLOTS), independent)
-        return off_main_thread(self._lanes.open, plan, self._endpoint.hand_over, notify)
 
     def stop(self) -> None:
         self._stopped = True
@@ -209,7 +193,8 @@ class SocketChannel(Channel):
             if error.errno in (errno.EMFILE, errno.ENFILE, errno.EBUSY):
                 self._fault = _no_descriptor(error)
             return False
-        self.version_cell = self._page.cell if self._page else ()
+        if self._page:
+            self.version_cell = self._page.cell
         return True
 
     def _connect(self) -> bool:
@@ -251,9 +236,9 @@ class SocketChannel(Channel):
     def _handle(self, messages: frames.Messages) -> None:
         replies = [message for message in messages if type(message) is Reply]
         if len(replies) < len(messages) and not self._page:
-            # First, so that no reply is newer than `version`.
+            # First, so that no reply is newer than the version that streams see.
             news = [each.version for each in messages if type(each) is frames.Updated]
-            self.version_cell = [max([self.version, *news])]
+            self.version_cell = [max([self.version_cell[0], *news])]
         if replies:
             self._shortcut.last_answered = max(self._shortcut.last_answered, replies[-1].id)
             self._receiver.deliver(replies)

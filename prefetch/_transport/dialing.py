@@ -120,10 +120,9 @@ class NamedChannel(SocketChannel):
         self.version_cell = self._page.cell if self._page else [welcome.version]
         self._allow_update = welcome.allow_update
         self._pinged, self._unanswered = time.monotonic(), 0
-        self._connected.set()
 
     def fresh_version(self) -> int | None:
-        return self.version if self._page else None
+        return self.version_cell[0] if self._page else None
 
     def snapshot(self, weights: dict[str, Any]) -> dict[str, Any]:
         if not self._allow_update:

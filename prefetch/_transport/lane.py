@@ -25,6 +25,7 @@ from prefetch._data.layout import Layout, layout_from
 from prefetch._data.messages import DIRECT, Reply, Request
 from prefetch._data.rows import Rows
 from prefetch._system.memory import Segment
+from prefetch._system.threads import off_main_thread
 from prefetch._transport.sockets import Disconnected, receive_at_once, send_at_once
 
 MOST_SLOTS = 64
@@ -76,37 +77,50 @@ def read(views: list[memoryview], layout: Layout, count: int) -> Rows:
     return Rows(layout, count, tuple(leaves))
 
 
-class LaneWatch:
-    """Opens a connection's lanes, and lets its receiving thread wake the readers that wait.
+class ClientLanes:
+    """A connection's lanes. Through this, its receiving thread wakes the readers that wait.
 
     That thread hears of a lane only once each time that it is asked to, since every wake-up takes
     the GIL from the readers.
     """
 
-    def __init__(self) -> None:
-        self._poller = select.epoll()
-        self.fileno, self.close = self._poller.fileno, self._poller.close
-        self._notify: dict[int, Callable[[], None]] = {}
+    def __init__(self, hand_over: Callable[[socket.socket], None]) -> None:
+        self._hand_over, self._poller = hand_over, select.epoll()
+        self.fileno = self._poller.fileno
+        self._watched: dict[int, Callable[[], None]] = {}
+        self.spare: list[ClientLane] = []  # the last one that a stream has left, for the next
 
     def open(
-        self, plan: Plan, hand_over: Callable[[socket.socket], None], notify: Callable[[], None]
+        self, sample: Layout, result: Layout | None, rows: int, slots: int, independent: bool
     ) -> "ClientLane | None":
+        slots = min(slots, MOST_SLOTS)
+        with contextlib.suppress(IndexError):
+            lane = self.spare.pop()
+            code = result.code if result else lane.plan.result
+            if lane.plan == Plan(sample.code, code, rows, slots, independent):
+                return lane
+            lane.close(reuse=False)
+        if result is None or not rows:
+            return None
+        return off_main_thread(self._new, Plan(sample.code, result.code, rows, slots, independent))
+
+    def _new(self, plan: Plan) -> "ClientLane | None":
         with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as undo:
             near, far = map(undo.enter_context, socket.socketpair())
             lane = ClientLane(plan, near, self)
-            self._notify[near.fileno()] = notify
-            hand_over(far)
+            self._hand_over(far)
             undo.pop_all()
             return lane
         return None
 
-    def watch(self, sock: socket.socket) -> None:
-        with contextlib.suppress(FileExistsError):
+    def watch(self, sock: socket.socket, notify: Callable[[], None]) -> None:
+        self._watched[sock.fileno()] = notify
+        with contextlib.suppress(FileExistsError, ValueError):  # the second once this is closed
             self._poller.register(sock, select.EPOLLIN)
 
-    def forget(self, sock: socket.socket) -> None:
-        self._notify.pop(sock.fileno(), None)
-        self._unwatch(sock.fileno())
+    def forget(self, descriptor: int) -> None:
+        self._unwatch(descriptor)
+        self._watched.pop(descriptor, None)
 
     def _unwatch(self, descriptor: int) -> None:
         with contextlib.suppress(OSError, ValueError):
@@ -115,20 +129,25 @@ class LaneWatch:
     def notify(self) -> None:
         for descriptor, _ in self._poller.poll(0):
             self._unwatch(descriptor)
-            if notify := self._notify.get(descriptor):
+            if notify := self._watched.get(descriptor):
                 notify()
+
+    def close(self) -> None:
+        self._poller.close()
+        while self.spare:
+            self.spare.pop().socket.close()
 
 
 class ClientLane:
     """One thread at a time uses it, and gives it up if Ctrl-C has cut one of its calls short."""
 
-    def __init__(self, plan: Plan, sock: socket.socket, watch: LaneWatch) -> None:
+    def __init__(self, plan: Plan, sock: socket.socket, lanes: ClientLanes) -> None:
         self._sample, self._result = layout_from(plan.sample), layout_from(plan.result)
-        self._rows, self._socket, self._watch = plan.rows, sock, watch
-        description, size = msgspec.msgpack.encode(plan), plan.slots * plan.bounds()[-1]
+        self.plan, self.socket, self._lanes = plan, sock, lanes
+        description, self._size = msgspec.msgpack.encode(plan), plan.slots * plan.bounds()[-1]
         if len(description) > LONGEST_PLAN or plan.bounds()[-1] > LARGEST_SLOT:
             raise ValueError("these rows don't suit a lane")
-        segment = Segment.shared(mmap.PAGESIZE, -(-size // mmap.PAGESIZE))
+        segment = Segment.shared(mmap.PAGESIZE, -(-self._size // mmap.PAGESIZE))
         socket.send_fds(sock, [description], [segment.descriptor])
         sock.setblocking(False)
         self._idle = slots_in(segment, plan)
@@ -137,20 +156,20 @@ class ClientLane:
 
     def send(self, request: Request, ticket: Ticket) -> bool:
         rows = request.rows
-        if not self._idle or rows.count > self._rows or rows.layout.code != self._sample.code:
+        if not self._idle or rows.count > self.plan.rows or rows.layout.code != self._sample.code:
             return False
         slot = self._idle.pop()
         HEADER.pack_into(slot.header, 0, request.id, rows.count, 0)
         write(slot.samples, rows)
         self._busy[slot.number] = slot, ticket
         urgency = URGENT if request.priority == DIRECT else 0
-        send_at_once(self._socket, _BYTES[slot.number + NEW + urgency])
+        send_at_once(self.socket, _BYTES[slot.number + NEW + urgency])
         return True
 
     def promote(self, number: int) -> bool:
         for slot, ticket in self._busy.values():
             if ticket.id == number:
-                send_at_once(self._socket, _BYTES[slot.number + URGENT])
+                send_at_once(self.socket, _BYTES[slot.number + URGENT])
                 return True
         return False
 
@@ -158,7 +177,7 @@ class ClientLane:
         if not self._busy:
             return []
         try:
-            news = receive_at_once(self._socket, self._news)
+            news = receive_at_once(self.socket, self._news)
         except Disconnected:
             return None
         answered = []
@@ -171,12 +190,16 @@ class ClientLane:
             self._idle.append(slot)
         return answered
 
-    def notify_of_the_next_reply(self) -> None:
+    def on_the_next_reply(self, notify: Callable[[], None]) -> None:
         if self._busy:
-            self._watch.watch(self._socket)
+            self._lanes.watch(self.socket, notify)
 
-    def close(self) -> None:
-        if self._socket.fileno() >= 0:
-            self._watch.forget(self._socket)
-            self._socket.shutdown(socket.SHUT_RDWR)  # a forked child may hold the socket too
-            self._socket.close()
+    def close(self, reuse: bool) -> None:
+        if (descriptor := self.socket.fileno()) < 0:
+            return
+        self._lanes.forget(descriptor)
+        if reuse and not (self._busy or self._lanes.spare) and self._size <= LARGEST_SLOT:
+            self._lanes.spare.append(self)
+        else:
+            self.socket.shutdown(socket.SHUT_RDWR)  # a forked child may hold the socket too
+            self.socket.close()
