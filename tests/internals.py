@@ -20,6 +20,7 @@ _SETTINGS = {
     "seconds_until_a_silent_client_is_forgotten": ["_transport.server._FORGOTTEN_AFTER"],
     "seconds_until_idle_memory_is_freed": ["_system.pool._SHRINK_EVERY"],
     "seconds_to_fill_a_batch": [f"_stream.batcher.{x}" for x in ("_BRIEFLY", "_STALL", "_LONGEST")],
+    "seconds_that_readers_stand_back": ["_system.gil._LONGEST_LAUNCH"],
     "has_shared_memory": ["_system.pool.has_memfd", "_transport.version_page.has_memfd"],
     "can_capture_graphs": ["_torch.slot.CAN_GRAPH"],
     "seconds_between_tries_at_a_capture": ["_torch.graphs._PAUSES"],
@@ -59,6 +60,22 @@ def is_on_the_short_path(handle):
     """Whether a lone caller that repeats its last call would get the fastest way that there is."""
     shortcut = handle._dispatcher.channel._shortcut
     return shortcut.open and bool(shortcut._routine)
+
+
+def record_sent_requests(monkeypatch):
+    """A list that gains the rows of each request that takes the general path to another process."""
+    from prefetch._data.messages import Request
+    from prefetch._transport.client import SocketChannel
+
+    counts, post = [], SocketChannel.post
+
+    def recording(own, message, urgent=False):
+        if type(message) is Request:
+            counts.append(message.rows.count)
+        post(own, message, urgent)
+
+    monkeypatch.setattr(SocketChannel, "post", recording)
+    return counts
 
 
 def private_address(client):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncIterable, Callable, Iterable
+from functools import partial
 from threading import get_ident
 from typing import Any, NamedTuple, Self
 
@@ -240,7 +241,7 @@ class Stream(ClosedByWith):
         try:
             buffer.readers[reader] = oldest
             self._feeder.batcher.reader_waits(timeout)
-            return buffer.readable.until(lambda: self._find_or_hurry(oldest), timeout)
+            return buffer.readable.until(partial(self._find_or_hurry, oldest), timeout)
         except EndOfStream:
             counts = False
             raise
@@ -253,7 +254,7 @@ class Stream(ClosedByWith):
         try:
             buffer.readers[reader] = oldest
             self._feeder.batcher.reader_waits(None)
-            return await buffer.readable.auntil(lambda: self._find_or_hurry(oldest))
+            return await buffer.readable.auntil(partial(self._find_or_hurry, oldest))
         except (EndOfStream, GeneratorExit):
             counts = False
             raise

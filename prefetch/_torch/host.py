@@ -36,7 +36,10 @@ class HostPipeline:
         if layout.bare:
             shape, dtype = layout.bare
             buffers = parts[0].leaves if len(parts) == 1 else [part.leaves[0] for part in parts]
-            memory = self._input_from(buffers, size * layout.row_bytes)
+            total = size * layout.row_bytes
+            memory = (
+                bytearray().join(buffers) if total < LARGE else self._input_from(buffers, total)
+            )
             inputs = [torch.from_numpy(np.ndarray((size, *shape), dtype, memory))]
         else:
             inputs = self._inputs_from(parts, layout, size)

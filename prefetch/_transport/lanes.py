@@ -72,7 +72,8 @@ class Lanes:
     def close(self) -> None:
         """Once the core has ended, or in a forked child."""
         lanes, self._lanes = self._lanes, {}
-        for each in filter(None, [*(x.socket for x in lanes.values()), *self._bells, self._poller]):
+        sockets = [lane.socket for lane in lanes.values()]
+        for each in filter(None, list[Any]([*sockets, *self._bells, self._poller])):
             each.close()
 
     # ---- For the core

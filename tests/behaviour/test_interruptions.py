@@ -203,10 +203,10 @@ def test_a_handler_may_close_the_engine(call, through_a_client):
 @pytest.mark.parametrize(
     "read", [next, lambda s: s.get(PATIENCE), lambda s: next(s.items()).output]
 )
-@pytest.mark.parametrize("max_staleness", [None, 0])
-def test_an_interrupted_read_loses_no_element(handle, read, max_staleness):
-    source = map(sample, itertools.count())
-    with handle.stream(source, capacity=3, max_staleness=max_staleness) as results:
+@pytest.mark.parametrize("in_hand", [False, True])
+def test_an_interrupted_read_loses_no_element(handle, read, in_hand):
+    source = rows(*range(5000)) if in_hand else map(sample, itertools.count())
+    with handle.stream(source, capacity=3) as results:
         got = []
         for moment in moments():
             for _ in range(3):  # at each place in a run
@@ -214,6 +214,36 @@ def test_an_interrupted_read_loses_no_element(handle, read, max_staleness):
                     got.append(moment.run(lambda: read(results), raising(KeyboardInterrupt)))
                 got.append(results.get(PATIENCE))
         assert [y[0, 0] for y in got] == list(range(len(got)))
+
+
+@pytest.mark.parametrize("read", [lambda s: [next(s)[0, 0]], lambda s: next(s.items()).output[0]])
+def test_a_read_that_an_update_interrupts_gives_no_other_elements_result(handle, read):
+    def handler(number, frame):
+        handle.update(weights(1))
+        raise KeyboardInterrupt
+
+    with handle.stream(rows(*range(5000))) as results:
+        got = []
+        for moment in moments():
+            for _ in range(2):  # at each place in a batch
+                with contextlib.suppress(KeyboardInterrupt):
+                    got.append(moment.run(lambda: read(results), handler)[0])
+                got += [read(results)[0] for _ in range(2 - len(got) % 2)]
+            got.append(read(results)[0])
+        assert got == list(range(len(got)))
+    assert_at_rest(handle, "after")
+
+
+def test_a_handler_that_reads_the_interrupted_stream_never_hangs(handle):
+    def handler(number, frame):
+        with contextlib.suppress(RuntimeError):
+            got.extend(results.get(PATIENCE)[0, 0] for _ in range(3))
+
+    with handle.stream(rows(*range(5000)), capacity=1) as results:
+        got = []
+        for moment in moments():
+            got.append(moment.run(results.get, handler)[0, 0])
+        assert sorted(got) == list(range(len(got)))
 
 
 def test_an_interrupted_step_leaves_the_next_actions_right(handle):

@@ -4,6 +4,7 @@ import itertools
 import threading
 
 import anyio
+import numpy as np
 import pytest
 
 import prefetch
@@ -274,20 +275,28 @@ def test_a_bad_element_fails_alone_in_a_run_that_meets_an_update(start, gate):
     assert direct.result()[0] % 100 == 50 and engine.stats().requests == 10
 
 
-def test_an_unread_stream_leaves_room_for_a_direct_call_under_the_load_of_others(start, gate):
+def test_a_direct_call_goes_before_any_number_of_unread_streams(start, gate):
     engine = start(Probe(gate), max_batch=1, max_pending=3)
-    other = start.engines[0].client()
-    load = [gate.occupy(other), other.submit(sample(0))]
+    gate.occupy(start.engines[0].client())
+    streams = [engine.stream(rows(1, 2, 3)) for _ in range(20)]
+    until(lambda: engine.stats().pending == 61)
+    direct = engine.submit(sample(4), timeout=PATIENCE)
+    until(lambda: engine.stats().pending == 62)
+    gate.open()
+    assert direct.result()[0] == 4 and gate.batches[1] == [4]
+    assert all([y[0] for y in stream] == [1, 2, 3] for stream in streams)
 
-    def one_pass_with_the_load_kept_up():
-        gate.let_one_through()
-        gate.wait_for_pass()
-        load[:] = [future for future in load if not future.done()]
-        load.extend(other.submit(sample(0)) for _ in range(3 - len(load)))
-        return other.stats()  # once this is answered, the engine has those calls
 
-    with engine.stream(rows(1, 2, 3)), concurrent.futures.ThreadPoolExecutor() as threads:
-        until(lambda: other.stats().pending == 5)
-        direct = threads.submit(engine.infer, sample(4), timeout=PATIENCE)
-        until(lambda: one_pass_with_the_load_kept_up() and direct.done())
-        assert direct.result()[0] == 4
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_stream_keeps_to_max_pending_and_still_fills(start, gate, batched):
+    engine, source = start(Probe(gate), max_batch=2, max_pending=4), rows(*range(60))
+    gate.shut()
+    stream = engine.stream(
+        np.split(source, 30) if batched else source, capacity=20, batched=batched
+    )
+    until(lambda: engine.stats().pending == 4)
+    assert (stream.ready, engine.stats().requests) == (0, 4)
+    gate.open()
+    for rows_ahead in 40 if batched else 20, 60 if batched else 30:
+        until(lambda ahead=rows_ahead: engine.stats().rows == ahead)  # with nobody reading
+        assert len(list(itertools.islice(stream, 10))) == 10

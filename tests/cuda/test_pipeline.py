@@ -23,6 +23,8 @@ from tests.cuda.support import (
     two_devices,
     written_late,
 )
+from tests.internals import override
+from tests.support import HAS_GIL, PATIENCE
 
 pytestmark = [pytest.mark.cuda, graphs_must_hold]
 EXAMPLE = np.zeros(4, np.float32)
@@ -40,6 +42,34 @@ def test_every_row_of_a_stream_is_its_own(options):
             assert_array_equal(list(engine.stream(inputs, capacity=64)), inputs)
             assert_array_equal(engine.infer(inputs + 1000, batched=True), inputs + 1000)
         assert engine.stats().rows == SCHEDULES * 2 * 203
+
+
+@pytest.mark.skipif(not HAS_GIL, reason="readers stand back only for the GIL")
+@pytest.mark.parametrize("patient", [True, False])
+def test_a_reader_lets_a_launch_through_but_waits_for_no_long_one(monkeypatch, patient):
+    def model(x):
+        if len(x) == 1:
+            launching.set()
+            assert may_end.wait(PATIENCE)
+            order.append("launched")
+        return x.clone()
+
+    launching, may_end, order, inputs = threading.Event(), threading.Event(), [], distinct(0, 4)
+    override(monkeypatch, seconds_that_readers_stand_back=1000 if patient else 0.01)
+    with prefetch.Engine(model) as engine, concurrent.futures.ThreadPoolExecutor() as pool:
+        stream = engine.stream(inputs)
+        assert_array_equal(next(stream), inputs[0])
+        call = engine.submit(EXAMPLE)
+        assert launching.wait(PATIENCE)
+        reader = pool.submit(lambda: order.append(next(stream).tolist()))
+        assert bool(concurrent.futures.wait([reader], 0.1 if patient else PATIENCE).done) != patient
+        if patient:
+            assert_array_equal(stream.get(0), inputs[1])  # a time-out bounds the wait
+        may_end.set()
+        reader.result(PATIENCE), call.result(PATIENCE)
+    assert order == (
+        ["launched", inputs[2].tolist()] if patient else [inputs[1].tolist(), "launched"]
+    )
 
 
 def test_callers_with_different_shapes_share_the_slots(options):

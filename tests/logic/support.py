@@ -47,7 +47,6 @@ def outcomes_in(reply, count):
 class ManualChannel(Channel):
     """A channel whose every move the test makes."""
 
-    version = 0
     stop = close = None
 
     def __init__(self, max_pending, max_batch=2):
@@ -79,8 +78,13 @@ class ManualChannel(Channel):
 class ManualHousekeeper:
     def __init__(self):
         self.tasks = {}
-        self.call = self.tasks.setdefault
+        self.call, self.timers = self.tasks.setdefault, {}
 
-    def work(self):
+    def call_later(self, _, task):
+        self.timers[task] = None
+
+    def work(self, timers=False):
+        while timers and self.timers:
+            self.call(self.timers.popitem()[0])
         while self.tasks:
             self.tasks.popitem()[0]()

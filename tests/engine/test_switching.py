@@ -1,0 +1,126 @@
+"""The switch interval, which an engine shortens while it loses time to the GIL."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+import warnings
+
+import pytest
+
+import prefetch
+from tests.support import HAS_GIL, PATIENCE, until
+
+pytestmark = [
+    pytest.mark.skipif(not HAS_GIL, reason="there is no GIL to wait for"),
+    pytest.mark.filterwarnings("ignore:.*waiting for the GIL", "ignore:.*use of fork"),
+]
+USERS = 0.003001  # which Python would make 3,000 µs if it were simply set again
+
+
+@pytest.fixture(autouse=True)
+def usual():
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(USERS + 0.5e-6)
+    yield sys.getswitchinterval()
+    sys.setswitchinterval(before)
+
+
+@contextlib.contextmanager
+def a_busy_thread():
+    def spin():
+        while not done.is_set():
+            pass
+
+    done = threading.Event()
+    (thread := threading.Thread(target=spin)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+class Model:
+    """Gives up the GIL as an operator does. Once the interval is short, it calls `then`."""
+
+    def __init__(self, then=lambda: None):
+        self.then, self.saw = then, None
+
+    def __call__(self, x):
+        time.sleep(0.001)
+        self.saw = sys.getswitchinterval()
+        if self.saw < USERS / 2:
+            self.then()
+        return x
+
+    def until_short(self, engine):
+        until(lambda: engine.infer(0) == 0 and self.saw < USERS / 2)
+
+
+def test_it_is_short_only_during_passes_and_only_beside_a_busy_thread(usual):
+    with prefetch.Engine(model := Model()) as engine:
+        for _ in range(20):
+            engine.infer(0)
+            assert model.saw == usual
+        with a_busy_thread():
+            model.until_short(engine)
+            until(lambda: sys.getswitchinterval() == usual)
+        until(lambda: engine.infer(0) == 0 and model.saw == usual)
+
+
+@pytest.mark.parametrize("error", [ValueError, SystemExit])
+def test_it_is_put_back_after_an_error(usual, error):
+    def fail():
+        raise error
+
+    with prefetch.Engine(model := Model(fail)) as engine, a_busy_thread():
+        with pytest.raises(prefetch.ModelError):
+            model.until_short(engine)
+        until(lambda: sys.getswitchinterval() == usual)
+
+
+def test_a_value_that_the_user_sets_meanwhile_stays():
+    with prefetch.Engine(model := Model(lambda: sys.setswitchinterval(0.002))) as engine:
+        with a_busy_thread():
+            model.until_short(engine)
+    assert sys.getswitchinterval() == pytest.approx(0.002)
+
+
+def test_the_last_of_several_engines_puts_it_back_and_so_does_a_fork(usual):
+    def hold():
+        holding.set()
+        assert release.wait(PATIENCE)
+
+    holding, release = threading.Event(), threading.Event()
+    slow, quick = Model(hold), Model()
+    with prefetch.Engine(slow) as first, prefetch.Engine(quick) as second, a_busy_thread():
+        (caller := threading.Thread(target=slow.until_short, args=(first,))).start()
+        assert holding.wait(PATIENCE)
+        for _ in range(10):
+            quick.until_short(second)
+        second.close()
+        assert sys.getswitchinterval() < USERS / 2
+        if not (child := os.fork()):
+            os._exit(sys.getswitchinterval() != usual)
+        release.set()
+        caller.join()
+        assert os.waitpid(child, 0)[1] == 0
+    assert sys.getswitchinterval() == usual
+
+
+def test_a_stream_that_keeps_waiting_for_an_idle_engine_warns():
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        prefetch.Engine(lambda x: time.sleep(1e-4) or x, max_batch=4) as engine,
+    ):
+        warnings.simplefilter("always")
+        deadline = time.monotonic() + PATIENCE
+        for _ in engine.stream(range(10**9)):
+            ends = time.thread_time() + 150e-6  # so its four batches last less than an interval
+            while time.thread_time() < ends:
+                pass
+            if caught or time.monotonic() > deadline:
+                break
+    assert "isolate=True" in str(caught[0].message)
