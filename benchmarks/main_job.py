@@ -1,9 +1,9 @@
 """The job that the library exists for: a pure-Python consumer drains results computed ahead of it.
 
-A figure is the consumer's rate as a share of the ideal, its rate with every result in hand. A shared
-machine's speed drifts, so it is the median of short rounds, each between two timings of the ideal.
-A round starts with nothing computed ahead, and its set-up counts. The engines get no option but the
-batch size and one torch thread. The sketches have no checks, errors or versions.
+A figure is the consumer's rate as a share of the ideal, its rate with every result in hand. A
+shared machine's speed drifts, so it is the median of short rounds, each between two timings of the
+ideal. A round starts with nothing computed ahead, and its set-up counts. The engines get no option
+but the batch size and one torch thread. The sketches have no checks, errors or versions.
 """
 
 import contextlib

@@ -39,8 +39,8 @@ class Engine(BaseEngine):
         device: "auto" (the current CUDA device, or else the CPU), any torch device, or a list for
             one replica and one thread each.
         max_batch: The most rows in one forward pass.
-        max_pending: The most rows that one process may have waiting, or a size such as "1GiB" for
-            their bytes. Beyond it, callers wait.
+        max_pending: The most rows that one process's calls, or one stream, may have waiting; or a
+            size such as "1GiB" for their bytes. Beyond it, callers wait.
         cache: The bytes for results kept by input: an int, or text such as "256MiB".
         isolate: Put the inference thread in a process of its own, out of reach of this one's GIL.
         seed: Seeds the model's random numbers. Needs `isolate`.

@@ -26,6 +26,7 @@ from prefetch._stream import sources
 from prefetch._stream.batcher import Batcher, Outcome
 from prefetch._stream.buffer import Buffer
 from prefetch._stream.sender import Sender
+from prefetch._stream.snapshots import snapshot
 from prefetch._stream.workers import Workers
 
 Prepare = Callable[[Any], Any] | None
@@ -162,7 +163,7 @@ class Feeder:
             if type(outcome) is tuple and self._is_its_own_sample(element, *outcome):
                 return self.batcher.add(SAME_AS_ITS_ROW, outcome)
         try:
-            element = sources.snapshot(element) if self._copies else element
+            element = snapshot(element) if self._copies else element
         except Exception as error:
             return self._buffer.fail(error)
         if self._workers:

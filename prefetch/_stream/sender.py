@@ -212,6 +212,7 @@ class Sender:
     def _restart(self) -> None:
         buffer = self._buffer
         buffer.current = NOTHING
+        self._leave_the_lane(reuse=True)
         self._withdraw()
         for batch in reversed(buffer.batches.copy()):
             if batch.rows and batch.sent:
@@ -275,6 +276,7 @@ class Sender:
             self._open_lane = None
 
     def _leave_the_lane(self, reuse: bool) -> None:
+        """One that still has requests is closed, which cancels them."""
         lane, self._lane = self._lane, None
         if lane:
             lane.close(reuse)

@@ -35,7 +35,9 @@ class HostPipeline:
         start, layout = perf_counter(), parts[0].layout
         if layout.bare:
             shape, dtype = layout.bare
-            buffers = parts[0].leaves if len(parts) == 1 else [part.leaves[0] for part in parts]
+            buffers: Sequence[Any] = (
+                parts[0].leaves if len(parts) == 1 else [part.leaves[0] for part in parts]
+            )
             total = size * layout.row_bytes
             memory = (
                 bytearray().join(buffers) if total < LARGE else self._input_from(buffers, total)

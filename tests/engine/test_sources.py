@@ -134,6 +134,7 @@ WRAPPINGS = {
     "tuple": (lambda x: ([x], "label"), lambda x: x[0][0]),
     "named tuple": (lambda x: Pair(x, "label"), lambda x: x.frame),
     "dataclass": (Record, lambda x: x.frame),
+    "nested dataclass": (lambda x: Record({"a": Record(x)}), lambda x: x.frame["a"].frame),
 }
 
 
@@ -178,6 +179,25 @@ def test_a_lists_elements_and_other_objects_are_never_copied(engine):
     for source, given in (records, records), (iter(records), records), ((x for x in nodes), nodes):
         items = engine.stream(source, prepare=lambda _: 0).items()
         assert all(item.input is own for item, own in zip(items, given, strict=True))
+
+
+def test_a_counter_is_copied_as_it_is(engine):
+    counters = (collections.Counter(text) for text in ["aab"])
+    (item,) = engine.stream(counters, prepare=lambda counts: counts["a"]).items()
+    assert (item.input, item.output) == ({"a": 2, "b": 1}, 2)
+
+
+def test_a_node_is_copied_without_its_tree(engine):
+    root = {"children": []}
+    root["children"] += [{"parent": root, "x": np.array(n)} for n in range(50)]
+    items = engine.stream((x for x in root["children"]), prepare=lambda node: node["x"]).items()
+    assert [(x.input["parent"] is root, x.output) for x in items] == [(True, n) for n in range(50)]
+
+
+def test_a_nested_tensor_is_a_source_of_its_parts(engine):
+    parts = [torch.ones(n + 1, 2) for n in range(6)]
+    results = engine.stream(torch.nested.nested_tensor(parts, layout=torch.jagged))
+    assert [y.tolist() for y in results] == [x.tolist() for x in parts]
 
 
 def test_an_element_that_cannot_be_copied_ends_the_stream_with_an_error(engine):

@@ -82,9 +82,9 @@ def test_it_is_put_back_after_an_error(usual, error):
 
 
 def test_a_value_that_the_user_sets_meanwhile_stays():
-    with prefetch.Engine(model := Model(lambda: sys.setswitchinterval(0.002))) as engine:
-        with a_busy_thread():
-            model.until_short(engine)
+    model = Model(lambda: sys.setswitchinterval(0.002))
+    with prefetch.Engine(model) as engine, a_busy_thread():
+        model.until_short(engine)
     assert sys.getswitchinterval() == pytest.approx(0.002)
 
 

@@ -84,6 +84,22 @@ def test_closing_withdraws_what_has_not_been_computed(engine, gate, what):
         until(lambda: engine.stats().pending == 1)
 
 
+def test_an_update_withdraws_what_is_sent_again(engine, gate):
+    with engine.client() as client:
+        stream = under_way(client, gate, rows(*range(100)))
+        gate.occupy(engine)
+        assert len(list(itertools.islice(stream, 6))) == 6
+        until(lambda: engine.stats().pending == 7)
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            update = pool.submit(engine.update, support.weights(1, 1000))
+            while not concurrent.futures.wait([update], 0.05).done:
+                gate.let_one_through()
+        asked = until(lambda: (stats := engine.stats()).requests > 36 and stats)
+        until(lambda: engine.stats().pending <= 8 + 2)  # with the pass that is held
+        gate.open()
+        assert [y[0] for y in stream] == list(range(1026, 1100)) and asked.version == 1
+
+
 @pytest.mark.slow
 def test_a_reader_learns_that_the_engines_process_has_died(gate):
     with prefetch.Engine(Probe(gate), max_batch=2, device="cpu", isolate=True) as engine:
