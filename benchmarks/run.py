@@ -26,12 +26,7 @@ CONTESTS = [
     "cluster",
 ]
 TABLES = ["eviction", "chunks", "switching"]
-CHARTED = [
-    "tower, a Python consumer",
-    "tiny, 64 threads",
-    "tiny, 256 asyncio tasks",
-    "tiny, 16 actor processes",
-]
+CHARTED = [f"{name}, a Python consumer" for name in ("tower", "board", "board-16", "tiny")]
 
 
 def run(name: str, out: Path) -> None:
@@ -60,7 +55,7 @@ def summary(results: list[Result]) -> str:
 
 
 def chart(results: list[Result], path: Path) -> None:
-    figure = Figure((9, 4.8), layout="constrained")
+    figure = Figure((11, 5.6), layout="constrained")
     for place, result in enumerate(results, 1):
         axes = figure.add_subplot(2, 2, place)
         names = sorted(result.scores, key=lambda name: result.scores[name].median)

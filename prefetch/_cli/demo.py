@@ -64,7 +64,7 @@ def run(seconds: float, on_progress: Callable[[list[Run]], object]) -> list[Run]
         "max_batch": BATCH,
     }
     runs = [Run(name) for name in ("inline", "thread per call", "engine", "isolated engine")]
-    on_progress(runs)
+    on_progress(runs[:1])
     with (
         warnings.catch_warnings(),
         prefetch.Engine(model, **options) as engine,
@@ -82,7 +82,7 @@ def run(seconds: float, on_progress: Callable[[list[Run]], object]) -> list[Run]
                 for other in runs:
                     share = other.results_per_second / ideal.results_per_second
                     other.share_of_ideal = min(1.0, share)
-                on_progress(runs)  # drawing is not timed
+                on_progress([x for x in runs if x.results])  # drawing is not timed
     return runs
 
 
