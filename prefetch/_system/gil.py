@@ -30,7 +30,8 @@ _LOOKS_UNTIL_CALM = 16
 _WINDOW = 1.0  # seconds for which a loss must last to be worth a warning
 _MUCH = 0.2  # of the time
 _LONGEST_HAND_OVER = 100e-6  # seconds; a longer sleep is the model's own
-_PROBE = 50e-6  # seconds
+# Seconds. Some are long, since a busy thread may need that to wake up and take the GIL.
+_PROBES = (50e-6, 50e-6, 50e-6, 100e-6, 200e-6, 400e-6, 800e-6)
 _LONGEST_LAUNCH = 0.02  # seconds for which readers stand back
 
 
@@ -146,10 +147,10 @@ def _sleeps() -> int:
 def _cost_of_a_sleep() -> float:
     """In a wait for the GIL; or 0 if nobody holds it, so that the model's sleeps are its own."""
     costs = []
-    for _ in range(5):
+    for probe in _PROBES:
         sleeps, start = _sleeps(), time.perf_counter()
-        time.sleep(_PROBE)  # long enough for another thread to take the GIL
-        took, sleeps = time.perf_counter() - start - _PROBE, _sleeps() - sleeps
+        time.sleep(probe)
+        took, sleeps = time.perf_counter() - start - probe, _sleeps() - sleeps
         if sleeps > 1:
             costs.append(took / sleeps)
     return min(costs, default=0.0)

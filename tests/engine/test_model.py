@@ -151,23 +151,26 @@ def test_inference_mode_in_the_caller_spoils_nothing():
 
 @pytest.mark.skipif(not HAS_GIL, reason="there is no GIL to wait for")
 def test_an_engine_starved_of_the_gil_warns_once():
-    def hold_the_gil():
+    def hold_the_gil_and_read():
         sum(step & 7 for step in range(100_000))
+        # A full stream would leave the engine idle, and an idle engine is not starved.
+        return len(list(itertools.islice(stream, stream.ready)))
 
-    model = nn.Sequential(*(nn.Conv2d(32, 32, 3, padding=1) for _ in range(20)))
-    example = np.zeros((32, 6, 7), np.float32)
+    # The operators are short, so that handing the GIL over takes most of a pass.
+    model = nn.Sequential(*(nn.Conv2d(16, 16, 3, padding=1) for _ in range(20)))
+    example = np.zeros((16, 6, 7), np.float32)
     with (
         warnings.catch_warnings(record=True) as caught,
         prefetch.Engine(model, max_batch=1, threads=1) as engine,
     ):
         warnings.simplefilter("always")
         stream = engine.stream(itertools.repeat(example), capacity=1000)
-        deadline = time.monotonic() + PATIENCE
+        deadline, reads = time.monotonic() + PATIENCE, 0
         while not caught and time.monotonic() < deadline:
-            hold_the_gil()
-        enough = stream.ready + 8
-        while stream.ready < enough and time.monotonic() < deadline:
-            hold_the_gil()
+            reads += hold_the_gil_and_read()
+        enough = 3 * reads  # for a second warning to have come
+        while reads < enough:
+            reads += hold_the_gil_and_read()
     (warning,) = caught
     assert "% of its time" in str(warning.message) and "isolate=True" in str(warning.message)
 
