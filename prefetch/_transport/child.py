@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import gc
 import logging
 import os
 import pickle
@@ -46,11 +47,15 @@ def main() -> NoReturn:
 
     _keep_freed_memory()
     try:
-        # Slow imports, so only now that the lifeline is watched.
+        # Slow imports, so only now that the lifeline is watched. What they make lives for good, so
+        # the collector would walk it in vain: during the import, and later between two passes.
+        gc.disable()
         from prefetch._core.core import Core
         from prefetch._transport.pickling import unpack
         from prefetch._transport.server import SocketServer
 
+        gc.freeze()
+        gc.enable()
         core = Core(*unpack(pickle.loads(pickled)))
         server = SocketServer(core)
     except BaseException as error:
