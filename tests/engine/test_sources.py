@@ -87,6 +87,12 @@ def test_any_mix_of_samples_gets_what_each_would_get_alone(engine, seed):
             assert list(map(described, engine.infer_many(samples))) == expected
 
 
+def test_samples_that_differ_only_in_dtype_keep_their_values(engine):
+    samples = [np.full(3, n, dtype) for n in range(4) for dtype in (np.float32, np.int32)]
+    for results in engine.stream(samples), engine.stream(iter(samples)), engine.infer_many(samples):
+        assert list(map(described, results)) == list(map(described, samples))
+
+
 @pytest.mark.parametrize(
     "source",
     [range(3, 40, 2), np.arange(38.0).reshape(19, 2), np.arange(19), torch.arange(38).view(19, 2)],
