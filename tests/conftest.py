@@ -27,12 +27,13 @@ def pytest_addoption(parser):
 
 
 def is_slow_on_its_channel(item):
-    """`start` on these two costs a process for each test, and that process imports torch."""
+    """Isolated or on Ray, `start` costs a process for each test, and that process imports torch."""
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     if channels := item.get_closest_marker("quick_on"):
         return parameters.get("start", parameters.get("start_once")) not in channels.args
-    costly = parameters.get("start") in ("isolated", "ray")
-    return costly and not item.get_closest_marker("conformance")
+    if parameters.get("start") == "ray":
+        return not item.get_closest_marker("conformance")
+    return parameters.get("start") == "isolated"
 
 
 @pytest.hookimpl(tryfirst=True)  # so that `-m` sees the marks that this adds

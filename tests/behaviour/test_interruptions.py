@@ -133,7 +133,7 @@ def assert_at_rest(handle, where):
 # Python's own code takes the last two for a socket's time-out, or for a loop that has closed.
 @pytest.mark.quick_on("in-process", "isolated")
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, slow(TimeoutError), slow(RuntimeError)])
-@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("call", [*CALLS[:-2], slow(on_asyncio), slow(on_trio)])
 def test_what_a_handler_raises_reaches_the_caller_and_harms_nothing(handle, call, kind):
     call(handle, next(VALUES))
     assert_at_rest(handle, "before")

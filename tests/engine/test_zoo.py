@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map
 
 import prefetch
 from tests import zoo
+from tests.support import slow
 
 pytestmark = [
     pytest.mark.filterwarnings("error:prefetch. (?!.*GIL)"),
@@ -45,7 +46,7 @@ def test_the_copy_is_private_and_an_update_makes_it_answer_as_the_learner(name):
             check(engine, learner, x)
 
 
-@pytest.mark.conformance
+@pytest.mark.quick_on("in-process", "isolated", "client", "tcp", "ray")
 def test_every_kind_travels(start):
     engine = start(model := Herd(zoo.available(), 0))
     check(engine, model, zoo.batch(0))
@@ -94,7 +95,7 @@ def use_at_random(draw, engine, names):
         zoo.assert_same(tree_map(lambda *rows: torch.stack(rows), *results), expected, 1e-3)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(15), *map(slow, range(15, 30))])
 def test_random_models_options_calls_and_updates_in_process(seed):
     draw = random.Random(seed)
     names, options = draw.sample(zoo.available(), 3), draw_options(draw)

@@ -6,7 +6,7 @@ import pytest
 
 import prefetch
 from prefetch._api import advisor
-from tests.support import HAS_GIL, Probe, sample, until
+from tests.support import HAS_GIL, Probe, sample, slow, until
 
 HORIZON = 20
 
@@ -53,7 +53,7 @@ def advice_after(
         ({"takes": 2, "obs": lambda step: step % 23 * 50, "episode": 45}, "refill_at=0.8"),
         ({"takes": 11, "on_empty": "hold", "delay": 3}, "longer chunks"),
         ({"takes": 4, "busy": 0.5}, "isolate=True" if HAS_GIL else None),
-        ({"takes": 4, "busy": 0.5, "isolate": True}, None),
+        slow({"takes": 4, "busy": 0.5, "isolate": True}, None),
         ({"takes": 1, "busy": 1}, None),
         ({"takes": 11, "on_empty": "hold"}, "longer chunks"),
     ],

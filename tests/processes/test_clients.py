@@ -146,6 +146,7 @@ def test_an_engine_cannot_be_pickled(engine):
         pickle.dumps(engine)
 
 
+@pytest.mark.slow
 def test_a_lone_call_gets_its_large_answer_though_the_engine_closes(gate):
     with prefetch.Engine(Probe(gate), isolate=True) as engine, ThreadPoolExecutor(2) as pool:
         gate.shut()

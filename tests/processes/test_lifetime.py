@@ -21,7 +21,6 @@ from tests.support import (
     sample,
     script,
     shared_files,
-    slow,
     until,
 )
 
@@ -35,7 +34,8 @@ def test_importing_needs_no_torch_and_starts_nothing():
 
 @linux_only
 @either
-@pytest.mark.parametrize("busy", ["x @ x", slow("time.sleep(1000)")])
+@pytest.mark.parametrize("busy", ["x @ x", "time.sleep(1000)"])
+@pytest.mark.slow
 def test_exit_in_the_middle_of_a_pass(isolate, busy):
     code = f"""
 def model(batch):
@@ -116,6 +116,7 @@ print("done")
 
 
 @either
+@pytest.mark.slow
 def test_sigterm_may_close_the_engine_under_a_waiting_call(isolate, gate):
     code = """
 import signal, types
@@ -164,6 +165,7 @@ time.sleep(1000)
 
 
 @either
+@pytest.mark.slow
 def test_a_forked_child_gets_an_error_and_its_exit_ends_nothing(isolate):
     code = """
 engine = prefetch.Engine(torch.neg, isolate=isolate)

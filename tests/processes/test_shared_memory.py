@@ -158,6 +158,7 @@ def test_a_client_that_scribbles_harms_only_its_own_call(gate):
         assert [set(future.result()) for future in futures] == [{7}, {0}, {7}]
 
 
+@pytest.mark.slow
 def test_calls_that_time_out_on_a_stopped_engine_stay_within_max_pending(gate):
     with prefetch.Engine(Probe(gate), isolate=True, max_pending=4) as engine:
         engine.infer(sample(1))

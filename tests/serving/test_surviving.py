@@ -83,6 +83,7 @@ def test_the_engine_is_killed_and_restarted_under_load(kind, path):
     assert [caller.result() for caller in callers] == [None] * 4
 
 
+@pytest.mark.slow
 def test_a_pulled_cable_ends_every_kind_of_wait_and_then_it_works_again(far, relay):
     relay.pulled = True
     waits = [lambda: far.infer(sample(1)), far.stats, lambda: far.infer(sample(1, 3_000_000))]
