@@ -132,6 +132,7 @@ def test_dataclasses_are_structure(agent, start_once):
     assert type(result) is Pose and (result.place.tolist(), result.speed) == ([3, 3], 2)
 
 
+@pytest.mark.slow
 def test_a_dataclass_that_the_caller_lacks_comes_back_as_one_like_it():
     def model(x):
         return dataclasses.make_dataclass("Private", ["y"])(x + 1)

@@ -131,7 +131,7 @@ def assert_at_rest(handle, where):
 
 
 # Python's own code takes the last two for a socket's time-out, or for a loop that has closed.
-@pytest.mark.quick_on("in-process", "isolated")
+@pytest.mark.quick_on("in-process")
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, slow(TimeoutError), slow(RuntimeError)])
 @pytest.mark.parametrize("call", [*CALLS[:-2], slow(on_asyncio), slow(on_trio)])
 def test_what_a_handler_raises_reaches_the_caller_and_harms_nothing(handle, call, kind):
@@ -200,6 +200,7 @@ def test_a_handler_may_close_the_engine(call, through_a_client):
                     handle.infer(sample(0), timeout=PATIENCE)
 
 
+@pytest.mark.quick_on("in-process", "client", "ray")
 @pytest.mark.parametrize(
     "read", [next, lambda s: s.get(PATIENCE), lambda s: next(s.items()).output]
 )
@@ -216,6 +217,7 @@ def test_an_interrupted_read_loses_no_element(handle, read, in_hand):
         assert [y[0, 0] for y in got] == list(range(len(got)))
 
 
+@pytest.mark.quick_on("in-process", "client", "ray")
 @pytest.mark.parametrize("read", [lambda s: [next(s)[0, 0]], lambda s: next(s.items()).output[0]])
 def test_a_read_that_an_update_interrupts_gives_no_other_elements_result(handle, read):
     def handler(number, frame):
@@ -234,6 +236,7 @@ def test_a_read_that_an_update_interrupts_gives_no_other_elements_result(handle,
     assert_at_rest(handle, "after")
 
 
+@pytest.mark.quick_on("in-process", "client", "ray")
 def test_a_handler_that_reads_the_interrupted_stream_never_hangs(handle):
     def handler(number, frame):
         with contextlib.suppress(RuntimeError):
@@ -246,6 +249,7 @@ def test_a_handler_that_reads_the_interrupted_stream_never_hangs(handle):
         assert sorted(got) == list(range(len(got)))
 
 
+@pytest.mark.quick_on("in-process", "client", "ray")
 def test_an_interrupted_step_leaves_the_next_actions_right(handle):
     for moment in moments():
         actions = handle.chunks(refill_at=1, delay=1)
@@ -285,6 +289,7 @@ def test_an_interrupted_wait_for_room_takes_none(start, gate):
     assert_at_rest(handle, "after")
 
 
+@pytest.mark.slow
 def test_an_interrupted_start_warmup_or_close_leaves_no_thread(threads_as_before):
     def whole_life():
         with prefetch.Engine(Probe(), device="cpu", example=sample(0), max_batch=1) as engine:

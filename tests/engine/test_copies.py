@@ -54,8 +54,9 @@ ROUTES = {
 @pytest.mark.parametrize(
     ("route", "isolate"),
     [
-        pytest.param(name, isolate, marks=needs_torchscript if name == "traced" else ())
-        for name, isolate in [*((x, False) for x in ROUTES), ("traced", True), ("view", True)]
+        *(pytest.param(x, False, marks=needs_torchscript if x == "traced" else ()) for x in ROUTES),
+        pytest.param("traced", True, marks=[needs_torchscript, pytest.mark.slow]),
+        pytest.param("view", True, marks=pytest.mark.slow),
     ],
 )
 def test_a_way_that_can_not_be_redirected_warns_and_refuses_updates(route, isolate):

@@ -16,6 +16,7 @@ needs_gevent = pytest.mark.skipif(
 )
 
 
+@pytest.mark.slow
 def test_without_unix_the_engine_works_in_process_and_says_what_does_not():
     code = """
         import os, select, socket, sys, sysconfig, time, torch
