@@ -235,9 +235,11 @@ class SocketChannel(Channel):
 
     def _handle(self, messages: frames.Messages) -> None:
         replies = [message for message in messages if type(message) is Reply]
-        if len(replies) < len(messages) and not self._page:
-            # First, so that no reply is newer than the version that streams see.
+        if not self._page:
+            # First, so that streams never see an older version than a caller has. The stats, from
+            # which a caller gets it, may overtake the engine's word of an update.
             news = [each.version for each in messages if type(each) is frames.Updated]
+            news += [each.value.version for each in replies if type(each.value) is Stats]
             self.version_cell = [max([self.version_cell[0], *news])]
         if replies:
             self._shortcut.last_answered = max(self._shortcut.last_answered, replies[-1].id)
