@@ -113,7 +113,7 @@ class RayChannel(Channel):
     def fresh_version(self) -> int:
         if not self._fault and ray.is_initialized():
             with contextlib.suppress(ray.exceptions.RayError):
-                self._version = ray.get(self._registry.version.remote())
+                self._learn(ray.get(self._registry.version.remote()))
         return self._version
 
     def __getitem__(self, _: int) -> int:
@@ -121,9 +121,14 @@ class RayChannel(Channel):
         if (now := time.monotonic()) > self._promised_until and not self._fault:
             with contextlib.suppress(ray.exceptions.RayError):
                 if ray.is_initialized():
-                    self._version = max(self._version, ray.get(self._registry.promise.remote()))
+                    self._learn(ray.get(self._registry.promise.remote()))
                     self._promised_until = now + PROMISE
         return self._version
+
+    def _learn(self, version: int) -> None:
+        """Several threads ask the registry, and an older answer may be the last to get here."""
+        if version > self._version:  # not `max`, since threads may switch at any call
+            self._version = version
 
     def open(self, receiver: Receiver) -> None:
         self._receiver = receiver
@@ -251,7 +256,7 @@ class RayChannel(Channel):
     def _heard(self, done: Future) -> None:
         news = _GONE if done.exception() else done.result()
         if not isinstance(news, Fault):
-            self._version = max(self._version, news)
+            self._learn(news)
             self._watch_news(news)
             self._receiver.updated()
         elif not self._closing:

@@ -1,7 +1,10 @@
-"""A client on TCP whose request for the version overtakes the engine's word of an update."""
+"""Word of an engine's version that arrives out of order."""
 
 import concurrent.futures
 import threading
+from unittest.mock import Mock
+
+import pytest
 
 import prefetch
 from prefetch._transport.server import SocketServer
@@ -30,3 +33,21 @@ def test_a_stream_is_never_older_than_a_version_that_its_client_has_seen(monkeyp
         finally:
             release.set()
         assert [y[0] for y in stream] == [101, 102]
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize("ask", [lambda x: x.fresh_version(), lambda x: x.version_cell[0]])
+def test_a_late_answer_from_the_registry_does_not_turn_the_version_back(monkeypatch, ask):
+    import ray
+
+    from prefetch._ray.channel import RayChannel
+
+    def overtaken(_):
+        monkeypatch.setattr(ray, "get", lambda _: 2)
+        assert channel.fresh_version() == 2
+        return 1
+
+    channel = RayChannel(Mock(replicas=[]), owner=False)
+    monkeypatch.setattr(ray, "is_initialized", lambda: True)
+    monkeypatch.setattr(ray, "get", overtaken)
+    assert ask(channel) == 2
