@@ -8,8 +8,7 @@ that has kept readers waiting for nothing, such as a camera, gets no time for a 
 import itertools
 import math
 import threading
-from collections import deque
-from operator import itemgetter
+from operator import countOf, itemgetter
 from time import perf_counter
 from typing import Any
 
@@ -20,9 +19,10 @@ from prefetch._stream.buffer import Buffer
 from prefetch._stream.sender import Sender
 
 Kind = tuple[Layout, int, Form]  # of a sample, with its count of rows
-Pending = tuple[Any, Kind, tuple[Any, ...]]  # an element, and its sample's kind and leaves
+Pending = tuple[Any, ...]  # an element, its sample's kind, and each of the sample's leaves
 Outcome = tuple[Rows, Form] | BaseException  # of preparing an element
 
+_KIND = itemgetter(1)
 _BRIEFLY = 0.008  # seconds, which leaves 2 ms of the promised 10 for a wake-up
 _STALL = 0.25  # seconds without an element; or in all, while a live source's readers have enough
 _LONGEST = 1.0  # seconds
@@ -34,7 +34,7 @@ class Batcher:
 
     def __init__(self, buffer: Buffer, sender: Sender, sized: bool) -> None:
         self._buffer, self._sender, self._sized = buffer, sender, sized
-        self.pending: deque[Pending] = deque()
+        self.pending: list[Pending] = []
         self.newest = 0.0  # when the last pending element came
         self._oldest = 0.0  # when the first did
         self._skips, self._next_skips = 0, _SKIPS[0]
@@ -48,7 +48,7 @@ class Batcher:
                 self._buffer.add_failure(element, outcome)
         else:
             rows, form = outcome
-            self.pending.append((element, (rows.layout, rows.count, form), rows.leaves))
+            self.pending.append((element, (rows.layout, rows.count, form), *rows.leaves))
             self.newest = perf_counter()
             self.added()
 
@@ -72,29 +72,27 @@ class Batcher:
         """Send what is pending."""
         try:
             with self._sealing:
-                while count := len(self.pending):  # again, for an element that came meanwhile
-                    self._join(list(itertools.starmap(self.pending.popleft, [()] * count)))
+                while taken := self.pending.copy():  # again, for an element that came meanwhile
+                    del self.pending[: len(taken)]
+                    self._join(taken)
         except Exception as error:
             self._buffer.fail(error)
         self._sender.top_up()
 
     def _join(self, pending: list[Pending]) -> None:
         buffer, dispatcher = self._buffer, self._buffer.dispatcher
-        elements, kinds, leaves = zip(*pending, strict=True)
-        alike = kinds.count(kinds[0]) == len(kinds)
-        forms = [kinds[0][2]] * len(kinds) if alike else [kind[2] for kind in kinds]
-        groups = [kinds] if alike else [list(x) for _, x in itertools.groupby(kinds, itemgetter(0))]
-        start = 0
+        groups = [pending]
+        if not (alike := countOf(map(_KIND, pending), pending[0][1]) == len(pending)):
+            groups = [list(x) for _, x in itertools.groupby(pending, lambda each: each[1][0])]
         for group in groups:
-            layout, stop = group[0][0], start + len(group)
+            layout, _, form = group[0][1]
             size = min(buffer.batch_size, dispatcher.info.samples_per_request(layout))
-            for first in range(start, stop, size):
-                span = slice(first, min(first + size, stop))
-                count = kinds[first][1] if buffer.batched else span.stop - first
-                columns = zip(*leaves[span], strict=True)
+            for first in range(0, len(group), size):
+                elements, kinds, *columns = zip(*group[first : first + size], strict=True)
+                forms = [form] * len(kinds) if alike else [kind[2] for kind in kinds]
+                count = kinds[0][1] if buffer.batched else len(kinds)
                 rows = Rows.stacked(layout, count, columns, dispatcher.channel.pool)
-                buffer.add(elements[span], forms[span], rows)
-            start = stop
+                buffer.add(elements, forms, rows)
 
     # ---- Partial batches
 

@@ -144,7 +144,7 @@ class Feeder:
             room -= 1
             # What `_take` would do, in a fifth of its time.
             if type(element) is ndarray and element.dtype is dtype and element.shape == shape:
-                pending.append((SAME_AS_ITS_ROW, kind, (element.tobytes(),)))
+                pending.append((SAME_AS_ITS_ROW, kind, element.tobytes()))
                 batcher.newest = perf_counter()
                 if not 1 < len(pending) < full:
                     batcher.added()
