@@ -207,6 +207,16 @@ class Buffer:
         if fault := self.stopped:
             raise fault.exception()
 
+    def is_running_low(self) -> bool:
+        """Whether just one more batch has its results, after the one that is being read."""
+        answered = 0
+        for place in 1, 2:
+            try:
+                answered += self.batches[place].attempts[-1].reply is not None
+            except IndexError:  # there is no such batch, or it has not been sent
+                break
+        return answered == 1 and not self.finished
+
     def ready(self) -> int:
         """How many elements in a row have an outcome that may be handed out."""
         oldest, count = self.oldest_allowed(), 0

@@ -12,18 +12,21 @@ import math
 from collections import deque
 from collections.abc import Callable
 from threading import get_ident
-from time import perf_counter
+from time import perf_counter, sleep
 
 from prefetch._calls.channel import Lane, OpenLane
 from prefetch._data.layout import Layout
 from prefetch._data.messages import DIRECT, STREAM, Promote, Request
 from prefetch._data.rows import Rows
 from prefetch._stream.buffer import NO_LIMIT, NOTHING, Attempt, Batch, Buffer
+from prefetch._system.process import HAS_GIL
 
 # Between frequent updates, a stream computes this many times what was read between the last two.
 _HEADROOM = 1.5
 _PAUSE = 4  # times the last gap between updates, after which they count as having stopped
 _SHORTEST_PAUSE = 0.25  # seconds
+_BUSY = 200e-6  # seconds for a batch; a quicker reader would soon give up the GIL anyway
+_MOMENT = 10e-6  # seconds; the system adds enough to it for a waiting thread to wake up
 
 
 class Sender:
@@ -45,6 +48,7 @@ class Sender:
         )
         self._look_ahead = math.inf  # elements beyond the readers
         self._last_restart = buffer.start, perf_counter()
+        self._last_freed = 0.0  # when a reader last made room
         self._lane: Lane | None = None
         self._result: Layout | None = None  # of the last reply
         self._open_lane = self._dispatcher.channel.open_lane  # `None` once that has failed
@@ -52,7 +56,13 @@ class Sender:
 
     # ---- From any thread
 
-    def top_up(self) -> None:
+    def top_up(self, pauses: int = 0) -> None:
+        """A reader that is running out of results lets go of the GIL, at most `pauses` times.
+
+        Otherwise each thread that helps to make more would wait for a whole switch interval, and
+        a few batches may not last that long. The reader keeps the turn meanwhile, so that it sends
+        the feeder's new batches together, and the feeder is out of its way sooner.
+        """
         turn, token = self._turn, [get_ident()]
         self._wanted = True
         while self._wanted and not self._dispatcher.forked:
@@ -61,6 +71,9 @@ class Sender:
                     return
                 self._wanted = False
                 self._take_a_turn()
+                if pauses and self._buffer.is_running_low():
+                    pauses -= 1
+                    sleep(_MOMENT)
             except BaseException as error:
                 if 0 in turn and turn[0] is token:
                     del turn[0]
@@ -69,7 +82,7 @@ class Sender:
                 if 0 in turn and turn[0] is token:
                     del turn[0]
 
-    def free(self, index: int) -> None:
+    def free(self, index: int, may_block: bool = False) -> None:
         """The elements before this one need no room any more."""
         buffer = self._buffer
         index -= (index - buffer.start) % buffer.step
@@ -77,8 +90,12 @@ class Sender:
             buffer.freed = index
         if buffer.fillable.waiters:
             buffer.fillable.notify()
-        if (is_new and self.refill) or buffer.unsent or self._lane:
-            self.top_up()
+        if is_new or buffer.unsent or self._lane:
+            # The feeder needs the GIL, and without a lane so does the thread that takes requests.
+            threads = (self.refill is None) + (self._lane is None)
+            is_busy = is_new and perf_counter() - self._last_freed > _BUSY
+            self.top_up(pauses=threads if HAS_GIL and may_block and is_busy else 0)
+            self._last_freed = perf_counter()
 
     def hurry(self) -> None:
         """For a reader that is about to wait. The batch that it needs counts as direct."""

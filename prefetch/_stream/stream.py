@@ -182,7 +182,8 @@ class Stream(ClosedByWith):
         oldest = self._buffer.oldest_allowed()
         while True:
             found = self._buffer.find(oldest) or self._look_again(oldest)
-            if outcome := self._hand_out(found or self._wait(oldest, timeout), present):
+            found = found or self._wait(oldest, timeout)
+            if outcome := self._hand_out(found, present, may_block=timeout is None):
                 return outcome
             timeout = deadline and max(0.0, deadline - time.monotonic())
 
@@ -191,10 +192,11 @@ class Stream(ClosedByWith):
         oldest = self._buffer.oldest_allowed()
         while True:
             found = self._buffer.find(oldest) or self._look_again(oldest)
-            if outcome := self._hand_out(found or await self._await(oldest), present):
+            found = found or await self._await(oldest)
+            if outcome := self._hand_out(found, present, may_block=False):
                 return outcome
 
-    def _hand_out(self, found: Found, present: Present) -> Any:
+    def _hand_out(self, found: Found, present: Present, may_block: bool) -> Any:
         """The element as `present` makes it, or `None` if another reader was quicker."""
         buffer, (batch, attempt, place) = self._buffer, found
         reply: Any = attempt.reply
@@ -208,7 +210,7 @@ class Stream(ClosedByWith):
             outcome = None, _raisable(errors[row])
         following = batch.first + place + 1
         if buffer.unsent or not (following - buffer.start) % buffer.step:
-            self._sender.free(following)
+            self._sender.free(following, may_block)
         current = buffer.current_from(batch, place + 1) if present is None else NOTHING
         try:
             del batch.unread[place]

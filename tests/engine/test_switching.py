@@ -1,4 +1,4 @@
-"""The switch interval, which an engine shortens while it loses time to the GIL."""
+"""How an engine gets the GIL from busy threads: by a short switch interval, or from a reader."""
 
 import contextlib
 import os
@@ -124,3 +124,25 @@ def test_a_stream_that_keeps_waiting_for_an_idle_engine_warns():
             if caught or time.monotonic() > deadline:
                 break
     assert "isolate=True" in str(caught[0].message)
+
+
+@pytest.mark.parametrize("source", [list, iter])
+def test_a_busy_reader_lets_its_stream_be_topped_up_before_it_runs_dry(source):
+    def work_without_letting_go_of_the_gil():
+        end = time.perf_counter() + 0.001
+        while time.perf_counter() < end:
+            pass
+
+    def is_topped_up_without_a_wait():
+        with engine.stream(source(range(100)), capacity=8) as stream:
+            until(lambda: stream.ready == 8)
+            before = len(passes)
+            for _ in range(7):
+                work_without_letting_go_of_the_gil()
+                next(stream)
+            return len(passes) > before and stream.waits == 0
+
+    passes = []
+    sys.setswitchinterval(PATIENCE)  # so that no thread can take the GIL by force
+    with prefetch.Engine(lambda x: passes.append(len(x)) or x, max_batch=2) as engine:
+        until(is_topped_up_without_a_wait)
