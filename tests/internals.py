@@ -21,6 +21,7 @@ _SETTINGS = {
     "seconds_until_idle_memory_is_freed": ["_system.pool._SHRINK_EVERY"],
     "seconds_to_fill_a_batch": [f"_stream.batcher.{x}" for x in ("_BRIEFLY", "_STALL", "_LONGEST")],
     "seconds_that_readers_stand_back": ["_system.gil._LONGEST_LAUNCH"],
+    "seconds_of_the_short_switch_interval": ["_system.gil._SHORT"],
     "has_shared_memory": ["_system.pool.has_memfd", "_transport.version_page.has_memfd"],
     "can_capture_graphs": ["_torch.slot.CAN_GRAPH"],
     "seconds_between_tries_at_a_capture": ["_torch.graphs._PAUSES"],

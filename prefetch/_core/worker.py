@@ -107,7 +107,7 @@ class Worker:
         parts = list(map(_ROWS, batch))
         rows = sum(map(_COUNT, parts))
         gil, late = self.gil, 0.0
-        if gil.needed_for and not gil.is_short:  # it has just woken up
+        if gil.is_needed and not gil.is_short:  # it has just woken up
             gil.shorten(len(batch))
             if batch[0].divisible and batch[0].priority == DIRECT:
                 late = started - batch[0].sent

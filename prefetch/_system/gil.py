@@ -21,12 +21,14 @@ from prefetch._system import process
 if sys.platform != "win32":
     import resource
 
-# Seconds. The callers of a shared pass wake together, and would fight over the GIL at the first.
-_SHORT, _SHORT_FOR_A_CROWD = 5e-6, 100e-6
+# Seconds. On a virtual machine, a wait of 5 µs can be over before the thread sleeps. It then
+# spins, and keeps the GIL's holder off their core if they share one.
+_SHORT = 12e-6
+_SHORT_FOR_A_CROWD = 100e-6  # the callers of a shared pass wake together, and would fight over it
 _PR_SET_TIMERSLACK = 29
 _LOOK_EVERY = 1e-3  # seconds; the passes in between are not measured
 _LOSS, _LOSS_WHILE_SHORT = 500e-6, 30e-6  # seconds lost in one pass that show a busy thread
-_LOOKS_UNTIL_CALM = 16
+_LOOKS_UNTIL_CALM, _MOST_LOOKS_UNTIL_CALM = 16, 1024
 _WINDOW = 1.0  # seconds for which a loss must last to be worth a warning
 _MUCH = 0.2  # of the time
 _LONGEST_HAND_OVER = 100e-6  # seconds; a longer sleep is the model's own
@@ -78,8 +80,10 @@ class GilWatch:
 
     def __init__(self, shared: bool) -> None:
         self.next_look = 0.0 if shared and process.HAS_GIL else math.inf
-        self.needed_for = 0  # more looks, unless one of them finds a loss again
+        self.is_needed = False  # a short interval, whenever the thread has work
         self.is_short = False
+        self._patience = _LOOKS_UNTIL_CALM
+        self._quiet_looks = math.inf  # since the last loss
         self._window: _Window | None = None
 
     def shorten(self, callers: int) -> None:
@@ -102,14 +106,14 @@ class GilWatch:
         # threads have computed meanwhile.
         lost = max(0.0, min(now - began[0] - own, time.process_time() - began[2] - own))
         if lost > (_LOSS_WHILE_SHORT if self.is_short else _LOSS):
-            if not self.needed_for and sys.platform == "linux":
-                # Or each of this thread's short waits would last 50 µs longer.
-                ctypes.PyDLL(None).prctl(_PR_SET_TIMERSLACK, 1, 0, 0, 0)
-            self.needed_for = _LOOKS_UNTIL_CALM
-        elif self.needed_for:
-            self.needed_for -= 1
-            if self.is_short and not self.needed_for:
-                self.rest()
+            if not self.is_needed:
+                self._meet_a_busy_thread()
+            self._quiet_looks = 0
+        else:
+            self._quiet_looks += 1
+        self.is_needed = self._quiet_looks < self._patience
+        if self.is_short and not self.is_needed:
+            self.rest()
         if not (self.is_short and may_warn):
             self._window = None
             return None
@@ -119,6 +123,17 @@ class GilWatch:
             return None
         self._window, share = None, window.loss() / (now - window.began)
         return min(share, 1.0) if share > _MUCH else None
+
+    def _meet_a_busy_thread(self) -> None:
+        """It may never have left. A very short wait can end before the thread has gone to sleep,
+        and then passes for computing. That mistake costs a slow pass, so wait longer next time.
+        """
+        never_left = self._quiet_looks < self._patience + _LOOKS_UNTIL_CALM
+        longer = min(8 * self._patience, _MOST_LOOKS_UNTIL_CALM)
+        self._patience = longer if never_left else _LOOKS_UNTIL_CALM
+        if sys.platform == "linux":
+            # Or each of this thread's short waits would last 50 µs longer.
+            ctypes.PyDLL(None).prctl(_PR_SET_TIMERSLACK, 1, 0, 0, 0)
 
 
 class _Window(msgspec.Struct):

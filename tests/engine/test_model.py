@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch import nn
 
 import prefetch
+from tests.internals import override
 from tests.support import HAS_GIL, PATIENCE, Counted, Probe, either, sample, until, weights
 
 X = np.linspace(-1, 1, 4, dtype=np.float32)
@@ -150,21 +151,27 @@ def test_inference_mode_in_the_caller_spoils_nothing():
 
 
 @pytest.mark.skipif(not HAS_GIL, reason="there is no GIL to wait for")
-def test_an_engine_starved_of_the_gil_warns_once():
+def test_an_engine_starved_of_the_gil_warns_once(monkeypatch):
     def hold_the_gil_and_read():
-        sum(step & 7 for step in range(100_000))
+        for _ in range(10):
+            sum(range(50_000))  # one call, which no switch interval can cut short
         # A full stream would leave the engine idle, and an idle engine is not starved.
         return len(list(itertools.islice(stream, stream.ready)))
 
-    # The operators are short, so that handing the GIL over takes most of a pass.
-    model = nn.Sequential(*(nn.Conv2d(16, 16, 3, padding=1) for _ in range(20)))
-    example = np.zeros((16, 6, 7), np.float32)
+    def model(x):
+        """Lets go of the GIL as operators do, but for long enough to lose it on any machine."""
+        for _ in range(3):
+            time.sleep(2e-4)
+        return x
+
+    # On some machines a very short wait ends before the thread sleeps, and can't be measured.
+    override(monkeypatch, seconds_of_the_short_switch_interval=100e-6)
     with (
         warnings.catch_warnings(record=True) as caught,
         prefetch.Engine(model, max_batch=1, threads=1) as engine,
     ):
         warnings.simplefilter("always")
-        stream = engine.stream(itertools.repeat(example), capacity=1000)
+        stream = engine.stream(itertools.repeat(X), capacity=1000)
         deadline, reads = time.monotonic() + PATIENCE, 0
         while not caught and time.monotonic() < deadline:
             reads += hold_the_gil_and_read()

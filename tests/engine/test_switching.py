@@ -70,6 +70,18 @@ def test_it_is_short_only_during_passes_and_only_beside_a_busy_thread(usual):
         until(lambda: engine.infer(0) == 0 and model.saw == usual)
 
 
+def test_it_stays_short_for_longer_once_a_busy_thread_has_come_straight_back(usual):
+    with prefetch.Engine(model := Model()) as engine:
+        with a_busy_thread():
+            model.until_short(engine)
+        until(lambda: engine.infer(0) == 0 and model.saw == usual)
+        with a_busy_thread():
+            model.until_short(engine)
+        for _ in range(100):
+            engine.infer(0)
+            assert model.saw < usual
+
+
 @pytest.mark.parametrize("error", [ValueError, SystemExit])
 def test_it_is_put_back_after_an_error(usual, error):
     def fail():
@@ -111,18 +123,18 @@ def test_the_last_of_several_engines_puts_it_back_and_so_does_a_fork(usual):
 
 
 def test_a_stream_that_keeps_waiting_for_an_idle_engine_warns():
+    sys.setswitchinterval(0.1)  # far longer than the stream's four batches last
     with (
         warnings.catch_warnings(record=True) as caught,
-        prefetch.Engine(lambda x: time.sleep(1e-4) or x, max_batch=4) as engine,
+        prefetch.Engine(lambda x: time.sleep(0.001) or x, max_batch=4) as engine,
     ):
         warnings.simplefilter("always")
-        deadline = time.monotonic() + PATIENCE
-        for _ in engine.stream(range(10**9)):
-            ends = time.thread_time() + 150e-6  # so its four batches last less than an interval
+        deadline, stream = time.monotonic() + PATIENCE, engine.stream(range(10**9))
+        while not caught and time.monotonic() < deadline:
+            stream.get(PATIENCE)  # with a time-out, it keeps the GIL until it has to wait
+            ends = time.thread_time() + 0.001
             while time.thread_time() < ends:
                 pass
-            if caught or time.monotonic() > deadline:
-                break
     assert "isolate=True" in str(caught[0].message)
 
 
