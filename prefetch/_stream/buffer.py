@@ -122,9 +122,12 @@ class Buffer:
         self.readable.notify()
 
     def fail(self, error: Exception) -> None:
-        """After an error of the library's own, such as a lack of memory, elements may be gone."""
+        """After an error of the library's own, such as a lack of memory, elements may be gone.
+
+        If the engine has ended meanwhile, that is the cause, and the error only follows from it.
+        """
         reraise_interruption(error)
-        self.close(Fault.broken("the stream could not send its elements", error))
+        self.close(self.stopped or Fault.broken("the stream could not send its elements", error))
 
     def close(self, fault: Fault) -> None:
         self.fault = self.fault or fault

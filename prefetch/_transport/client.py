@@ -208,8 +208,9 @@ class SocketChannel(Channel):
         return True
 
     def _receive(self) -> None:
-        for each in filter(None, [self._endpoint.socket, self._lanes]):
-            self._readable.register(each, select.POLLIN)
+        self._readable.register(self._endpoint.socket, select.POLLIN)
+        if self._lanes:
+            self._readable.register(self._lanes.descriptor, select.POLLIN)
         while not self._fault:
             if self._await(None):
                 self._read()
@@ -217,7 +218,7 @@ class SocketChannel(Channel):
     def _await(self, timeout: float | None) -> bool:
         """Whether the connection has something to read."""
         ready = [descriptor for descriptor, _ in self._readable.poll(timeout and 1000 * timeout)]
-        if self._lanes and self._lanes.fileno() in ready:
+        if self._lanes and self._lanes.descriptor in ready:
             self._lanes.notify()
         return self._endpoint.socket.fileno() in ready
 

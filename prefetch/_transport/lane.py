@@ -85,8 +85,9 @@ class ClientLanes:
     """
 
     def __init__(self, hand_over: Callable[[socket.socket], None]) -> None:
-        self._hand_over, self._poller = hand_over, select.epoll()
-        self.fileno = self._poller.fileno
+        self._hand_over = hand_over
+        self._poller: select.epoll | None = select.epoll()
+        self.descriptor = self._poller.fileno()  # readable when a watched lane has a reply
         self._watched: dict[int, Callable[[], None]] = {}
         self.spare: list[ClientLane] = []  # the last one that a stream has left, for the next
 
@@ -115,25 +116,30 @@ class ClientLanes:
 
     def watch(self, sock: socket.socket, notify: Callable[[], None]) -> None:
         self._watched[sock.fileno()] = notify
-        with contextlib.suppress(FileExistsError, ValueError):  # the second once this is closed
-            self._poller.register(sock, select.EPOLLIN)
+        if poller := self._poller:
+            with contextlib.suppress(FileExistsError):
+                poller.register(sock, select.EPOLLIN)
 
     def forget(self, descriptor: int) -> None:
         self._unwatch(descriptor)
         self._watched.pop(descriptor, None)
 
     def _unwatch(self, descriptor: int) -> None:
-        with contextlib.suppress(OSError, ValueError):
-            self._poller.unregister(descriptor)
+        if poller := self._poller:
+            with contextlib.suppress(OSError):
+                poller.unregister(descriptor)
 
     def notify(self) -> None:
+        assert self._poller  # the receiving thread calls this, and closes it only afterwards
         for descriptor, _ in self._poller.poll(0):
             self._unwatch(descriptor)
             if notify := self._watched.get(descriptor):
                 notify()
 
     def close(self) -> None:
-        self._poller.close()
+        # A reader may be in a call on the poller, which uses the descriptor without the GIL. So
+        # the poller is only dropped, and Python closes it once no such call is left.
+        self._poller = None
         while self.spare:
             self.spare.pop().socket.close()
 

@@ -1,6 +1,10 @@
-"""A lane that the engine refuses, and a client that breaks a lane's rules."""
+"""A lane that the engine refuses, whose rules a client breaks, or whose engine closes."""
 
+import errno
 import itertools
+import os
+import select
+import threading
 
 import pytest
 
@@ -43,3 +47,48 @@ def test_a_lane_whose_rules_are_broken_ends_and_the_stream_goes_on(client, troub
     own.socket.send(bytes([lane.NEW + (63 if trouble == "no such slot" else slot.number)]))
     assert [y[0] for y in itertools.islice(stream, 50)] == list(range(20, 60))
     assert own.socket.fileno() < 0
+
+
+def test_the_engine_may_close_while_a_reader_asks_to_hear_of_its_lane(monkeypatch):
+    real, targets = select.epoll, []
+
+    class SlowPoller:
+        """Python takes the descriptor, lets other threads run, and only then calls the system."""
+
+        def __init__(self):
+            self._poller = real()
+
+        def __getattr__(self, name):
+            return getattr(self._poller, name)
+
+        def register(self, sock, events):
+            descriptor = self._poller.fileno()
+            if threading.current_thread() is threading.main_thread():
+                engine.close()
+                receiver.join(PATIENCE)
+                targets.append(os.readlink(f"/proc/self/fd/{descriptor}"))
+            self._poller.register(sock, events)
+
+    monkeypatch.setattr(select, "epoll", SlowPoller)
+    with prefetch.Engine(Probe(), max_batch=2, device="cpu") as engine, engine.client() as client:
+        stream = client.stream(rows(*range(2000)))
+        receiver = stream._buffer.dispatcher.channel._thread
+        with pytest.raises(prefetch.ClosedError):
+            list(stream)
+    assert targets == ["anon_inode:[eventpoll]"]
+
+
+def test_an_error_that_follows_from_closing_is_reported_as_the_closing(monkeypatch):
+    def close_and_fail(*_):
+        engine.close()
+        until(lambda: dispatcher.fault)
+        monkeypatch.setattr(dispatcher.housekeeper, "call", id)  # it may be slower than a reader
+        raise OSError(errno.EBADF, "Bad file descriptor")
+
+    with prefetch.Engine(Probe(), max_batch=2, device="cpu") as engine, engine.client() as client:
+        stream = client.stream(rows(*range(2000)))
+        dispatcher = stream._buffer.dispatcher
+        until(lambda: stream.ready == 8)
+        monkeypatch.setattr(lane.ClientLane, "on_the_next_reply", close_and_fail)
+        with pytest.raises(prefetch.ClosedError):
+            list(stream)
