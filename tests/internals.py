@@ -149,3 +149,10 @@ def an_engine_waits_for_the_device():
     from prefetch._torch.device_lock import lock_of
 
     return bool(lock_of(torch.device("cuda", torch.cuda.current_device()))._changed._waiters)
+
+
+def registry_pid(ray_engine):
+    import ray
+
+    registry = ray_engine._dispatcher.channel._registry
+    return ray.get(registry.__ray_call__.remote(lambda _: os.getpid()))

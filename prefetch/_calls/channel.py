@@ -1,6 +1,7 @@
 """The one narrow interface between a process's callers and an engine, wherever that runs."""
 
 import abc
+import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -60,6 +61,7 @@ class Channel(abc.ABC):
     info: Info
     pool: Pool | None = None  # where callers put large samples
     version_cell: VersionCell = (0,)
+    version_expires = math.inf  # by `time.monotonic`; from then on, reading the cell may block
     open_lane: OpenLane | None = None
     shares_the_gil = False  # with the model
     launches: Launches | None = None  # of a model on a GPU that shares the GIL
@@ -84,6 +86,10 @@ class Channel(abc.ABC):
 
     def fresh_version(self) -> int | None:
         """`None` where the engine must be asked, since the cell lags by the way from there."""
+        return self.version_cell[0]
+
+    def version_within(self, timeout: float) -> int:
+        """What the cell says. Raises `TimeoutError` if reading it blocks for too long."""
         return self.version_cell[0]
 
     def recall(self, keys: list[bytes]) -> Reply | None:

@@ -45,6 +45,8 @@ from prefetch._system.threads import Thread
 from prefetch._transport import frames
 
 _OUTAGE_LIMIT = 60.0  # seconds with no replica up, before the engine counts as broken
+# Seconds that the registry always gets, or a reader that polls with `get(0)` would never succeed.
+_ROUND_TRIP = 1.0
 _GONE = Fault.gone("the engine's actors are gone: it was closed, or its owner died")
 
 _decode = frames.decoder(frames.FROM_ENGINE)
@@ -94,7 +96,7 @@ class RayChannel(Channel):
         self._peers = list(map(_Peer, actors.replicas, self._router.routes))
         self._events: queue.SimpleQueue[ToEngine | Callable[[], object]] = queue.SimpleQueue()
         self._commands = 0  # without a reply yet
-        self._version, self._promised_until = 0, 0.0
+        self._version, self.version_expires = 0, 0.0
         self.version_cell = self
         self._warned: set[str] = set()
         self._last_stats: Stats | None = None
@@ -118,11 +120,19 @@ class RayChannel(Channel):
 
     def __getitem__(self, _: int) -> int:
         """As the `version_cell`. Asking the registry for each row would be far too slow."""
-        if (now := time.monotonic()) > self._promised_until and not self._fault:
-            with contextlib.suppress(ray.exceptions.RayError):
-                if ray.is_initialized():
-                    self._learn(ray.get(self._registry.promise.remote()))
-                    self._promised_until = now + PROMISE
+        return self.version_within(None)
+
+    def version_within(self, timeout: float | None) -> int:
+        now = time.monotonic()
+        if now > self.version_expires and not self._fault and ray.is_initialized():
+            patience = None if timeout is None else max(timeout, _ROUND_TRIP)
+            try:
+                self._learn(ray.get(self._registry.promise.remote(), timeout=patience))
+                self.version_expires = now + PROMISE
+            except ray.exceptions.GetTimeoutError:
+                raise TimeoutError(f"the registry did not answer in {patience:g} s") from None
+            except ray.exceptions.RayError:  # the channel's thread is about to end the stream
+                pass
         return self._version
 
     def _learn(self, version: int) -> None:

@@ -147,11 +147,13 @@ class Buffer:
             return added
         return batch.first + len(batch.elements) - len(batch.unread)
 
-    def oldest_allowed(self) -> int:
+    def oldest_allowed(self, timeout: float | None = None) -> int:
         """Fixed when a read begins, so that a run of updates can't keep it waiting for ever."""
         if self.max_staleness == NO_LIMIT or self.fault or self.dispatcher.fault:
             return 0
-        return self.dispatcher.channel.version_cell[0] - self.max_staleness
+        channel = self.dispatcher.channel
+        version = channel.version_cell[0] if timeout is None else channel.version_within(timeout)
+        return version - self.max_staleness
 
     def find(self, oldest: int) -> Found | None:
         """The next element, if its outcome is there. Raises at the end of the stream."""

@@ -11,7 +11,7 @@ from prefetch._calls.loops import checkpoint
 from prefetch._data import checks
 from prefetch._data.errors import EndOfStream
 from prefetch._data.results import outcomes_of, part_with
-from prefetch._stream.buffer import NOTHING, Buffer, Found
+from prefetch._stream.buffer import NO_LIMIT, NOTHING, Buffer, Found
 from prefetch._stream.feeder import SAME_AS_ITS_ROW, Feeder, Prepare
 from prefetch._stream.sender import Sender
 from prefetch._system.closing import ClosedByWith
@@ -179,7 +179,7 @@ class Stream(ClosedByWith):
         deadline = timeout and time.monotonic() + timeout
         if self._launches:
             self._launches.let_through(timeout)
-        oldest = self._buffer.oldest_allowed()
+        oldest = self._buffer.oldest_allowed(timeout)
         while True:
             found = self._buffer.find(oldest) or self._look_again(oldest)
             found = found or self._wait(oldest, timeout)
@@ -189,12 +189,26 @@ class Stream(ClosedByWith):
 
     async def _atake(self, present: Present) -> Any:
         await checkpoint()
-        oldest = self._buffer.oldest_allowed()
+        if self._buffer.max_staleness == NO_LIMIT:
+            oldest = 0
+        elif time.monotonic() < self._channel.version_expires:
+            oldest = self._buffer.oldest_allowed()
+        else:
+            oldest = await self._ask_for_the_oldest_allowed()
         while True:
             found = self._buffer.find(oldest) or self._look_again(oldest)
             found = found or await self._await(oldest)
             if outcome := self._hand_out(found, present, may_block=False):
                 return outcome
+
+    async def _ask_for_the_oldest_allowed(self) -> int:
+        """On another thread, since the answer comes over the network and the loop must go on."""
+        from anyio import CapacityLimiter, to_thread
+
+        # The default limiter is shared with the program's own threads, which could fill it.
+        return await to_thread.run_sync(
+            self._buffer.oldest_allowed, abandon_on_cancel=True, limiter=CapacityLimiter(1)
+        )
 
     def _hand_out(self, found: Found, present: Present, may_block: bool) -> Any:
         """The element as `present` makes it, or `None` if another reader was quicker."""

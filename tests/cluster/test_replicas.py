@@ -4,10 +4,12 @@ import os
 import signal
 import threading
 
+import anyio
 import numpy as np
 import pytest
 
 import prefetch
+from tests.internals import registry_pid
 from tests.support import DIE, PATIENCE, RAISE, Counted, Probe, rows, sample, until, weights
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(300)]
@@ -180,3 +182,23 @@ def test_bad_arguments(engine_on):
         engine_on(Probe(), replicas=0)
     with pytest.raises(ValueError, match="num_gpu"):
         engine_on(Probe(), actor_options={"num_gpu": 1})
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+def test_a_stalled_registry_does_not_hold_a_read_that_has_a_time_out(engine_on, awaited):
+    async def read_briefly():
+        with anyio.fail_after(0.05):
+            return await stream.aget()
+
+    engine = engine_on(Probe())
+    stream, pid = engine.stream(map(sample, itertools.count())), registry_pid(engine)
+    got = [stream.get(PATIENCE)[0]]
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        with pytest.raises(TimeoutError):
+            while True:  # the registry's last answer holds for a moment
+                got.append((anyio.run(read_briefly) if awaited else stream.get(0.05))[0])
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    got += [stream.get(PATIENCE)[0] for _ in range(5)]
+    assert got == list(range(len(got)))

@@ -42,7 +42,7 @@ def test_a_late_answer_from_the_registry_does_not_turn_the_version_back(monkeypa
 
     from prefetch._ray.channel import RayChannel
 
-    def overtaken(_):
+    def overtaken(_, timeout=None):
         monkeypatch.setattr(ray, "get", lambda _: 2)
         assert channel.fresh_version() == 2
         return 1
