@@ -121,7 +121,7 @@ class Buffer:
         self._source_error, self.finished = [error] if error else [], True
         self.readable.notify()
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: BaseException) -> None:
         """After an error of the library's own, such as a lack of memory, elements may be gone.
 
         If the engine has ended meanwhile, that is the cause, and the error only follows from it.

@@ -20,6 +20,7 @@ from prefetch._data.messages import DIRECT, STREAM, Promote, Request
 from prefetch._data.rows import Rows
 from prefetch._stream.buffer import NO_LIMIT, NOTHING, Attempt, Batch, Buffer
 from prefetch._system.process import HAS_GIL
+from prefetch._system.signals import is_interruption
 
 # Between frequent updates, a stream computes this many times what was read between the last two.
 _HEADROOM = 1.5
@@ -56,7 +57,7 @@ class Sender:
 
     # ---- From any thread
 
-    def top_up(self, pauses: int = 0) -> None:
+    def top_up(self, pauses: int = 0, as_a_waiting_reader: bool = False) -> None:
         """A reader that is running out of results lets go of the GIL, at most `pauses` times.
 
         Otherwise each thread that helps to make more would wait for a whole switch interval, and
@@ -77,7 +78,7 @@ class Sender:
             except BaseException as error:
                 if 0 in turn and turn[0] is token:
                     del turn[0]
-                self._failed(error)
+                self._failed(error, as_a_waiting_reader)
             finally:
                 if 0 in turn and turn[0] is token:
                     del turn[0]
@@ -100,7 +101,7 @@ class Sender:
     def hurry(self) -> None:
         """For a reader that is about to wait. The batch that it needs counts as direct."""
         self._reader_waited = True
-        self.top_up()
+        self.top_up(as_a_waiting_reader=True)
 
     def is_interrupted(self) -> bool:
         """Whether this thread has the turn further up its stack, under a signal handler."""
@@ -122,16 +123,21 @@ class Sender:
         self._buffer.fillable.notify()
         self.top_up()
 
-    def _failed(self, error: BaseException) -> None:
-        """After Ctrl-C the housekeeper makes up for the turn, since other readers may be waiting.
+    def _failed(self, error: BaseException, as_a_waiting_reader: bool) -> None:
+        """After Ctrl-C the next read makes up for the turn, so a stream that is left costs nothing.
 
-        Any other error is the library's own, such as a lack of memory, and ends the stream.
+        The housekeeper does so at once if other readers wait, or the stream has to be cleared away.
+        An error that is the library's own, such as a lack of memory, ends the stream.
         """
-        if not self._buffer.fault or not isinstance(error, Exception):
-            self._dispatcher.housekeeper.call(self.top_up)
-        if not isinstance(error, Exception):
+        buffer, housekeeper = self._buffer, self._dispatcher.housekeeper
+        if is_interruption(error):
+            others = len(buffer.readers) - as_a_waiting_reader
+            if others or buffer.stopped:
+                housekeeper.call(self.top_up)
             raise error
-        self._buffer.fail(error)
+        if not buffer.fault:
+            buffer.fail(error)
+            housekeeper.call(self.top_up)
 
     # ---- With the turn
 

@@ -8,15 +8,24 @@ So on that thread a change that must be whole is a run of statements with no cal
 SIGNAL_DELAY = 0.1
 
 
-def reraise_interruption(error: BaseException) -> None:
-    """For an `except` clause that could catch a signal handler's `TimeoutError` or the like.
+def is_interruption(error: BaseException) -> bool:
+    """Whether it is Ctrl-C or the like, or came from a signal handler.
 
     A handler is known by its argument: the frame that it interrupted.
     """
+    if not isinstance(error, Exception):
+        return True
     outer = error.__traceback__
     while outer and (inner := outer.tb_next):
         for value in inner.tb_frame.f_locals.values():
             arguments = value if type(value) is tuple else (value,)
             if any(argument is outer.tb_frame for argument in arguments):
-                raise error
+                return True
         outer = inner
+    return False
+
+
+def reraise_interruption(error: BaseException) -> None:
+    """For an `except` clause that could catch a signal handler's `TimeoutError` or the like."""
+    if is_interruption(error):
+        raise error

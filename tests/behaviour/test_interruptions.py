@@ -150,6 +150,18 @@ def test_what_a_handler_raises_reaches_the_caller_and_harms_nothing(handle, call
         assert handle.stats().rows - before <= ROWS.get(call, 1) + 1, f"twice at {moment.where}"
 
 
+@pytest.mark.quick_on("in-process")
+def test_a_stream_that_is_not_read_after_ctrl_c_computes_nothing_twice(handle):
+    for moment in moments():
+        before, x = handle.stats().rows, next(VALUES)
+        with handle.stream(rows(x, x + 0.5), capacity=1) as results:
+            with contextlib.suppress(KeyboardInterrupt):
+                moment.run(partial(list, results), raising(KeyboardInterrupt))
+            infer(handle, next(VALUES))  # the library's threads get their turn meanwhile
+        assert_at_rest(handle, moment.where)
+        assert handle.stats().rows - before <= 2 + 2, moment.where
+
+
 async def awaited_step(session):
     await session.astep(100)
 
