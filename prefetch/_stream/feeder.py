@@ -137,14 +137,14 @@ class Feeder:
         """Use the room that there is now. Returns whether the source may have more."""
         buffer, dispatcher, batcher = self._buffer, self._dispatcher, self.batcher
         pending, full, ndarray = batcher.pending, buffer.batch_size, np.ndarray
-        dtype, shape, kind = self._usual
+        copies, (dtype, shape, kind) = self._copies, self._usual
         room = max(0, self._room())
         self._taken += room
         for element in itertools.islice(source, room):
             room -= 1
             # What `_take` would do, in a fifth of its time.
             if type(element) is ndarray and element.dtype is dtype and element.shape == shape:
-                pending.append((SAME_AS_ITS_ROW, kind, element.tobytes()))
+                pending.append((SAME_AS_ITS_ROW if copies else element, kind, element.tobytes()))
                 batcher.newest = perf_counter()
                 if not 1 < len(pending) < full:
                     batcher.added()
@@ -158,10 +158,10 @@ class Feeder:
     def _take(self, element: Any) -> None:
         """The source may overwrite the element as soon as this returns."""
         outcome = None
-        if self._copies and self._prepare is None:
+        if self._prepare is None:
             outcome = self._outcome_of(element)
             if type(outcome) is tuple and self._is_its_own_sample(element, *outcome):
-                return self.batcher.add(SAME_AS_ITS_ROW, outcome)
+                return self.batcher.add(SAME_AS_ITS_ROW if self._copies else element, outcome)
         try:
             element = snapshot(element) if self._copies else element
         except Exception as error:

@@ -187,6 +187,14 @@ def test_a_lists_elements_and_other_objects_are_never_copied(engine):
         assert all(item.input is own for item, own in zip(items, given, strict=True))
 
 
+@pytest.mark.parametrize("source_of", [list, iter])
+def test_an_array_from_a_list_is_its_items_input(engine, source_of):
+    arrays = [np.full(3, n, np.float32) for n in range(10)]
+    for item, own in zip(engine.stream(source_of(arrays)).items(), arrays, strict=True):
+        assert item.input is own
+        assert item.output.tolist() == own.tolist()
+
+
 def test_a_counter_is_copied_as_it_is(engine):
     counters = (collections.Counter(text) for text in ["aab"])
     (item,) = engine.stream(counters, prepare=lambda counts: counts["a"]).items()
