@@ -7,10 +7,11 @@ import contextlib
 import logging
 import threading
 import time
-from _queue import Empty, SimpleQueue
+from _queue import SimpleQueue
 from _thread import allocate_lock
 from collections.abc import Callable, Iterable, Iterator
 
+from prefetch._system.bell import Bell
 from prefetch._system.process import LIBRARY_THREAD
 from prefetch._system.signals import reraise_interruption
 from prefetch._system.threads import Thread
@@ -65,7 +66,7 @@ class SerialThread:
         self._name, self._inside = name, inside
         self._tasks: dict[Task, None] = {}
         self._timers: dict[Task, float] = {}
-        self._wakes: SimpleQueue[None] = SimpleQueue()
+        self._bell = Bell()
         self._running = allocate_lock()  # held by the thread, and never waited for
         # Each new thread changes `_turn`. So the two are the same while one has yet to begin.
         self._turn, self._started_in = object(), object()
@@ -83,11 +84,10 @@ class SerialThread:
     def release(self) -> None:
         """From now on the thread ends whenever it has no task, and timers are dropped."""
         self._released = True
-        self._wakes.put(None)
+        self._bell.ring()
 
     def _wake(self) -> None:
-        if self._wakes.empty():
-            self._wakes.put(None)
+        self._bell.ring()
         if not self._running.locked() and (turn := self._turn) is not self._started_in:
             try:
                 Thread(self._name, self._live, self._inside).start_soon()
@@ -110,8 +110,7 @@ class SerialThread:
         if self._released:
             return
         due = min(self._timers.copy().values(), default=None)
-        with contextlib.suppress(Empty):
-            self._wakes.get(timeout=due and max(0, due - time.monotonic()))
+        self._bell.wait(due and due - time.monotonic())
         for task, due in self._timers.copy().items():
             if due <= time.monotonic():
                 del self._timers[task]

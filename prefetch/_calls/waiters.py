@@ -7,7 +7,6 @@ finalizer, and it wakes each group of waiters in one step.
 import itertools
 import sys
 import time
-from _queue import Empty, SimpleQueue
 from collections import deque
 from collections.abc import Callable, Iterable
 from operator import attrgetter
@@ -19,6 +18,7 @@ import msgspec
 from prefetch._calls.loops import task_waiter
 from prefetch._data.messages import Reply
 from prefetch._system import process
+from prefetch._system.bell import Bell
 from prefetch._system.process import refuse_to_block
 from prefetch._system.signals import SIGNAL_DELAY
 
@@ -46,29 +46,27 @@ def wake(waiters: Iterable[Waiter]) -> None:
         group[0].wake_all(group)
 
 
-class ThreadWaiter(SimpleQueue[None]):
+class ThreadWaiter(Bell):
     reply: Reply | None = None
     group: object = None
 
     def wake_all(self, waiters: list["ThreadWaiter"]) -> None:
         for waiter in waiters:
-            waiter.put(None)
+            waiter.ring()
 
     def give_up(self) -> None:
         """For one that may have been woken, but will not wait."""
 
-    def wait(self, timeout: float | None) -> bool:
+    def wait(self, timeout: float | None = None) -> bool:
         """Whether it was woken in time."""
         longest = SIGNAL_DELAY if get_ident() == process.main_thread else None
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
             last = timeout is not None and (longest is None or timeout <= longest)
-            try:
-                self.get(True, timeout if last else longest)
+            if Bell.wait(self, timeout if last else longest):
                 return True
-            except Empty:
-                if last:
-                    return False
+            if last:
+                return False
             if deadline is not None:
                 timeout = max(0.0, deadline - time.monotonic())
 
@@ -81,7 +79,7 @@ class _Relay(deque["RelayedWaiter"]):
             except IndexError:
                 return
             if not waiter.gone:
-                waiter.put(None)
+                waiter.ring()
                 return
 
 
@@ -104,11 +102,9 @@ class RelayedWaiter(ThreadWaiter):
         for _ in range(min(_AT_ONCE, len(waiters))):
             relay.pass_on()
 
-    def wait(self, timeout: float | None) -> bool:
+    def wait(self, timeout: float | None = None) -> bool:
         """Unless this returns `True`, call `give_up`."""
-        try:
-            self.get(True, timeout)
-        except Empty:
+        if not Bell.wait(self, timeout):
             return False
         if relay:
             relay.pass_on()

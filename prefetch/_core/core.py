@@ -74,7 +74,7 @@ class Lanes(Protocol):
     def receive(self) -> list[Posted]:
         """What has come. It does not block."""
 
-    def wait(self, replica: int, is_woken: Callable[[], int]) -> None:
+    def wait(self, replica: int, is_woken: Callable[[], bool]) -> None:
         """Until something has come, or until `wake`."""
 
     def wake(self) -> None: ...
@@ -232,7 +232,7 @@ class Core:
     def _wake_workers(self) -> None:
         self._wake_at = _NEVER
         for worker in self._workers:
-            worker.wakes.put(None)
+            worker.bell.ring()
         if self._lanes is not None:
             self._lanes.wake()
 
@@ -255,10 +255,9 @@ class Core:
 
     def next_step(self, worker: Worker) -> Run | Perform | None:
         """Wait for something to do, for a worker with nothing in flight. `None` means stop."""
-        scheduler, wakes = self._scheduler, worker.wakes
+        scheduler, bell = self._scheduler, worker.bell
         while True:
-            while not wakes.empty():
-                wakes.get()
+            bell.wait(0)  # what it rang for so far is seen below
             self._wake_at = 1
             with self._lock:
                 if self._fault:
@@ -280,12 +279,9 @@ class Core:
             if step.seconds is not None:
                 self._wake_at = step.messages
             elif self._lanes:
-                self._lanes.wait(worker.index, wakes.qsize)
+                self._lanes.wait(worker.index, bell.has_rung)
                 continue
-            try:  # noqa: SIM105 (`suppress` would add three Python calls to each batch)
-                wakes.get(True, step.seconds)
-            except queue.Empty:
-                pass
+            bell.wait(step.seconds)
 
     def batch_ahead(self, rows: int) -> list[Piece]:
         with self._lock:

@@ -12,6 +12,7 @@ from prefetch._core.state import Perform, Run
 from prefetch._data.errors import BrokenError, Fault
 from prefetch._data.messages import DIRECT
 from prefetch._data.options import Options
+from prefetch._system.bell import Bell
 from prefetch._system.gil import GilWatch
 from prefetch._system.threads import Thread, off_main_thread
 from prefetch._torch.outputs import Flight, Output
@@ -37,7 +38,7 @@ class Worker:
         self._singles = SinglesWatch()
         self.gil = GilWatch(shared=not options.isolate)
         self._core = core
-        self.wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.bell = Bell()
         self._loaded: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         self._model = model
         self._flights: deque[tuple[list[Piece], Flight, float]] = deque()  # the oldest first

@@ -8,9 +8,9 @@ meanwhile travels in the next: that is how requests come to share a round trip.
 import concurrent.futures
 import contextlib
 import functools
-import queue
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +41,7 @@ from prefetch._ray.leases import LEASE
 from prefetch._ray.registry import PROMISE
 from prefetch._ray.router import Route, Router
 from prefetch._system import process
+from prefetch._system.bell import Bell
 from prefetch._system.threads import Thread
 from prefetch._transport import frames
 
@@ -94,7 +95,8 @@ class RayChannel(Channel):
         self._owner = owner
         self._router = Router(len(actors.replicas), actors.info.max_batch)
         self._peers = list(map(_Peer, actors.replicas, self._router.routes))
-        self._events: queue.SimpleQueue[ToEngine | Callable[[], object]] = queue.SimpleQueue()
+        self._events: deque[ToEngine | Callable[[], object]] = deque()
+        self._bell = Bell()
         self._commands = 0  # without a reply yet
         self._version, self.version_expires = 0, 0.0
         self.version_cell = self
@@ -147,25 +149,33 @@ class RayChannel(Channel):
 
     def post(self, message: ToEngine, urgent: bool = False) -> None:
         hint = message.rows if type(message) is Request and message.priority == HINT else None
-        full = hint and self._events.qsize() * hint.count >= self.info.room_for(hint.layout)
+        full = hint and len(self._events) * hint.count >= self.info.room_for(hint.layout)
         if not (self._fault or full):
-            self._events.put(message)
+            self._tell(message)
 
     def last_stats(self) -> Stats | None:
         return self._last_stats
 
     def stop(self) -> None:
-        self._events.put(self._begin_to_close)
+        self._tell(self._begin_to_close)
 
     def close(self, timeout: float | None = None) -> None:
         self.stop()
         self._thread.join(timeout)
-        self._events.put(lambda: self._conclude(Fault.closed()))  # which kills the replicas
+        self._tell(lambda: self._conclude(Fault.closed()))  # which kills the replicas
         self._thread.join()
 
     def at_exit(self) -> None:
-        self._events.put(lambda: self._conclude(Fault.closed()))
+        self._tell(lambda: self._conclude(Fault.closed()))
         self._thread.join(2)
+
+    def _tell(self, event: ToEngine | Callable[[], object]) -> None:
+        try:
+            self._events.append(event)
+            self._bell.ring()
+        except BaseException:  # after Ctrl-C, the event must not lie there unseen
+            self._bell.ring()
+            raise
 
     # ---- The channel's thread
 
@@ -190,14 +200,12 @@ class RayChannel(Channel):
                     peer.actor.leave.remote(peer.session)
 
     def _turn(self) -> None:
-        router, events = self._router, []
-        with contextlib.suppress(queue.Empty):
-            # Ray runs no callback after `ray.shutdown()`, so a waiting call has to look for itself.
-            busy = router.open or self._commands or self._closing or self._tokens
-            events.append(self._events.get(timeout=1 if busy else None))
-            events += [self._events.get_nowait() for _ in range(self._events.qsize())]
-        for event in events:
-            self._act_on(event)
+        router = self._router
+        # Ray runs no callback after `ray.shutdown()`, so a waiting call has to look for itself.
+        busy = router.open or self._commands or self._closing or self._tokens
+        self._bell.wait(1 if busy else None)
+        for _ in range(len(self._events)):
+            self._act_on(self._events.popleft())
         if not ray.is_initialized():
             self._conclude(Fault.closed() if self._closing else Fault.broken("Ray was shut down"))
             return
@@ -221,7 +229,7 @@ class RayChannel(Channel):
             self._receiver.deliver(ended)
 
     def _when(self, reference: Any, then: Callable[[Future], object]) -> None:
-        reference.future().add_done_callback(lambda done: self._events.put(lambda: then(done)))
+        reference.future().add_done_callback(lambda done: self._tell(lambda: then(done)))
 
     def _conclude(self, fault: Fault) -> None:
         self._verdict = self._verdict or fault

@@ -6,10 +6,8 @@ result, but it is the whole process's setting. So it is short only while an infe
 work, and only if that thread has lately lost time to others.
 """
 
-import contextlib
 import ctypes
 import math
-import queue
 import sys
 import threading
 import time
@@ -17,6 +15,7 @@ import time
 import msgspec
 
 from prefetch._system import process
+from prefetch._system.bell import Bell
 
 if sys.platform != "win32":
     import resource
@@ -173,7 +172,7 @@ def _cost_of_a_sleep() -> float:
 
 class Launch:
     def __init__(self) -> None:
-        self.ended: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.ended = Bell()
         self.deadline = 0.0  # set by the first reader that stands back
 
 
@@ -190,7 +189,7 @@ class Launches(set[Launch]):
 
     def end(self, launch: Launch) -> None:
         self.discard(launch)
-        launch.ended.put(None)
+        launch.ended.ring()
 
     def let_through(self, timeout: float | None) -> None:
         """Only briefly, since a model that waits for its device launches for all of its pass."""
@@ -198,5 +197,5 @@ class Launches(set[Launch]):
             now = time.monotonic()
             launch.deadline = launch.deadline or now + _LONGEST_LAUNCH
             seconds = min(launch.deadline - now, math.inf if timeout is None else timeout)
-            with contextlib.suppress(queue.Empty):
-                launch.ended.put(launch.ended.get(timeout=max(0, seconds)))  # for the next reader
+            if launch.ended.wait(seconds):
+                launch.ended.ring()  # for the next reader

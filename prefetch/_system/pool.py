@@ -5,11 +5,11 @@ nothing refers to it, and a thread of the pool's gives back the pages of those t
 """
 
 import contextlib
-import queue
 import weakref
 from collections import deque
 
 from prefetch._system import process
+from prefetch._system.bell import Bell
 from prefetch._system.memory import Block, Segment, has_memfd
 from prefetch._system.signals import reraise_interruption
 from prefetch._system.threads import Thread
@@ -43,7 +43,7 @@ class Pool:
         self.shared = shared and has_memfd()
         self._shelves: dict[int, _Shelf] = {}
         self._closed = False
-        self._closing: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._closing = Bell()
         self._has_thread = False
         process.fork_aware.add(self)
 
@@ -68,7 +68,7 @@ class Pool:
     def close(self) -> None:
         """Blocks in use stay good, here and in a peer, and their memory goes with the last."""
         self._closed = True
-        self._closing.put(None)
+        self._closing.ring()
         shelves, self._shelves = self._shelves, {}
         for shelf in list(shelves.values()):
             _shrink(shelf, at_once=True)
@@ -96,8 +96,7 @@ class Pool:
 
     def _live(self) -> None:
         while not self._closed:
-            with contextlib.suppress(queue.Empty):
-                self._closing.get(timeout=_SHRINK_EVERY)
+            self._closing.wait(_SHRINK_EVERY)
             self._shrink()
 
     def _shrink(self) -> None:

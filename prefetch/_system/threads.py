@@ -7,12 +7,12 @@ import sys
 import threading
 import time
 import types
-from _queue import Empty, SimpleQueue
 from _thread import get_ident, start_new_thread
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from prefetch._system import process
+from prefetch._system.bell import Bell
 from prefetch._system.signals import SIGNAL_DELAY, reraise_interruption
 
 T = TypeVar("T")
@@ -85,23 +85,21 @@ def off_main_thread(function: Callable[..., T], *arguments: Any) -> T:
     """
     if get_ident() != process.main_thread or sys.is_finalizing():
         return function(*arguments)
-    outcomes: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+    done, outcomes = Bell(), list[tuple[Any, BaseException | None]]()
     try:
-        start_new_thread(_report, (outcomes, [function, *arguments]))
+        start_new_thread(_report, (done, outcomes, [function, *arguments]))
     except RuntimeError as refusal:  # the program is exiting, or may have no more threads
         reraise_interruption(refusal)
         return function(*arguments)
-    while True:
-        try:
-            value, error = outcomes.get(True, SIGNAL_DELAY)
-        except Empty:
-            continue
-        if error:
-            raise error
-        return value  # type: ignore[no-any-return]
+    while not done.wait(SIGNAL_DELAY):
+        pass
+    value, error = outcomes.pop()
+    if error:
+        raise error
+    return value  # type: ignore[no-any-return]
 
 
-def _report(outcomes: SimpleQueue[Any], call: list[Any]) -> None:
+def _report(done: Bell, outcomes: list[Any], call: list[Any]) -> None:
     outcome: tuple[Any, BaseException | None]
     try:
         outcome = call[0](*call[1:]), None
@@ -110,7 +108,8 @@ def _report(outcomes: SimpleQueue[Any], call: list[Any]) -> None:
     call.clear()  # so that the caller's objects end when the caller lets go of them
     # Before 3.13, `current_thread()` here would list this thread for ever.
     threading._active.pop(get_ident(), None)  # type: ignore[attr-defined]
-    outcomes.put(outcome)
+    outcomes.append(outcome)
+    done.ring()
 
 
 def refuse_green_threads(sockets: bool = False) -> None:

@@ -94,7 +94,7 @@ class Lanes:
                 posted.append((lane, None, 0.0))
         return posted
 
-    def wait(self, replica: int, is_woken: Callable[[], int]) -> None:
+    def wait(self, replica: int, is_woken: Callable[[], bool]) -> None:
         self._bells[replica].wait(is_woken)
 
     def wake(self) -> None:
@@ -114,7 +114,7 @@ class _Bell:
         for each in lanes, self._near:
             self._either.register(each, select.POLLIN)
 
-    def wait(self, is_woken: Callable[[], int]) -> None:
+    def wait(self, is_woken: Callable[[], bool]) -> None:
         self.awaited = True  # first, so that whoever comes after the check rings
         if not is_woken() and (self._near.fileno(), select.POLLIN) in self._either.poll():
             self._near.recv(4096)

@@ -12,6 +12,7 @@ import torch
 
 import prefetch
 from tests.support import (
+    PATIENCE,
     Probe,
     either,
     is_running,
@@ -255,6 +256,30 @@ for value in range(3000):
 print(engine.infer(np.arange(2), batched=True, timeout=20))
 """
     assert output_of(script(code, isolate)) == "[ 0 -1]\n"
+
+
+def test_a_time_out_holds_when_a_signal_handler_outlasts_it():
+    code = """
+import signal, threading
+held = threading.Event()
+engine = prefetch.Engine(lambda x: held.wait() * x)
+signal.signal(signal.SIGALRM, lambda *_: time.sleep(0.1))
+results, actions = engine.stream([1.0]), engine.chunks()
+for wait in (
+    lambda timeout: engine.infer(1.0, timeout=timeout),
+    lambda timeout: engine.infer_many([1.0], timeout=timeout),
+    lambda timeout: actions.step(1.0, timeout),
+    engine.submit(1.0).result,
+    results.get,
+):
+    signal.setitimer(signal.ITIMER_REAL, 0.02)
+    try:
+        wait(0.08)
+    except TimeoutError:
+        print("timed out")
+held.set()
+"""
+    assert output_of(script(code, False), PATIENCE) == "timed out\n" * 5
 
 
 @linux_only
