@@ -257,7 +257,7 @@ class Core:
         """Wait for something to do, for a worker with nothing in flight. `None` means stop."""
         scheduler, bell = self._scheduler, worker.bell
         while True:
-            bell.wait(0)  # what it rang for so far is seen below
+            bell.wait(0)  # Earlier rings are dropped, since the state is read anew below.
             self._wake_at = 1
             with self._lock:
                 if self._fault:

@@ -48,14 +48,14 @@ class Lanes:
         self._core = core
         self._lanes: dict[int, EngineLane] = {}  # by their sockets' descriptors
         self._poller: Any = None  # made with the first lane, as the bells are
-        self._bells: list[_Bell] = []  # one for each inference thread
+        self._bells: list[_SocketBell] = []  # one for each inference thread
 
     def add(self, sock: socket.socket, connection: Peer, screen: Screen) -> None:
         try:
             with process.no_fork:
                 self._poller = self._poller or select.epoll()
                 while len(self._bells) < self._core.replicas:
-                    self._bells.append(_Bell(self._poller))
+                    self._bells.append(_SocketBell(self._poller))
             self._lanes[sock.fileno()] = EngineLane(sock, connection, screen)
             self._poller.register(sock, select.EPOLLIN)
         except (OSError, ValueError):
@@ -103,7 +103,7 @@ class Lanes:
                 bell.ring()
 
 
-class _Bell:
+class _SocketBell:
     """Wakes an inference thread that sleeps on the lanes, for whatever else it has to do."""
 
     def __init__(self, lanes: Any) -> None:
