@@ -12,9 +12,12 @@ except ImportError as _error:
         "clone of torch-prefetch"
     ) from _error
 
+import msgspec
+
 import prefetch
 from prefetch._api.base_engine import BaseEngine
 from prefetch._api.client import Client
+from prefetch._api.updates import Owner
 from prefetch._data import checks
 from prefetch._data.options import Options
 from prefetch._ray.channel import RayChannel
@@ -48,8 +51,10 @@ class Engine(BaseEngine):
         options = Options.checked(model, **given)
         replicas = checks.count("replicas", replicas)
         self._summary = f"{options.summary(model)}, {replicas} Ray replicas"
-        self._key = options.key
-        self._actors = launch(model, options, replicas, dict(actor_options or {}))
+        options = msgspec.structs.replace(options, processes=replicas)
+        self._ownership = Owner(model, options)
+        pickled = self._ownership.pack(model, options)
+        self._actors = launch(pickled, replicas, dict(actor_options or {}))
         self._start(RayChannel(self._actors, owner=True), given["example"])
 
     def client(self) -> Client:

@@ -20,7 +20,7 @@ from prefetch._data.errors import Fault, InputError, ModelError
 from prefetch._data.layout import Layout, Leaf, layout_of
 from prefetch._data.messages import Reply, Request
 from prefetch._data.rows import Rows
-from prefetch._data.samples import Form
+from prefetch._data.samples import Form, require_rows
 from prefetch._data.tree import Unusable
 from prefetch._system.locks import new_reentrant_lock
 
@@ -62,8 +62,7 @@ class ActionQueue:
         self._batched = checks.flag("batched", batched)
         self._history = None if history is None else History(history, self._batched)
         self._on_empty = chunk_options.checked_on_empty(on_empty)
-        auto = self._refill_at is None and self._delay is None
-        self._advisor = Advisor(auto, binding.dispatcher.channel.shares_the_gil)
+        self._advisor = Advisor(binding.dispatcher.channel.shares_the_gil)
         self._binding, self._handle = binding, handle  # which keeps the engine open
         self._check()
         self._arrived = Signal()
@@ -217,6 +216,7 @@ class ActionQueue:
                     obs, self._present(timeline.unplayed()), self._delay_of(timeline)
                 )
         rows, form = self._binding.encode(obs, self._batched)
+        require_rows(rows)
         if timeline and rows.count != timeline.environments:
             raise InputError(
                 f"sample has {rows.count} rows, but the queue has {timeline.environments} "
@@ -236,7 +236,7 @@ class ActionQueue:
         dispatcher = self._binding.dispatcher
         ticket = Ticket(dispatcher.next_id(), self._arrived)
         try:
-            dispatcher.send(Request(ticket.id, rows), ticket, urgent=True)
+            dispatcher.send(Request(ticket.id, rows, batched=form.batched), ticket, urgent=True)
             self._asked[request] = ticket, form, self._binding
             timeline.ask(request)
             self._advisor.asked(request)
@@ -261,7 +261,8 @@ class ActionQueue:
                 if timeline.any_held and form and form[0].tree != self._form[0].tree:
                     raise ValueError(f"the actions changed from {form[0]} to {self._form[0]}")
                 if self._delay is None or self._on_empty != "wait":
-                    self._advisor.note(request, chunk, timeline.now, self._first_chunk.took)
+                    horizon = chunk[0].shape[1]
+                    self._advisor.note(request, horizon, timeline.now, self._first_chunk.took)
                 timeline.land(request, chunk, binding.version_of(reply.version))
             except BaseException:
                 self._form = form
@@ -283,7 +284,7 @@ class ActionQueue:
     def _read_chunk(
         self, reply: Reply, form: Form, binding: Binding
     ) -> tuple[tuple[Layout, Form], Leaves]:
-        layout, arrays = results.arrays_of(reply, form, binding.info)
+        layout, arrays = results.arrays_of(reply, form)
         horizons = {array.shape[1:2] for array in arrays}
         if layout.tree == trees.RAGGED:
             raise ValueError("chunks() needs actions of one shape, so not ragged=True")

@@ -34,8 +34,6 @@ class BaseEngine(Root):
             self._dispatcher = off_main_thread(Dispatcher, channel)
             self._binding, self._info = Binding(self._dispatcher), channel.info
             when_collected(self, on_a_thread(stop, self._dispatcher))
-            for message in channel.info.warnings:
-                warnings.warn(message, RuntimeWarning, stacklevel=3)
             if example is not None:
                 self._warm_up(self._binding, example, stacklevel=4)
         except BaseException as error:

@@ -8,6 +8,7 @@ import time
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from prefetch._api import updates
 from prefetch._api.base_engine import stop
 from prefetch._api.client import Client
 from prefetch._api.serving import checked_place
@@ -15,7 +16,7 @@ from prefetch._calls.binding import Binding
 from prefetch._calls.dispatcher import Dispatcher
 from prefetch._data import checks
 from prefetch._data.errors import BrokenError, Fault
-from prefetch._data.messages import Info
+from prefetch._data.messages import Info, Reply
 from prefetch._system.finalizers import on_a_thread, when_collected
 from prefetch._system.threads import Thread, off_main_thread
 
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
 
 _PAUSES = 0.05, 0.5  # seconds between two tries: the first, and the longest
 _TRIES_WHEN_BUSY = 5  # a crowd in the handshake pushes out whoever is slowest
+_UPDATE_LOST = (
+    "the engine has been restarted, and has lost this client's last update; call update() again"
+)
 
 
 def connect(
@@ -93,6 +97,7 @@ class ConnectedClient(Client):
 
     def __init__(self, to: "Destination", reconnect: bool, info: Info | None = None) -> None:
         self._to, self._reconnect, self._closed = to, reconnect, False
+        self._updated_run: bytes | None = None  # the identity of the engine that it last updated
         if info:
             self._info = info
         self._after_fork()
@@ -118,12 +123,14 @@ class ConnectedClient(Client):
         with self._lock:
             if self._closed:
                 raise Fault.closed("client").exception()
-            if not (self._binding or self._absence):
+            if not (self._dispatcher or self._absence):
                 try:
                     self._dial()
                 except OSError as error:
                     self._absence = Fault.broken(_why_not(self._to, error))
                     self._keep_trying()
+            if self._binding is None and self._dispatcher:
+                raise BrokenError(_UPDATE_LOST)
             if self._binding is None:
                 raise (self._absence or Fault.closed("client")).exception()
             return self._binding
@@ -133,13 +140,24 @@ class ConnectedClient(Client):
         if self._unwatch:
             self._unwatch()
         self._unwatch = when_collected(self, on_a_thread(stop, dispatcher))
-        binding = Binding(dispatcher)  # first, so that Ctrl-C leaves all three set or none
+        has_its_weights = self._updated_run in (None, dispatcher.info.identity)
+        # Made first, so that Ctrl-C leaves all three set or none. Calls need it; an update does not.
+        binding = Binding(dispatcher) if has_its_weights else None
         self._info, self._dispatcher, self._binding = dispatcher.info, dispatcher, binding
         self._watcher = watcher = _Watcher(self)
         dispatcher.watch(watcher)
         if self._closed:  # meanwhile
             dispatcher.close(Fault.closed("client"))
         watcher.ended()
+
+    def _updated(self, dispatcher: Dispatcher, reply: Reply) -> int:
+        if not reply.fault:
+            self._updated_run = dispatcher.info.identity
+            if self._dispatcher is dispatcher:
+                self._binding = self._binding or Binding(dispatcher)
+            elif self._info.identity != self._updated_run:  # it has been restarted since
+                self._binding = None
+        return updates.version_from(reply, stacklevel=4)
 
     @property
     def _is_away(self) -> bool:

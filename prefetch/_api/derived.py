@@ -15,7 +15,7 @@ class Derived(Handle):
     def __init__(self, root: Handle, method: str, weights: FrozenWeights | None) -> None:
         """`root` is an engine or a client."""
         self._root, self._method, self._weights = root, method, weights
-        self._key = root._key
+        self._ownership = root._ownership
         self._last: Binding | None = None
 
     @property
@@ -91,7 +91,7 @@ def frozen_of(handle: Handle, given: Any) -> Frozen:
     if given is None:
         freeze = Freeze(token, older.name if older else token if binding.info.adopted else b"")
     else:
-        freeze = Freeze(token, token, updates.snapshot(dispatcher, given, True, handle._key))
+        freeze = Freeze(token, token, updates.snapshot(dispatcher, given, True, handle._ownership))
     try:
         ticket = dispatcher.command(freeze)
         version = updates.version_from(ticket.group.until(lambda: ticket.reply), stacklevel=4)

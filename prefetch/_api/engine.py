@@ -11,6 +11,7 @@ from prefetch._api.base_engine import BaseEngine
 from prefetch._api.client import Client
 from prefetch._api.server import Server
 from prefetch._api.serving import NEEDS_UNIX, Host, ServedAddress
+from prefetch._api.updates import Owner
 from prefetch._calls.channel import Invitation
 from prefetch._calls.waiters import relay
 from prefetch._data.options import Options, on_current_gpu
@@ -44,7 +45,8 @@ class Engine(BaseEngine):
         cache: The bytes for results kept by input: an int, or text such as "256MiB".
         isolate: Put the inference thread in a process of its own, out of reach of this one's GIL.
         seed: Seeds the model's random numbers. Needs `isolate`.
-        dtype: What floating leaves are cast to: "auto" for the model's own, `None` for no cast.
+        dtype: What floating leaves are cast to. "auto" casts only those that the model raises on,
+            and `None` casts none.
         autocast: A dtype such as `torch.bfloat16`.
         compile: `True`, or a dict of `torch.compile` arguments.
         cuda_graphs: Replay CUDA graphs captured for the warmed-up shapes.
@@ -56,6 +58,9 @@ class Engine(BaseEngine):
         methods: The model's other entry points: names of its methods (dots reach a submodule), or a
             mapping from a name to `f(model, ...)`.
         pad_side: "left" for decoders. `unpad` cuts the same side.
+        check: Compare batching, padding and caching with the plain call, once, and do without any
+            that changes the answer. `False` takes your word that rows are independent, padding is
+            masked, and the model neither samples nor keeps state.
     """
 
     def __init__(
@@ -82,6 +87,7 @@ class Engine(BaseEngine):
         ragged: bool = False,
         methods: Collection[str] | Mapping[str, Callable[..., Any]] = (),
         pad_side: Literal["right", "left"] = "right",
+        check: bool = True,
     ) -> None:
         options = Options.checked(
             model,
@@ -104,12 +110,13 @@ class Engine(BaseEngine):
             ragged=ragged,
             methods=methods,
             pad_side=pad_side,
+            check=check,
         )
         if options.isolate and not hasattr(socket, "AF_UNIX"):
             raise ValueError(f"isolate=True {NEEDS_UNIX}")
         refuse_green_threads(sockets=options.isolate)
         self._summary = options.summary(model) + ", isolated" * options.isolate
-        options, self._key = on_current_gpu(options), options.key
+        options, self._ownership = on_current_gpu(options), Owner(model, options)
         self._lock = threading.Lock()  # never taken on the main thread
         self._invitation: Invitation | None = None
         self._server: Any = None
@@ -119,7 +126,8 @@ class Engine(BaseEngine):
         if options.isolate:
             from prefetch._transport.spawn import spawn
 
-            channel, self._invitation, self._host = spawn(model, options)
+            pickled = self._ownership.pack(model, options)
+            channel, self._invitation, self._host = spawn(pickled)
             self._start(channel, example)
         else:
             from prefetch._core.channel import LocalChannel

@@ -76,7 +76,7 @@ class Future(concurrent.futures.Future[Any]):
     def _settle(self) -> None:
         """From its reply, if that is here. Two threads may do this at once."""
         if (reply := self._reply) is not None:
-            result, error = outcome_of(reply, self._form, self._dispatcher.info)
+            result, error = outcome_of(reply, self._form)
             version = reply.version if self._frozen_at is None else self._frozen_at
             self._end(FINISHED, result, error, None if error else version)
             self._reply = None  # only once it is done

@@ -10,6 +10,7 @@ from prefetch._api.future import Future
 from prefetch._api.many import Many
 from prefetch._api.proxy import Proxy
 from prefetch._api.session import Session
+from prefetch._api.updates import Owner
 from prefetch._calls.binding import Binding
 from prefetch._calls.loops import checkpoint, task_waiter
 from prefetch._calls.together import acall_all, call_all
@@ -31,7 +32,7 @@ class Handle(abc.ABC):
     """A way to call a model: an engine, a client, or what their `method` and `frozen` return."""
 
     _binding: Binding | None = None
-    _key: bytes | None = None  # only the engine's owner has it
+    _ownership: Owner | None = None
     _info: Info
 
     @property
@@ -67,7 +68,7 @@ class Handle(abc.ABC):
             if this_thread.inside:
                 refuse_to_block()
             message = binding.dispatcher.call(message, timeout)
-        return result_of(message, form, binding.info)
+        return result_of(message, form)
 
     async def ainfer(self, x: Any, *, batched: bool = False, key: Keys | None = None) -> Any:
         """`infer` for asyncio and trio. A call cancelled while it waits never reaches the model."""
@@ -76,7 +77,7 @@ class Handle(abc.ABC):
         message, form = binding.request_for(x, batched, key)
         if not isinstance(message, Request):
             await checkpoint()
-            return result_of(message, form, dispatcher.info)
+            return result_of(message, form)
         if this_thread.inside:
             refuse_to_block()
         waiter: Any = task_waiter()
@@ -88,7 +89,7 @@ class Handle(abc.ABC):
         except BaseException:
             dispatcher.abandon(message.id)
             raise
-        return result_of(waiter.reply, form, dispatcher.info)
+        return result_of(waiter.reply, form)
 
     def infer_many(
         self, samples: Iterable[Any], *, keys: Keys | None = None, timeout: float | None = None

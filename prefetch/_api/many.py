@@ -72,7 +72,7 @@ class Many:
         found: dict[int, Any] = {}
         failed: dict[int, BaseException] = {}
         for reply, (places, forms) in zip(replies, self._runs, strict=True):
-            values, errors = results.outcomes_of(reply, forms, self._binding.info)
+            values, errors = results.outcomes_of(reply, forms)
             if len(replies) == 1 and not errors:
                 return values
             found.update(zip(places, values, strict=True))

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Any, Self
 
+from msgspec.structs import replace
+
 from prefetch._data.arguments import CONSTANTS, Args
 from prefetch._data.messages import Request
 from prefetch._data.results import arrays_of, present, result_of
@@ -14,11 +16,16 @@ if TYPE_CHECKING:
 class Proxy:
     """Its calls, and those of its attributes, run on the engine. Made by `Handle.proxy`."""
 
+    _base: "Handle"
+    _batched: bool
+    _path: str
+    _handle: "Handle | None"
+
     def __init__(self, handle: "Handle", batched: bool, path: str = "") -> None:
         """`path` is a method's name, or its start."""
-        self._base, self._batched, self._path = handle, batched, path
         is_method = path in handle._info.methods
-        self._handle = handle.method(path) if is_method else None if path else handle
+        called = handle.method(path) if is_method else None if path else handle
+        vars(self).update(_base=handle, _batched=batched, _path=path, _handle=called)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         handle = self._handle or self._base.method(self._path)
@@ -30,10 +37,12 @@ class Proxy:
         if isinstance(message, Request):
             if this_thread.inside:
                 refuse_to_block()
+            if not self._batched:
+                message = replace(message, by_proxy=True)
             message = binding.dispatcher.call(message, None)
         if message.rows and message.rows.layout.has_own_mappings:
-            return present(*arrays_of(message, form, binding.info), form, own_mappings=True)
-        return result_of(message, form, binding.info)
+            return present(*arrays_of(message, form), form, own_mappings=True)
+        return result_of(message, form)
 
     def eval(self) -> Self:
         """The engine's model is in eval mode already."""
@@ -47,6 +56,12 @@ class Proxy:
                 f"which are {list(known)}"
             )
         return vars(self).setdefault(name, Proxy(self._base, self._batched, path))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(
+            f"setting {name!r} on a proxy would not reach the model; set it on your own module, "
+            "and pass that to update()"
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Proxy, (self._base, self._batched, self._path)

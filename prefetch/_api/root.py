@@ -7,6 +7,7 @@ from prefetch._api import updates
 from prefetch._api.handle import Handle
 from prefetch._calls.dispatcher import Dispatcher
 from prefetch._calls.loops import checkpoint
+from prefetch._data.messages import Reply
 from prefetch._system.closing import Closing
 from prefetch._system.process import refuse_to_block
 
@@ -25,14 +26,18 @@ class Root(Handle, Closing):
         names that the other lacks, but never allows a wrong shape.
         """
         refuse_to_block()
-        dispatcher = (self._binding or self._connect()).dispatcher
-        ticket = dispatcher.command(updates.snapshot(dispatcher, weights, strict, self._key))
-        return updates.version_from(ticket.group.until(lambda: ticket.reply))
+        dispatcher = self._dispatcher or self._connect().dispatcher
+        ticket = dispatcher.command(updates.snapshot(dispatcher, weights, strict, self._ownership))
+        return self._updated(dispatcher, ticket.group.until(lambda: ticket.reply))
 
     async def aupdate(self, weights: Any, *, strict: bool = True) -> int:
         """`update` for asyncio and trio. Cancelling it ends the wait, not the update."""
         refuse_to_block()
-        dispatcher = (self._binding or await self._aconnect()).dispatcher
-        ticket = dispatcher.command(updates.snapshot(dispatcher, weights, strict, self._key))
+        dispatcher = self._dispatcher or (await self._aconnect()).dispatcher
+        ticket = dispatcher.command(updates.snapshot(dispatcher, weights, strict, self._ownership))
         await checkpoint()
-        return updates.version_from(await ticket.group.auntil(lambda: ticket.reply))
+        return self._updated(dispatcher, await ticket.group.auntil(lambda: ticket.reply))
+
+    def _updated(self, dispatcher: Dispatcher, reply: Reply) -> int:
+        """Concludes an update that went through this dispatcher."""
+        return updates.version_from(reply, stacklevel=4)

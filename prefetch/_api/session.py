@@ -17,9 +17,9 @@ from prefetch._data import checks, results
 from prefetch._data import tree as trees
 from prefetch._data.errors import Fault, InputError
 from prefetch._data.layout import Leaf, Target, layout_of
-from prefetch._data.messages import DIRECT, STEP, TOKEN_SIZE, Part, Reply, Request
+from prefetch._data.messages import STEP, TOKEN_SIZE, Part, Reply, Request
 from prefetch._data.rows import Rows
-from prefetch._data.samples import Form
+from prefetch._data.samples import Form, require_rows
 from prefetch._data.states import InitialState
 from prefetch._system.closing import ClosedByWith
 
@@ -76,9 +76,9 @@ class Session(ClosedByWith):
             requests = self._requests(runs, nothing, base, 0, b"")
             reply = _joined(requests, call_all(self._binding.dispatcher, requests, None))
             if reply.rows or base == self._base:  # or else another thread has stepped on
-                layout, arrays = results.arrays_of(reply, initial.form, self._binding.info)
+                layout, arrays = results.arrays_of(reply, initial.form)
                 moved = [np.moveaxis(x, 0, initial.given_axis).copy() for x in arrays]
-                initial.warn_if_ambiguous(moved, stacklevel=3)
+                initial.refuse_if_ambiguous(moved)
                 return results.present(layout, moved, initial.form)
 
     def step(self, x: Any, *, reset: Any = None, timeout: float | None = None) -> Any:
@@ -136,9 +136,11 @@ class Session(ClosedByWith):
     def _prepared(self, x: Any, reset: Any, serial: int) -> tuple[list[Request], Form]:
         initial, runs = self._check(), self._runs
         if runs is None:
-            runs = self._runs = self._cut(initial, self._binding.encode(x, self._batched)[0].count)
+            require_rows(rows := self._binding.encode(x, self._batched)[0])
+            runs = self._runs = self._cut(initial, rows.count)
         rows, form = runs.encode(x, self._batched)
-        if rows.count != runs.bounds[-1]:
+        if rows.count != runs.bounds[-1] or rows.layout.whole:
+            require_rows(rows)
             raise InputError(f"sample has {rows.count} rows, but the state has {runs.bounds[-1]}")
         mask = b"" if reset is None or reset is False else self._mask(reset, rows.count)
         return self._requests(runs, rows, self._base, serial, mask), form
@@ -161,12 +163,13 @@ class Session(ClosedByWith):
         self, runs: _Runs, rows: Rows, base: int, serial: int, mask: bytes
     ) -> list[Request]:
         requests, next_id = [], self._binding.dispatcher.next_id
+        first = rows.slice(0, 1) if len(runs.initial) > 1 else None
         for run, token in enumerate(runs.lease.tokens):
             start, stop = runs.bounds[run], runs.bounds[run + 1]
             step = STEP.pack(token, base, serial) + mask[start:stop]
             initial = None if base else runs.initial[run]
             own = rows.slice(start, stop)
-            requests.append(Request(next_id(), own, None, DIRECT, False, step, initial))
+            requests.append(Request(next_id(), own, step=step, initial=initial, first=first))
         return requests
 
     def _outcome(
@@ -177,7 +180,7 @@ class Session(ClosedByWith):
         if self._initial is None:  # the release may have overtaken a first step
             binding.dispatcher.release([x.step[:TOKEN_SIZE] for x in requests if x.step])
             self._check()
-        return results.result_of(reply, form, binding.info), binding.version_of(reply.version)
+        return results.result_of(reply, form), binding.version_of(reply.version)
 
 
 def _joined(requests: list[Request], replies: list[Reply]) -> Reply:

@@ -110,10 +110,11 @@ class Timeline:
             return math.floor(self._refill_at * self._horizon + 1e-9)
         if self._refill_at is not None:
             return self._refill_at
-        delay = self.expected_delay()
-        if delay is None:
-            return (self._horizon + 1) // 2
-        return delay if self._delay is not None else delay + delay // 2 + 2
+        # An old plan can't correct a disturbance, so "auto" does not wait until it has to ask.
+        after_a_fifth = self._horizon * 4 // 5
+        if (delay := self.expected_delay()) is None:
+            return max(after_a_fifth, 1)
+        return max(after_a_fifth, delay if self._delay is not None else delay + delay // 2 + 2)
 
     # ---- Asking
 

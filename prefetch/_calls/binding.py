@@ -32,7 +32,7 @@ class Binding:
         return self.weights.version if self.weights else engine_version
 
     def keys_of(self, rows: Rows, batched: bool, key: Keys | None) -> list[bytes]:
-        keys = cache_keys(rows, batched, key)
+        keys = cache_keys(rows, batched, key, self.info.key_scope)
         return list(map(self.weights.token.__add__, keys)) if self.weights else keys
 
     def request_for(self, x: Any, batched: bool, key: Keys | None) -> tuple[Request | Reply, Form]:
@@ -41,10 +41,10 @@ class Binding:
         if dispatcher.fault or (weights and weights.closed):
             self.check()
         rows, form = self.encode(x, batched)
-        if self.info.cached:
-            keys = self.keys_of(rows, batched, key) if weights else cache_keys(rows, batched, key)
+        if self.info.cached and not rows.layout.whole:
+            keys = self.keys_of(rows, batched, key)
             hit = dispatcher.channel.recall(keys)
-            return hit or Request(dispatcher.next_id(), rows, keys), form
-        if key is not None:
+            return hit or Request(dispatcher.next_id(), rows, keys, batched=form.batched), form
+        if key is not None and not rows.layout.whole:
             cache_keys(rows, batched, key)  # a bad key is an error with or without a cache
-        return Request(dispatcher.next_id(), rows), form
+        return Request(dispatcher.next_id(), rows, batched=form.batched), form

@@ -19,12 +19,11 @@ from typing import Any, Protocol
 
 import msgspec
 
-from prefetch._core import latency, siblings
+from prefetch._core import latency
 from prefetch._core.pieces import Peer, Piece
 from prefetch._core.scheduler import Replies, Scheduler
 from prefetch._core.state import Perform, Posted, Run, Sleep, State
 from prefetch._core.worker import Worker
-from prefetch._data import fitting
 from prefetch._data.classes import Identity
 from prefetch._data.errors import Fault, warn_from_thread
 from prefetch._data.messages import (
@@ -38,8 +37,11 @@ from prefetch._data.messages import (
     Request,
     ToEngine,
     Update,
+    Warmup,
 )
 from prefetch._data.options import Options
+from prefetch._data.padding import Padder
+from prefetch._data.rules import Replan
 from prefetch._data.stats import Stats
 from prefetch._system import process
 from prefetch._system.gil import Launches
@@ -98,8 +100,16 @@ class Core:
         self._wake_at = _NEVER  # the length of the inbox at which a poster wakes the workers
         self._fault: Fault | None = None  # once set, no new batch starts
         self._lock = threading.Lock()
+        padded = (
+            None if options.pad is None else Padder(options.pad, options.pads_left).usual_layout
+        )
         self._scheduler = Scheduler(
-            options.max_batch, options.max_pending, options.cache, self.pool, options.pending_bytes
+            options.max_batch,
+            options.max_pending,
+            options.cache,
+            self.pool,
+            options.pending_bytes,
+            padded,
         )
         self._state = State(self._scheduler, options.max_batch, len(options.devices))
         self._listeners: list[Listener] = []
@@ -123,17 +133,16 @@ class Core:
                 options.max_batch,
                 options.max_pending,
                 options.cache > 0,
-                self._workers[0].floats,
+                options.floats_on_the_way,
                 options.pad,
                 options.unpad,
-                tuple(self._first_times([x for worker in self._workers for x in worker.warnings])),
-                tuple(options.methods),
-                options.pads_left,
-                not options.copy,
-                options.pending_bytes,
-                os.urandom(8),
+                methods=tuple(options.methods),
+                pads_left=options.pads_left,
+                adopted=not options.copy,
+                pending_bytes=options.pending_bytes,
+                identity=os.urandom(8),
+                entry_names=self._workers[0].entry_names,
             )
-            siblings.enrol(self, frozenset().union(*[each.adopted for each in self._workers]))
             self._control.start()
         except BaseException:
             self.stop()
@@ -296,7 +305,7 @@ class Core:
             if self._inbox or self._hits:
                 self._receive()
             state.latencies.append((len(batch), *stages))
-            scheduler.finish(batch, output.rows)
+            scheduler.finish(batch, output.rows, output.each)
             replies, scheduler.replies = scheduler.replies, defaultdict(list)
             answered = sum(map(len, replies.values()))
             state.pacer.answered(answered, output.rows.count, now - started, now)
@@ -315,6 +324,10 @@ class Core:
             else:
                 self._scheduler.fail(batch, fault)
 
+    def replan(self, batch: list[Piece], reason: Replan) -> None:
+        with self._changing():
+            self._scheduler.replan(batch, reason.rules, reason.lasting)
+
     def performed(self, worker: Worker, step: Perform) -> None:
         """The last worker to perform an operation concludes it."""
         update = step.operation if isinstance(step.operation, Update) and not step.fault else None
@@ -325,12 +338,8 @@ class Core:
                 self._receive()  # hits count for the cache that they came from
                 evicted = self._scheduler.start_version(self.version + 1)  # noqa: F841 (freed outside)
             version = self.version_cell[0] = self.version
-        updated, others = bool(update), []
-        if update and not update.already_loaded:
-            others = siblings.of(self)
-            warnings = [*step.value, *[siblings.WARNING] * bool(others)]
-            step.value = fitting.emptiness(update) + self._first_times(warnings)
-        elif type(step.operation) is Freeze and not step.fault:
+        updated = bool(update)
+        if type(step.operation) in (Update, Freeze, Warmup) and not step.fault:
             step.value = self._first_times(step.value or [])
         step.operation = GetStats()  # so that the reply can say that the weights' memory is free
         del update
@@ -338,11 +347,7 @@ class Core:
         for listener in self._listeners if updated else ():
             listener.updated()
         peer, number = step.asker
-        replies = [Reply(number, version=version, fault=step.fault, value=step.value)]
-        if others:
-            siblings.Refresh(others, lambda: peer.deliver(replies))
-        else:
-            peer.deliver(replies)
+        peer.deliver([Reply(number, version=version, fault=step.fault, value=step.value)])
 
     def warn(self, message: str) -> None:
         for listener in self._listeners if self._first_times([message]) else ():
@@ -389,7 +394,6 @@ class Core:
         except BaseException as error:
             self._fault = self._fault or Fault.broken("the engine's control thread died", error)
         fault = self._fault = self._fault or Fault.closed()
-        siblings.leave(self)
         self._wake_workers()
         with self._lock:
             evicted = self._scheduler.start_version(self.version)  # noqa: F841 (freed outside)

@@ -35,6 +35,7 @@ class Assembly(msgspec.Struct, eq=False):
     fed: int = 0  # rows handed to pieces so far
     done: int = 0
     open: bool = True
+    one_by_one: bool = False  # each of its rows has a pass of its own
 
 
 class Claim(msgspec.Struct, eq=False):
@@ -60,7 +61,8 @@ class Piece(msgspec.Struct, eq=False, gc=False):
     divisible: bool = False
     queue: int = NOT_QUEUED  # the priority under which it waits
     session_step: SessionStep | None = None
-    request: Request | None = None  # the asker's, if it may be divided
+    request: Request | None = None  # that it was made for, unless that is a hint
+    alone: bool = False  # it shares its batch with no other
 
     def add(self, claim: Claim) -> None:
         self.claims += (claim,)
@@ -80,6 +82,7 @@ class Piece(msgspec.Struct, eq=False, gc=False):
         for (start, stop), rows in zip(spans, self.rows.split(bounds), strict=True):
             keys = self.keys and self.keys[start:stop]
             piece = Piece(rows, self.priority, self.sent, keys=keys, divisible=True)
+            piece.request = self.request
             for claim in self.claims:
                 if places := claim.places[max(start - claim.start, 0) : max(stop - claim.start, 0)]:
                     piece.add(Claim(claim.assembly, max(claim.start - start, 0), places))

@@ -10,28 +10,31 @@ Divide = Callable[[Piece, Sequence[int]], list[Piece]]
 
 
 class ReadyQueues:
-    """Waiting pieces, in one queue per priority and layout.
+    """Waiting pieces, in one queue per priority and layout. Those that run alone are under `None`.
 
     Within a priority the layouts take turns. A piece that leaves early is only marked, through
     `piece.queue`; its entry is dropped when it reaches the front, or by a sweep.
     """
 
-    def __init__(self, max_batch: int) -> None:
+    def __init__(self, max_batch: int, group: Callable[[Layout], Layout] | None = None) -> None:
+        """`group` gives one layout for all those that may share a batch."""
+        self._group = group
         self.rows = 0
         self.pieces = 0
         self._max_batch = max_batch
         self._stale = 0
-        self._queues: list[dict[Layout, deque[Piece]]] = [{}, {}, {}]
+        self._queues: list[dict[Layout | None, deque[Piece]]] = [{}, {}, {}]
 
     def add(self, piece: Piece) -> None:
         rows = piece.rows
         piece.queue = piece.priority
         self.rows += rows.count
         self.pieces += 1
+        key = None if piece.alone else self._group(rows.layout) if self._group else rows.layout
         try:
-            self._queues[piece.priority][rows.layout].append(piece)
+            self._queues[piece.priority][key].append(piece)
         except KeyError:
-            self._queues[piece.priority][rows.layout] = deque([piece])
+            self._queues[piece.priority][key] = deque([piece])
 
     def remove(self, piece: Piece) -> bool:
         """Whether the piece was waiting."""
@@ -53,10 +56,16 @@ class ReadyQueues:
 
     def take(self, divide: Divide) -> list[Piece]:
         """The most urgent pieces of one layout, with less urgent ones in the spare rows."""
-        layout = self._next_layout()
+        first = self._next_piece()
         batch: list[Piece] = []
-        if layout is None:
+        if first is None:
             return batch
+        layout, front = first
+        if layout is None:
+            queues = self._queues[front.queue]
+            queues[None] = queues.pop(None)
+            self.remove(front)
+            return [front]
         room = self._max_batch
         for priority, queues in enumerate(self._queues):
             queue = queues.get(layout)
@@ -87,7 +96,8 @@ class ReadyQueues:
         self.pieces -= len(batch)
         return batch
 
-    def _next_layout(self) -> Layout | None:
+    def _next_piece(self) -> tuple[Layout | None, Piece] | None:
+        """With the key of its queue."""
         for priority, queues in enumerate(self._queues):
             while queues:
                 layout = next(iter(queues))
@@ -96,7 +106,7 @@ class ReadyQueues:
                     queue.popleft()
                     self._stale -= 1
                 if queue:
-                    return layout
+                    return layout, queue[0]
                 del queues[layout]
         return None
 

@@ -4,6 +4,7 @@ Guarantees:
 - An admitted request that is not cancelled gets exactly one reply. Hints get none.
 - A request of at most `max_batch` rows gets them all from one version, unless they are independent.
 - A keyed row is computed once, however many want it, and only while one does or it is hinted.
+- Once a replica has handed back a batch with `Rules`, no later one of that kind breaks them.
 
 The caller must finish or fail every planned batch before it calls `start_version`. That is what
 keeps old results out of the cache, and away from later calls.
@@ -11,16 +12,21 @@ keeps old results out of the cache, and away from later calls.
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
+
+from msgspec.structs import replace
 
 from prefetch._core.cache import Cache
 from prefetch._core.holdings import SessionStep
 from prefetch._core.pieces import NOT_QUEUED, Asker, Assembly, Claim, Peer, Piece
 from prefetch._core.queues import ReadyQueues
 from prefetch._data.errors import Fault
+from prefetch._data.layout import Layout
+from prefetch._data.memo import make_room
 from prefetch._data.messages import DIRECT, HINT, Part, Reply, Request, room_for
 from prefetch._data.rows import Rows
+from prefetch._data.rules import ALONE, FREE, IN_ORDER, NOT_AHEAD, NOT_IN_PARTS, Rules
 from prefetch._data.stats import Stats
 from prefetch._system.pool import Pool
 
@@ -37,10 +43,15 @@ class Scheduler:
         cache: int,
         pool: Pool | None = None,
         pending_bytes: int = 0,
+        padded: Callable[[Layout], Layout] | None = None,
     ) -> None:
+        """`padded` gives one layout for all those that padding lets share a batch."""
         self.window = 1  # how many batches' worth of one large request may be queued or running
         self.cache = Cache(cache)  # replaced at each update, so it also says the version
-        self.queues = ReadyQueues(max_batch)
+        self.queues = ReadyQueues(max_batch, self._group_of if padded else None)
+        self.in_order = False  # the model keeps state
+        self._padded = padded
+        self._rules: dict[bytes, Rules] = {}  # by the layout's kind, unless they are `FREE`
         self.replies: Replies = defaultdict(list)  # for the caller to take and deliver
         self.retries: deque[list[Piece]] = deque()  # the halves of failed batches
         self._max_batch = max_batch
@@ -75,29 +86,50 @@ class Scheduler:
         self, peer: Peer, request: Request, sent: float, session_step: SessionStep | None = None
     ) -> None:
         rows, asker = request.rows, (peer, request.id)
+        rules = self._rules_for(rows.layout) if self._rules or rows.layout.whole else FREE
         if request.priority == HINT:
-            self._hint(request, sent)
-            return
-        if asker in self._open:  # the peer broke the protocol, and only it will wait in vain
-            return
-        self._requests += rows.count
+            if rules.shares_results:
+                self._hint(request, sent)
+        elif asker not in self._open:  # or else the peer broke the protocol, and waits in vain
+            self._requests += rows.count
+            if rules is FREE and not request.keys and rows.count == 1:  # as `_enter` would
+                self._pending += 1
+                self._open[asker] = piece = Piece(rows, request.priority, sent, asker)
+                piece.session_step, piece.request = session_step, request
+                self.queues.add(piece)
+            else:
+                self._enter(asker, request, sent, session_step, rules)
+
+    def _enter(
+        self, asker: Asker, request: Request, sent: float, step: SessionStep | None, rules: Rules
+    ) -> None:
+        rows, priority, alone = request.rows, request.priority, False
+        if rules is not FREE:
+            if refusal := self._refusal(request, rules):
+                self.replies[asker[0]].append(Reply(asker[1], fault=refusal))
+                return
+            if request.keys and not rules.shares_results:
+                request = replace(request, keys=None)
+            priority = DIRECT if rules.stateful else priority  # so that none overtakes another
+            alone = not rules.shares_batches
         self._pending += rows.count
-        if request.keys or rows.count > self._max_batch:
-            self._open[asker] = assembly = Assembly(asker, request, request.priority, sent)
+        one_by_one = alone and rows.count > 1 and not step
+        one_by_one = one_by_one and (request.independent or not rules.alone)
+        if request.keys or one_by_one or (rows.count > self._max_batch and not alone):
+            self._open[asker] = assembly = Assembly(asker, request, priority, sent)
+            assembly.one_by_one = one_by_one
             if rows.count == 1 and (keys := request.keys) and self._is_new(keys[0]):
                 # What `_advance` would do, for a search's usual request.
-                piece = Piece(
-                    rows, request.priority, sent, None, (Claim(assembly, 0, _FIRST),), keys
-                )
+                piece = Piece(rows, priority, sent, None, (Claim(assembly, 0, _FIRST),), keys)
+                piece.request = request
                 assembly.fed, assembly.pieces[piece], self._computing[keys[0]] = 1, None, piece
                 self.queues.add(piece)
             else:
                 self._advance(assembly)
         else:
-            self._open[asker] = piece = Piece(rows, request.priority, sent, asker)
-            piece.session_step = session_step
-            if request.independent and rows.count > 1:
-                piece.divisible, piece.request = True, request
+            self._open[asker] = piece = Piece(rows, priority, sent, asker)
+            piece.session_step, piece.request, piece.alone = step, request, alone
+            piece.divisible = request.independent and rows.count > 1
             self.queues.add(piece)
 
     def count_hits(self, keys: list[bytes]) -> None:
@@ -137,10 +169,13 @@ class Scheduler:
                 return batch
         return self.queues.take(self._divide)
 
-    def finish(self, batch: list[Piece], output: Rows) -> None:
-        """`output` has a result for each row of the batch, in order."""
-        results = [output]
-        if len(batch) > 1:
+    def finish(self, batch: list[Piece], output: Rows, each: list[Rows] | None = None) -> None:
+        """`output` has a result for each row of the batch, in order, or is one piece's whole.
+
+        `each` has the pieces' own results, where those are not just their share of it.
+        """
+        results = each or [output]
+        if len(results) < len(batch):
             try:
                 results = output.split([0, *itertools.accumulate(map(_COUNT, batch))])
             except MemoryError:
@@ -149,11 +184,11 @@ class Scheduler:
         for piece, rows in zip(batch, results):  # noqa: B905 (a keyword doubles the cost)
             if asker := piece.asker:
                 del self._open[asker]
-                self._pending -= rows.count
+                self._pending -= piece.rows.count
                 replies[asker[0]].append(Reply(asker[1], rows, version))
             else:
                 self._finish_claims(piece, rows)
-        self._rows += output.count
+        self._rows += batch[0].rows.count if len(batch) == 1 else output.count
         self._batches += 1
 
     def fail(self, batch: list[Piece], fault: Fault) -> None:
@@ -181,6 +216,51 @@ class Scheduler:
     def abort_waiting(self, fault: Fault) -> None:
         while batch := self.plan():
             self.abort(batch, fault)
+
+    # ---- Rules
+
+    def replan(self, batch: list[Piece], rules: Rules, lasting: bool) -> None:
+        """A replica has handed the batch back. Its calls begin again, under these rules."""
+        kind = batch[0].rows.layout.kind
+        again = {piece.asker for piece in batch}
+        again |= {claim.assembly.asker for piece in batch for claim in piece.claims}
+        if lasting and self._rules.get(kind) != rules:
+            make_room(self._rules)
+            self._rules[kind], self.in_order = rules, self.in_order or rules.stateful
+            self.start_version(self.cache.version)
+            waiting = {piece for retry in self.retries for piece in retry}
+            for asker, note in self._open.items():
+                runs = isinstance(note, Piece) and note.queue == NOT_QUEUED and note not in waiting
+                layout = note.request.rows.layout if note.request else None
+                if not runs and layout and (rules.stateful or layout.kind == kind):
+                    again.add(asker)
+        notes = [(asker, note) for asker, note in self._open.items() if asker in again]
+        for asker, _ in notes:
+            self._retire(asker)
+        for piece in batch:
+            self._release(piece)
+        for asker, note in notes:
+            if request := note.request:
+                step = note.session_step if isinstance(note, Piece) else None
+                request = replace(request, priority=note.priority)
+                own = self._rules_for(request.rows.layout) if lasting else rules
+                self._enter(asker, request, note.sent, step, own)
+
+    def _rules_for(self, layout: Layout) -> Rules:
+        if self.in_order:
+            return IN_ORDER
+        return ALONE if layout.whole else self._rules.get(layout.kind, FREE)
+
+    def _refusal(self, request: Request, rules: Rules) -> Fault | None:
+        if rules.stateful and request.ahead:
+            return NOT_AHEAD
+        is_known = self._rules_for(request.rows.layout).alone
+        return NOT_IN_PARTS if request.first and is_known else None
+
+    def _group_of(self, layout: Layout) -> Layout:
+        if self._padded is None or (self._rules and self._rules_for(layout).unpadded):
+            return layout
+        return self._padded(layout)
 
     # ---- Pieces
 
@@ -281,7 +361,7 @@ class Scheduler:
         if new:
             claim = Claim(assembly, 0, list(new.values()))
             piece = Piece(rows.chosen(claim.places), assembly.priority, assembly.sent)
-            piece.keys, piece.divisible = list(new), True
+            piece.keys, piece.divisible, piece.request = list(new), True, assembly.request
             self._queue(piece).add(claim)
         if len(new) < len(keys):
             for place, key in zip(places, keys, strict=True):
@@ -308,8 +388,10 @@ class Scheduler:
 
     def _advance(self, assembly: Assembly) -> None:
         """Queue a batch's worth at a time, so that others get turns; reply once it is whole."""
-        request, step = assembly.request, self._max_batch
+        request, step = assembly.request, 1 if assembly.one_by_one else self._max_batch
         rows, ahead = request.rows, (self.window - 1) * step
+        if self.in_order:  # a later call must not come between its rows
+            ahead = rows.count
         while assembly.fed < rows.count and assembly.fed - assembly.done <= ahead:
             places = range(assembly.fed, min(assembly.fed + step, rows.count))
             assembly.fed = places.stop
@@ -319,7 +401,8 @@ class Scheduler:
                 piece = Piece(
                     rows.slice(places.start, places.stop), assembly.priority, assembly.sent
                 )
-                piece.divisible = request.independent
+                piece.divisible, piece.request = request.independent, request
+                piece.alone = assembly.one_by_one
                 self._queue(piece).add(Claim(assembly, 0, places))
         if assembly.done == rows.count:
             self._conclude(assembly)
@@ -332,9 +415,8 @@ class Scheduler:
             self._end(asker, Reply.assembled(request, parts, self._pool))
         else:  # an update came between its rows; as one piece, that can't happen again
             assembly.open = False
-            self._open[asker] = self._queue(
-                Piece(request.rows, assembly.priority, assembly.sent, asker)
-            )
+            piece = Piece(request.rows, assembly.priority, assembly.sent, asker, request=request)
+            self._open[asker] = self._queue(piece)
 
     # ---- Endings
 

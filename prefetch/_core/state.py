@@ -18,6 +18,7 @@ from prefetch._core.scheduler import Scheduler
 from prefetch._data.classes import Identity
 from prefetch._data.errors import Fault
 from prefetch._data.key_order import KeyOrder
+from prefetch._data.layout import Layout
 from prefetch._data.messages import (
     Cancel,
     Command,
@@ -64,6 +65,27 @@ class _Nobody:
         pass
 
 
+class _Examples:
+    """The shapes that have been warmed up, which show what a sample without a batch axis is."""
+
+    def __init__(self) -> None:
+        self._shapes: set[tuple[tuple[int, ...], ...]] = set()
+
+    def add(self, layout: Layout) -> None:
+        self._shapes.add(tuple([leaf.shape for leaf in layout.leaves]))
+
+    def misread(self, layout: Layout) -> Fault | None:
+        """Code that was written for the model passes its proxy a batch."""
+        shapes = tuple([leaf.shape for leaf in layout.leaves])
+        if shapes in self._shapes or tuple([x[1:] for x in shapes]) not in self._shapes:
+            return None
+        return Fault(
+            "InputError",
+            f"the sample {layout} looks like a batch of the example, but this proxy adds a batch "
+            "axis; use proxy(batched=True), or warmup() this shape if it is one sample",
+        )
+
+
 class State:
     def __init__(self, scheduler: Scheduler, max_batch: int, replicas: int) -> None:
         self.scheduler = scheduler
@@ -75,6 +97,7 @@ class State:
         self._max_batch, self._replicas = max_batch, replicas
         self._key_order = KeyOrder()
         self._holdings = Holdings()
+        self._examples = _Examples()
         self._batch_owed = False  # so that one update after another can't starve the calls
 
     def receive(self, posted: Iterable[Posted]) -> None:
@@ -85,7 +108,9 @@ class State:
                 sent -= message.waited
                 if (rows := message.rows).layout.has_keys:
                     message = self._in_order(message, rows)
-                if message.step is None:
+                if message.by_proxy and (fault := self._examples.misread(rows.layout)):
+                    self.reply((peer, message.id), fault=fault)
+                elif message.step is None:
                     scheduler.admit(peer, message, sent)
                 else:
                     self._admit_step(peer, message, message.step, sent)
@@ -102,6 +127,7 @@ class State:
                 case Command(number, operation):
                     if type(operation) is Warmup:
                         operation = Warmup(self._ordered(operation.row))
+                        self._examples.add(operation.row.layout)
                         self.vouched_for |= operation.row.layout.classes
                     elif type(operation) is Freeze:
                         self._holdings.hold(peer, operation.token)
@@ -142,6 +168,8 @@ class State:
     def next_step(self, replica: int, now: float, asleep: int) -> Run | Perform | Sleep:
         """For a replica with nothing in flight. `asleep` is as for `Pacer.patience`."""
         scheduler, barriers = self.scheduler, self.barriers
+        if replica and scheduler.in_order:  # only one replica can have the model's state
+            return barriers[0] if barriers and replica in barriers[0].waiting else _UNTIL_NEWS
         owed, self._batch_owed = self._batch_owed, False
         if barriers:
             if owed and (batch := scheduler.plan()):
@@ -158,7 +186,9 @@ class State:
 
     def batch_ahead(self, rows: int) -> list[Piece]:
         """A batch to stage behind those in flight, if it would be no smaller than the last."""
-        return [] if self.barriers or self.scheduler.queues.rows < rows else self.scheduler.plan()
+        scheduler = self.scheduler
+        may_go = not (self.barriers or scheduler.in_order) and scheduler.queues.rows >= rows
+        return scheduler.plan() if may_go else []
 
     def performed(self, replica: int, step: Perform) -> bool:
         """Whether this replica was the last, so that the operation is over."""

@@ -7,11 +7,11 @@ from time import perf_counter, process_time, thread_time
 from typing import TYPE_CHECKING, Any
 
 from prefetch._core.pieces import Piece
-from prefetch._core.singles import SinglesWatch
 from prefetch._core.state import Perform, Run
 from prefetch._data.errors import BrokenError, Fault
 from prefetch._data.messages import DIRECT
 from prefetch._data.options import Options
+from prefetch._data.rules import Replan
 from prefetch._system.bell import Bell
 from prefetch._system.gil import GilWatch
 from prefetch._system.threads import Thread, off_main_thread
@@ -22,20 +22,17 @@ if TYPE_CHECKING:
     from prefetch._core.core import Core
 
 _LONG_PASS = 1e-3  # seconds; after one, an extra system call costs nothing that matters
-_ROWS, _COUNT, _SESSION_STEP = map(attrgetter, ["rows", "count", "session_step"])
+_ROWS, _COUNT = attrgetter("rows"), attrgetter("count")
 
 
 class Worker:
     def __init__(self, core: "Core", model: Any, options: Options, index: int) -> None:
         self.index = index
         self.depth = 1
-        self.floats: str | None = None
+        self.entry_names: tuple[str, ...] = ()
         self.recompiles = 0
         self._compiles = options.compile is not None
         self.running_since: float | None = None  # the start of its oldest unfinished pass
-        self.warnings: list[str] = []  # from loading the model
-        self.adopted: frozenset[int] = frozenset()
-        self._singles = SinglesWatch()
         self.gil = GilWatch(shared=not options.isolate)
         self._core = core
         self.bell = Bell()
@@ -65,8 +62,7 @@ class Worker:
             return
         finally:
             self._model = None
-        self.depth, self.floats = runner.depth, runner.floats
-        self.warnings, self.adopted = runner.model.warnings, runner.model.adopted
+        self.depth, self.entry_names = runner.depth, runner.entry_names
         self._loaded.put(None)
         fault = None
         try:
@@ -115,19 +111,16 @@ class Worker:
         clocks = (started, thread_time(), process_time()) if started > gil.next_look else None
         launch = self._core.launches.begin() if runner.depth > 1 else None
         try:
-            flight = runner.launch(
-                parts, rows, list(map(_SESSION_STEP, batch)) if batch[0].session_step else None
-            )
+            flight = runner.launch(parts, rows, batch)
         except BaseException as error:
-            if not (fault := runner.diagnose(error)).final:
-                self._singles.failed(rows, fault)
             self.running_since = self._flights[0][2] if self._flights else None
-            self._core.fail(batch, fault)
+            if isinstance(error, Replan):
+                self._core.replan(batch, error)
+            else:
+                self._core.fail(batch, runner.diagnose(error))
             batch.clear()  # an idle thread keeps no samples alive
         else:
             self._flights.append((batch, flight, started))
-            if self._singles.failures and (warning := self._singles.worked(rows)):
-                self._core.warn(warning)
         finally:
             if launch:
                 self._core.launches.end(launch)

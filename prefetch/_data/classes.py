@@ -21,6 +21,20 @@ def fields_of(kind: type[Any]) -> Fields | None:
     return getattr(kind, "_fields", None)
 
 
+def attributes_beside(record: Any, fields: Fields) -> list[str]:
+    """A dataclass's attributes that are no fields, and that its class would answer otherwise for.
+
+    Without such a default, reading a missing attribute raises, which is no wrong answer.
+    """
+    kind = type(record)
+    return [
+        name
+        for name in getattr(record, "__dict__", ())
+        if name not in fields and hasattr(kind, name)
+        if not isinstance(getattr(kind, name), functools.cached_property)
+    ]
+
+
 def note(kind: type[Any]) -> None:
     """Of classes with one name, the one that was last seen in use is meant."""
     if (fields := fields_of(kind)) and not hasattr(kind, "_looks_alike"):

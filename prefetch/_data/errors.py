@@ -75,7 +75,7 @@ _TYPES: dict[str, type[Exception]] = {
         MemoryError,
         PermissionError,
     )
-} | {"Released": ClosedError, "Lost": BrokenError}
+} | {"Released": ClosedError, "Lost": BrokenError, "Cut": ValueError}
 
 
 class Fault(msgspec.Struct, frozen=True, array_like=True):

@@ -9,61 +9,39 @@ from msgspec.structs import replace
 from prefetch._data.messages import Update
 
 _MOST_LISTED = 8
-_NOTHING = (
-    "prefetch: this update loads nothing, so the answers stay as they were. {} A frozen "
-    "TorchScript module has its weights in its code, and needs a new engine."
-)
 
 
 class Entry(NamedTuple):
-    """Part of a model's state. A state dict has the first two kinds."""
+    """Part of a model's state dict."""
 
-    kind: Literal["dense", "packed", "transient", "attribute"]
+    kind: Literal["dense", "packed"]
     shape: tuple[int, ...] | None  # `None` takes any
 
 
-def fitted(own: dict[str, Entry], update: Update) -> tuple[Update, list[str]]:
-    """What the model takes of the update, by its own names, and warnings. Or `ValueError`."""
+def fitted(own: dict[str, Entry], update: Update) -> Update:
+    """What the model takes of the update, by its own names. Or `ValueError`.
+
+    The result is strict if the update has exactly the model's names.
+    """
     given = {name: Entry("dense", tuple(x.shape)) for name, x in update.weights.items()}
     given |= {name: Entry("packed", x.shape) for name, x in update.packed.items()}
-    optional = set(update.learner.transient if update.learner else ())
-    names = _own_names(own, [*given, *(update.learner.attributes if update.learner else ())])
-    taken = {
-        name: names[name]
-        for name in given
-        if name in names and own[names[name]].kind != "attribute"
-    }
-    needed = {name for name, entry in own.items() if entry.kind in ("dense", "packed")}
-    missing = sorted(needed.difference(taken.values())) if update.strict else []
+    taken = _own_names(own, list(given))
+    missing = sorted(own.keys() - taken.values())
     unknown = [name for name in given if name not in taken]
 
     problems = [_misfit(name, given[name], own[taken[name]], update) for name in taken]
-    problems += [f"{name!r} is missing" for name in missing if not name.endswith("_extra_state")]
+    if update.strict:
+        problems += [f"{name!r} is missing" for name in missing]
     if update.strict or not taken:
-        problems += [f"{name!r} is not in the model" for name in unknown if name not in optional]
+        problems += [f"{name!r} is not in the model" for name in unknown]
     if any(problems):
         raise ValueError(f"the weights don't fit the model: {_some(filter(None, problems))}")
-
-    warnings = []
-    if left_out := missing + [name for name in unknown if name in optional]:
-        warnings.append(f"prefetch: update did not load {listed(left_out)}, which one side lacks.")
-    learner = update.learner and replace(
-        update.learner,
-        transient=[],
-        attributes={
-            names[name]: x for name, x in update.learner.attributes.items() if name in names
-        },
+    return replace(
+        update,
+        strict=not (missing or unknown),
+        weights={taken[name]: x for name, x in update.weights.items() if name in taken},
+        packed={taken[name]: x for name, x in update.packed.items() if name in taken},
     )
-    weights = {taken[name]: x for name, x in update.weights.items() if name in taken}
-    packed = {taken[name]: x for name, x in update.packed.items() if name in taken}
-    return Update(False, weights, packed, learner), warnings
-
-
-def emptiness(update: Update) -> list[str]:
-    """A warning, if there is nothing in it."""
-    if update.weights or update.packed:
-        return []
-    return [_NOTHING.format("The module has no state." if update.learner else "It is empty.")]
 
 
 def _misfit(name: str, given: Entry, own: Entry, update: Update) -> str | None:
@@ -91,11 +69,6 @@ def _own_names(own: Mapping[str, Entry], given: list[str]) -> dict[str, str]:
 def _unwrapped(name: str) -> str:
     *owners, last = name.split(".")
     return ".".join([*(owner for owner in owners if owner != "module"), last])
-
-
-def place_of(module: str) -> str:
-    """A submodule's name, the same inside any wrappers. A wrapper has that of what it wraps."""
-    return ".".join(x for x in module.split(".") if x not in ("module", "_orig_mod"))
 
 
 def listed(names: Iterable[str]) -> str:

@@ -17,22 +17,23 @@ _LONGEST_LITERAL = 128  # longer rows and keys are known by their digest
 _digest = xxhash.xxh3_128_digest
 
 
-def cache_keys(rows: Rows, batched: bool, key: Keys | None) -> list[bytes]:
-    """One key per row: the user's, or else the row itself with its layout."""
+def cache_keys(rows: Rows, batched: bool, key: Keys | None, scope: bytes = b"") -> list[bytes]:
+    """One key per row: the user's, within `scope`; or else the row itself with its layout."""
     if key is None:
         layout = rows.layout
         if rows.count != 1 or len(rows.leaves) != 1:
             return _keys_by_content(rows)
         leaf: Any = rows.leaves[0]
         return [layout.digest + (leaf if layout.row_bytes <= _LONGEST_LITERAL else _digest(leaf))]
+    scope += rows.layout.scope
     if not batched:
-        return [rows.layout.scope + _user_key(key)]
+        return [scope + _user_key(key)]
     if isinstance(key, (str, bytes)) or not hasattr(key, "__len__"):
         raise TypeError(f"with batched=True, key must hold one key per row, got {key!r}")
     keys: Any = key.tolist() if hasattr(key, "tolist") else key
     if len(keys) != rows.count:
         raise ValueError(f"key must hold one key per row: got {len(keys)} for {rows.count} rows")
-    return [rows.layout.scope + _user_key(each) for each in keys]
+    return [scope + _user_key(each) for each in keys]
 
 
 def _keys_by_content(rows: Rows) -> list[bytes]:

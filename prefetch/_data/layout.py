@@ -15,6 +15,8 @@ from prefetch._data.arguments import Args
 from prefetch._data.tree import Tree
 
 Array = NDArray[Any]
+# A dtype's name or "" for each leaf, and then for each leaf of a session's state; or nothing.
+Casts = tuple[str, ...]
 
 # By torch's names. NumPy has no bfloat16, so its bits travel as int16.
 STORAGE: dict[str, np.dtype[Any]] = {
@@ -50,14 +52,19 @@ class _Index(int):
 class Layout:
     """Rows share a batch only if they share one. Get it from `layout_of` or `layout_from`."""
 
-    def __init__(self, tree: Tree, leaves: tuple[Leaf, ...], target: Target | None) -> None:
+    def __init__(
+        self, tree: Tree, leaves: tuple[Leaf, ...], target: Target | None, casts: Casts
+    ) -> None:
         self.tree = tree
         self.leaves = leaves
         self.target = target
+        self.casts = casts  # for the device to make; only the engine has layouts with any
+        self.whole = tree.kind == "whole"
         self.storage = [STORAGE[leaf.dtype] for leaf in leaves]
         self.sizes = [STORAGE[dtype].itemsize * math.prod(shape) for dtype, shape in leaves]
         self.row_bytes = sum(self.sizes)
-        self.code = msgspec.msgpack.encode((tree, leaves, target))  # equal for equal layouts
+        described = (tree, leaves, target, casts) if casts else (tree, leaves, target)
+        self.code = msgspec.msgpack.encode(described)  # equal for equal layouts
         self.digest = _digest((trees.without_order(tree), leaves, target))
         nodes = list(trees.nodes_of(tree))
         self.has_keys = any(map(trees.has_keys_to_order, nodes))
@@ -72,7 +79,7 @@ class Layout:
         # For the fast paths: each leaf's shape and dtype, if NumPy has all the dtypes; and the
         # first leaf's again, if the row is one array and nothing else.
         self.fields = [(shape, STORAGE[dtype]) for dtype, shape in leaves]
-        if tree == trees.RAGGED or any(leaf.dtype == "bfloat16" for leaf in leaves):
+        if tree == trees.RAGGED or self.whole or any(leaf.dtype == "bfloat16" for leaf in leaves):
             self.fields = []
         self.bare = self.fields[0] if self.fields and tree.kind == "leaf" else None
         flat = all(child.kind == "leaf" for child in tree.children)
@@ -82,6 +89,12 @@ class Layout:
         self._template: Args | None = None
         if tree.kind == "args" and all(x.kind in ("leaf", "constant") for x in tree.children):
             self._template = trees.unflatten(tree, map(_Index, range(len(leaves))))
+
+    @functools.cached_property
+    def kind(self) -> bytes:
+        """The same for calls that differ only in their sizes, and in constant numbers or text."""
+        leaves = [(leaf.dtype, len(leaf.shape)) for leaf in self.leaves]
+        return _digest((trees.outline(self.tree), leaves, self.target))
 
     def __repr__(self) -> str:
         shown = [f"{dtype}{list(shape)}" for dtype, shape in self.leaves]
@@ -124,8 +137,10 @@ def round_up(count: int) -> int:
 _known = functools.lru_cache(1024)(Layout)
 
 
-def layout_of(tree: Tree, leaves: tuple[Leaf, ...], target: Target | None = None) -> Layout:
-    return _known(tree, leaves, target)
+def layout_of(
+    tree: Tree, leaves: tuple[Leaf, ...], target: Target | None = None, casts: Casts = ()
+) -> Layout:
+    return _known(tree, leaves, target, casts)
 
 
 @functools.lru_cache(1024)
@@ -136,6 +151,8 @@ def layout_from(code: bytes) -> Layout:
         tree, leaves, target = msgspec.msgpack.decode(code, type=form)
         if not 0 < len(leaves) == len(list(trees.paths(tree))) <= trees.MAX_LEAVES:
             raise ValueError("its leaves don't match its structure")
+        if any(node.kind == "whole" and len(node.children) != 1 for node in trees.nodes_of(tree)):
+            raise ValueError("a whole value has one structure")
         return layout_of(tree, leaves, target)
     except (msgspec.DecodeError, KeyError, RecursionError) as error:
         raise ValueError(f"not a layout: {error}") from None

@@ -34,16 +34,19 @@ class Info(msgspec.Struct, frozen=True):
     max_batch: int
     max_pending: int
     cached: bool
-    floats: str | None  # the NumPy dtype in which floating leaves travel
+    floats: str | None  # the NumPy dtype in which floating leaves travel, unless in their own
     pad: float | int | dict[str, float | int] | None
-    unpad: bool | tuple[str, ...]
-    warnings: tuple[str, ...] = ()  # from loading the model
+    unpad: (
+        bool | tuple[str, ...]
+    )  # as `pads_left`, for version 1 of the protocol, whose clients pad
     methods: tuple[str, ...] = ()
     pads_left: bool = False
     adopted: bool = False  # the user has the module too, and may change it with no update
     pending_bytes: int = 0  # unless 0, calls are bounded by this, and only hints by `max_pending`
     identity: bytes = b""  # of this run of the engine
     largest_layout: int = 0  # bytes of its `code`, unless 0
+    key_scope: bytes = b""  # of one connection, since other programs number their samples too
+    entry_names: tuple[str, ...] = ()  # the attributes that `forward` and `methods` name
 
     def room_for(self, layout: Layout) -> int:
         return room_for(layout, self.max_pending, self.pending_bytes)
@@ -67,12 +70,14 @@ class Message(msgspec.Struct, frozen=True, array_like=True, tag=True, omit_defau
 # ---- Operations, which the engine performs between two batches
 
 
-class Learner(msgspec.Struct, frozen=True, array_like=True):
-    """What a module shows beyond its state dict."""
+class Learner(msgspec.Struct, frozen=True):
+    """What a module holds beyond its state dict. `_torch/description.py` has the format."""
 
-    training: dict[str, bool]  # by each module's place
-    transient: list[str]  # the non-persistent buffers among the weights
-    attributes: dict[str, str]  # digests of the plain tensors and arrays; empty for `None`
+    nodes: bytes
+    tensors: dict[str, Weight]  # those that the nodes name, and arrays
+    code: Packed | None = None  # the owner's pickle of what is no data, for another process
+    globals: Packed | None = None  # the program's own, which go with that
+    objects: Any = None  # in the engine's own process, what is no data itself
 
 
 class Update(Message, frozen=True):
@@ -84,8 +89,8 @@ class Update(Message, frozen=True):
     strict: bool
     weights: dict[str, Weight]
     packed: dict[str, Packed] = {}
-    learner: Learner | None = None
-    already_loaded: bool = False  # by another engine that has adopted the same module
+    learner: Learner | list[Any] | None = None  # version 1 of the protocol has a list
+    earlier: tuple["Update", ...] = ()  # to be loaded first, by a replica that has restarted
 
 
 class Freeze(Message, frozen=True):
@@ -144,6 +149,10 @@ class Request(Message, frozen=True):
     step: bytes | None = None  # of a session: a `STEP`, and then a byte for each row to reset
     initial: Rows | None = None  # until a session's first step has returned: its state, as one row
     waited: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0.0  # seconds, for room
+    batched: bool = False  # its caller can take an output that has no batch axis
+    ahead: bool = False  # of a stream, which may drop the result or ask for it again
+    by_proxy: bool = False  # an unbatched one, whose caller may have meant a batch
+    first: Rows | None = None  # where these rows are only a part of a call: that call's first row
 
     def mixes_versions(self, parts: list["Part"]) -> bool:
         """Whether these parts of its reply belong together, but an update came between them."""

@@ -37,7 +37,12 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     methods: dict[str, str | Callable[..., Any]]  # a path in the model, or a function
     pads_left: bool
     key: bytes  # seals the pickles in the owner's updates
-    leaks: tuple[str, ...] = ()  # code that pickling has parted from the module's weights
+    check: bool
+    # In another process: the views and traced twins that pickling has parted from the weights, and
+    # the digest of the code that an update would send if nothing has changed.
+    twins: tuple[Any, ...] = ()
+    code_digest: bytes = b""
+    processes: int = 1  # that each have a replica
 
     @classmethod
     def checked(cls, model: Any, **given: Any) -> Self:
@@ -71,6 +76,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             methods=_methods(given["methods"]),
             pads_left=_pads_left(given["pad_side"]),
             key=os.urandom(32),
+            check=checks.flag("check", given["check"]),
         )
         if options.isolate and not options.copy:
             raise ValueError("copy=False can't go with isolate=True, which sends a copy")
@@ -81,6 +87,11 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         if options.unpad and options.ragged:
             raise ValueError("unpad can't go with ragged=True; cut each element in the model")
         return options
+
+    @property
+    def floats_on_the_way(self) -> str | None:
+        """What callers cast to. NumPy has no bfloat16, and "auto" is the engine's to decide."""
+        return {"auto": None, "bfloat16": "float32"}.get(self.dtype or "auto", self.dtype)
 
     def functions(self) -> dict[str, Any]:
         """By the method's name. The model's own call has none."""
@@ -97,11 +108,6 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         if self.cache:
             parts.append(f"cache={self.cache:_}")
         return ", ".join(parts)
-
-
-def label_of(method: str) -> str:
-    """What a message calls one of `Options.functions`."""
-    return f"method {method!r}" if method else "forward="
 
 
 def check_model(name: str, model: Any) -> Any:

@@ -56,14 +56,24 @@ def pack(name: str, value: Any, key: bytes | None) -> Packed:
     return Packed(data, kind, shape, _seal(data, key))
 
 
+def sealed(pickled: bytes, key: bytes) -> Packed:
+    return Packed(pickled, "pickle", None, _seal(pickled, key))
+
+
+def opened(name: str, packed: Packed, key: bytes) -> bytes:
+    """A pickle that is safe to load; or `ValueError`."""
+    if not hmac.compare_digest(packed.seal or b"", _seal(packed.data, key)):
+        raise ValueError(f"{name!r} is a pickle that does not come from the engine's owner")
+    return packed.data
+
+
 def unpack(name: str, packed: Packed, key: bytes, device: Any) -> Any:
     """Or `ValueError`. Tensors that were not on the CPU go to `device`."""
-    if packed.seal is not None and not hmac.compare_digest(packed.seal, _seal(packed.data, key)):
-        raise ValueError(f"{name!r} is a pickle that does not come from the engine's owner")
+    data = packed.data if packed.seal is None else opened(name, packed, key)
     try:
         if packed.seal is None:
-            return _value(msgspec.msgpack.decode(packed.data), device)
-        return pickle.loads(packed.data)
+            return _value(msgspec.msgpack.decode(data), device)
+        return pickle.loads(data)
     except Exception as error:
         raise ValueError(f"{name!r} can't be read: {error!r}") from error
 

@@ -1,29 +1,46 @@
-"""`pad`: samples of different lengths are padded to a few common lengths, and so share batches."""
+"""`pad`: samples of different lengths share a batch, and each result is cut back to its own."""
 
-import math
+import functools
+from collections.abc import Sequence
 
 import numpy as np
 
 from prefetch._data import tree as trees
-from prefetch._data.layout import STORAGE, Array, round_up
-from prefetch._data.messages import Info
+from prefetch._data.layout import STORAGE, Layout, Leaf, layout_of, round_up
+from prefetch._data.rows import Rows
 from prefetch._data.tree import Tree, Unusable
 
 Pad = float | dict[str, float] | None
+Lengths = tuple[int, ...]  # of a row's padded leaves
+# For each leaf of an output: the axes to cut, each with the padded leaf whose length it has.
+Cuts = Sequence[Sequence[tuple[int, int]]]
 
-WHOLE = Tree("leaf", name="whole")  # an output that has the padded length only by chance
 _SHORTEST = 16
 
 
-def fills_by_leaf(pad: Pad, tree: Tree, all_needed: bool = False) -> dict[int, float]:
-    paths = list(trees.paths(tree))
+def check(pad: Pad, layout: Layout, all_needed: bool) -> None:
+    """Raises `Unusable` if such a sample can't be padded."""
+    paths = list(trees.paths(layout.tree))
+    for index, fill in _fills(pad, layout, all_needed).items():
+        dtype, shape = layout.leaves[index]
+        if not shape:
+            raise Unusable("has no axis to pad", paths[index])
+        if not _fits(fill, dtype):
+            raise Unusable(f"is {dtype}, which can't hold the fill {fill}", paths[index])
+
+
+def _fills(pad: Pad, layout: Layout, all_needed: bool = False) -> dict[int, float]:
+    """By the leaf's index. A call that travels whole shares no batch, and so has none."""
+    if pad is None or layout.whole or (layout.target and layout.target.reads):
+        return {}
+    paths = list(trees.paths(layout.tree))
     if isinstance(pad, dict):
-        places = _places(tree)
+        places = _places(layout.tree)
         if all_needed and (missing := pad.keys() - places.keys()):
             own = list(map(trees.dotted, paths))
             raise Unusable(f"lacks {sorted(missing)}, which `pad` names; it has {own}")
         return {places[name]: fill for name, fill in pad.items() if name in places}
-    if pad is None or len(paths) > 1:
+    if len(paths) > 1:
         raise Unusable(f"has {len(paths)} leaves, so `pad` must name them: pad={{name: fill}}")
     return {0: pad}
 
@@ -40,73 +57,101 @@ def _places(tree: Tree) -> dict[str, int]:
     return places
 
 
-def doubt_about(pad: Pad, tree: Tree) -> str | None:
-    """With `methods`, a name that a sample lacks may be another method's, or a forgotten mask."""
-    missing = sorted(pad.keys() - _places(tree).keys()) if isinstance(pad, dict) else []
-    if not missing or not fills_by_leaf(pad, tree):
-        return None
-    return (
-        f"prefetch: this sample is padded, but lacks {missing}, which `pad` names too. If that is "
-        "its mask, pass it, or the model takes the filler for data."
-    )
-
-
-def pad(
-    info: Info, tree: Tree, dtypes: list[str], arrays: list[Array], axis: int
-) -> tuple[int, int] | None:
-    """Replace the arrays that `info.pad` names. Returns the lengths that `unpad` will need."""
-    paths, fills = list(trees.paths(tree)), fills_by_leaf(info.pad, tree, not info.methods)
-    lengths, shapes = set(), [array.shape for array in arrays]
-    for index, fill in fills.items():
-        array = arrays[index]
-        if array.ndim <= axis:
-            raise Unusable("has no axis to pad", paths[index])
-        if not _fits(fill, array):
-            raise Unusable(f"is {array.dtype}, which can't hold the fill {fill}", paths[index])
-        own = array.shape[axis]
-        padded = max(round_up(own), _SHORTEST)
-        lengths.add((own, padded))
-        shapes[index] = (*array.shape[:axis], padded, *array.shape[axis + 1 :])
-    sizes = zip(shapes, dtypes, strict=True)
-    trees.check_size(sum([math.prod(shape) * STORAGE[name].itemsize for shape, name in sizes]))
-    for index, fill in fills.items():
-        array, arrays[index] = arrays[index], np.full(shapes[index], fill, dtypes[index])
-        span = _own_span(info, array.shape[axis], shapes[index][axis])
-        arrays[index][(slice(None),) * axis + (span,)] = array
-    if not (info.unpad and lengths):
-        return None
-    if len(lengths) > 1:
-        raise Unusable("has padded leaves of different lengths, so `unpad` can't know which to use")
-    return lengths.pop()
-
-
-def _own_span(info: Info, own: int, padded: int) -> slice:
-    return slice(padded - own, padded) if info.pads_left else slice(own)
-
-
-def _fits(fill: float, array: Array) -> bool:
-    if array.dtype.kind in "fc":
-        return True
-    if array.dtype.kind == "b":
-        return fill in (0, 1)
-    limits = np.iinfo(array.dtype)
+def _fits(fill: float, name: str) -> bool:
+    if "int" not in name:
+        return name != "bool" or fill in (0, 1)
+    limits = np.iinfo(name)
     return limits.min <= fill <= limits.max and fill == int(fill)
 
 
-def unpad(info: Info, tree: Tree, arrays: list[Array], lengths: tuple[int, int]) -> None:
-    """Replace the arrays, which have a leading axis of rows, that `info.unpad` names."""
-    own, padded = lengths
-    places = {trees.dotted(path): index for index, path in enumerate(trees.paths(tree))}
-    nodes = [node for node in trees.nodes_of(tree) if node.kind == "leaf"]
-    long = [
-        name
-        for name, index in places.items()
-        if arrays[index].shape[1:2] == (padded,) and nodes[index] != WHOLE
-    ]
-    names = long if isinstance(info.unpad, bool) else info.unpad
-    for name in names:
-        if info.methods and name not in places:  # it is another method's
-            continue
-        if name not in long:
-            raise Unusable(f"has no leaf {name!r} of the padded length to unpad; it has {long}")
-        arrays[places[name]] = arrays[places[name]][:, _own_span(info, own, padded)]
+def usual(lengths: Lengths) -> Lengths:
+    """The next of a few lengths. Samples that have the same one may share a batch."""
+    return tuple([max(round_up(length), _SHORTEST) for length in lengths])
+
+
+class Padder:
+    """On the engine's side."""
+
+    def __init__(self, pad: Pad, left: bool) -> None:
+        self._pad, self._left = pad, left
+        self._fills = functools.lru_cache(1024)(self._find_fills)
+        self.layout_at = functools.lru_cache(4096)(self._layout_at)
+        self.lengths = functools.lru_cache(1024)(self._lengths)
+
+    def _find_fills(self, layout: Layout) -> dict[int, float]:
+        try:
+            check(self._pad, layout, all_needed=False)
+        except Unusable:  # which a client of this library has refused already
+            return {}
+        return _fills(self._pad, layout)
+
+    def _lengths(self, layout: Layout) -> Lengths:
+        return tuple([layout.leaves[index].shape[0] for index in self._fills(layout)])
+
+    def _layout_at(self, layout: Layout, lengths: Lengths) -> Layout:
+        leaves = list(layout.leaves)
+        for index, length in zip(self._fills(layout), lengths, strict=True):
+            leaves[index] = Leaf(leaves[index].dtype, (length, *leaves[index].shape[1:]))
+        return layout_of(layout.tree, tuple(leaves), layout.target)
+
+    def usual_layout(self, layout: Layout) -> Layout:
+        return self.layout_at(layout, usual(self.lengths(layout)))
+
+    def padded(self, parts: Sequence[Rows], lengths: Lengths) -> Rows:
+        """The parts as one, at these lengths."""
+        layout = self.layout_at(parts[0].layout, lengths)
+        count, fills = sum([part.count for part in parts]), self._fills(parts[0].layout)
+        buffers = []
+        for index, (dtype, shape) in enumerate(layout.leaves):
+            if index not in fills:
+                buffers.append(b"".join([part.leaves[index] for part in parts]))
+                continue
+            fill: float = fills[index]
+            if dtype == "bfloat16":  # which travels as its bits
+                fill = int(np.float32(fill).view(np.int32)) >> 16
+            column, start = np.full((count, *shape), fill, STORAGE[dtype]), 0
+            for part in parts:
+                own = part.layout.leaves[index].shape
+                values = np.ndarray((part.count, *own), column.dtype, part.leaves[index])
+                column[start : start + part.count, self.span(own[0], shape[0])] = values
+                start += part.count
+            buffers.append(column.tobytes())
+        return Rows(layout, count, tuple(buffers))
+
+    def span(self, own: int, padded: int) -> slice:
+        """Where a sample's own values are among the padded ones."""
+        return slice(padded - own, padded) if self._left else slice(own)
+
+    def cut(self, result: Rows, cuts: Cuts, own: Lengths) -> Rows:
+        arrays = result.arrays()
+        for index, axes in enumerate(cuts):
+            for axis, source in axes:
+                span = self.span(own[source], arrays[index].shape[axis + 1])
+                arrays[index] = arrays[index][(slice(None),) * (axis + 1) + (span,)]
+        pairs = zip(result.layout.leaves, arrays, strict=True)
+        leaves = tuple([Leaf(leaf.dtype, array.shape[1:]) for leaf, array in pairs])
+        return Rows.copied(layout_of(result.layout.tree, leaves), arrays, result.count, None)
+
+
+def cuts_fit(cuts: Cuts, output: Layout, padded: Lengths) -> bool:
+    return len(cuts) == len(output.leaves) and all(
+        leaf.shape[axis : axis + 1] == (padded[source],)
+        for leaf, axes in zip(output.leaves, cuts, strict=True)
+        for axis, source in axes
+    )
+
+
+def cuts_by_name(
+    unpad: bool | tuple[str, ...], output: Layout, padded: Lengths, all_needed: bool
+) -> Cuts:
+    """What `unpad` asks for, where no comparison has shown what to cut. Or `ValueError`."""
+    names = list(map(trees.dotted, trees.paths(output.tree)))
+    sizes = [leaf.shape[0] if leaf.shape else None for leaf in output.leaves]
+    long = {x: padded.index(size) for x, size in zip(names, sizes, strict=True) if size in padded}
+    wanted = (list(long) if unpad else []) if isinstance(unpad, bool) else unpad
+    for name in wanted:
+        if name not in long and (all_needed or name in names):
+            raise ValueError(
+                f"output has no leaf {name!r} of the padded length to unpad; it has {list(long)}"
+            )
+    return [[(0, long[name])] if name in wanted else [] for name in names]

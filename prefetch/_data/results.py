@@ -7,14 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._data import leaves, padding, ragged
+from prefetch._data import leaves, ragged
 from prefetch._data import tree as trees
-from prefetch._data.errors import ModelError
 from prefetch._data.layout import Array, Layout, Leaf
-from prefetch._data.messages import Info, Part, Reply
+from prefetch._data.messages import Part, Reply
 from prefetch._data.rows import Rows
 from prefetch._data.samples import AS_TENSOR, BATCHED, SINGLE, Form
-from prefetch._data.tree import Unusable
 from prefetch._system.signals import reraise_interruption
 
 _ndarray = np.ndarray
@@ -23,12 +21,12 @@ _ndarray = np.ndarray
 Outcomes = tuple[list[Any], dict[int, BaseException]]
 
 
-def result_of(reply: Reply | Part, form: Form, info: Info) -> Any:
+def result_of(reply: Reply | Part, form: Form) -> Any:
     """Or raises the reply's error."""
     rows = reply.rows
     if form is SINGLE and rows is not None and (bare := rows.layout.bare) and bare[0]:
         return _ndarray(bare[0], bare[1], rows.leaves[0]).copy()
-    if rows is not None and (layout := rows.layout).fields and not form.lengths:
+    if rows is not None and (layout := rows.layout).fields:
         if form is BATCHED and (bare := layout.bare):
             return _ndarray((rows.count, *bare[0]), bare[1], rows.leaves[0]).copy()
         if not form.batched:
@@ -39,29 +37,23 @@ def result_of(reply: Reply | Part, form: Form, info: Info) -> Any:
             return layout.build(
                 list(map(leaves.tensors().wrap, values)) if form.tensors else values
             )
-    return present(*arrays_of(reply, form, info), form)
+    return present(*arrays_of(reply, form), form)
 
 
-def outcome_of(reply: Reply, form: Form, info: Info) -> tuple[Any, Exception | None]:
+def outcome_of(reply: Reply, form: Form) -> tuple[Any, Exception | None]:
     """The result, or else the call's error. What a signal handler raises is neither."""
     try:
-        return result_of(reply, form, info), None
+        return result_of(reply, form), None
     except Exception as error:
         reraise_interruption(error)
         return None, error
 
 
-def arrays_of(reply: Reply | Part, form: Form, info: Info) -> tuple[Layout, list[Array]]:
+def arrays_of(reply: Reply | Part, form: Form) -> tuple[Layout, list[Array]]:
     """One new array per leaf, in its storage dtype and with a leading axis of rows."""
     if reply.rows is None:
         raise reply.fault.exception() if reply.fault else RuntimeError("the reply has no rows")
-    layout, arrays = reply.rows.layout, reply.rows.arrays()
-    if form.lengths:
-        try:
-            padding.unpad(info, layout.tree, arrays, form.lengths)
-        except Unusable as problem:
-            raise ModelError("ValueError", problem.describe("output")) from None
-    return layout, [array.copy() for array in arrays]
+    return reply.rows.layout, [array.copy() for array in reply.rows.arrays()]
 
 
 def present(layout: Layout, arrays: list[Array], form: Form, own_mappings: bool = False) -> Any:
@@ -72,7 +64,7 @@ def present(layout: Layout, arrays: list[Array], form: Form, own_mappings: bool 
             for tree, described, own in map(ragged.unpack, arrays[0])
         ]
         return elements if form.batched else elements[0]
-    if not form.batched:
+    if layout.whole or not form.batched:
         arrays = [array[0, ...].copy() for array in arrays]
     values = _values(layout.leaves, arrays, form)
     return (
@@ -100,7 +92,7 @@ def part_with(reply: Reply, row: int) -> Part:
     return reply.parts[bisect.bisect(reply.parts, row, key=lambda part: part.first) - 1]
 
 
-def outcomes_of(reply: Reply, forms: Sequence[Form], info: Info) -> Outcomes:
+def outcomes_of(reply: Reply, forms: Sequence[Form]) -> Outcomes:
     """One for each form: of the reply's rows, or of all of them if the one form is batched."""
     rows, form = reply.rows, forms[0]
     usual = form is SINGLE or form is AS_TENSOR
@@ -116,7 +108,7 @@ def outcomes_of(reply: Reply, forms: Sequence[Form], info: Info) -> Outcomes:
         try:
             place = row - part.first
             own = part.rows if form.batched or not part.rows else part.rows.slice(place, place + 1)
-            results.append(result_of(Part(row, own, part.version, part.fault), form, info))
+            results.append(result_of(Part(row, own, part.version, part.fault), form))
         except Exception as error:
             reraise_interruption(error)
             results.append(None)

@@ -119,6 +119,13 @@ class Rows(msgspec.Struct, frozen=True, array_like=True, gc=False):
         ]
         return Rows(self.layout, len(places), tuple(leaves))
 
+    def first_unlike(self, row: "Rows") -> "Rows | None":
+        """The first row that differs from this one, which has the same layout."""
+        if all(map(_is_a_repetition, self.leaves, row.leaves)):
+            return None
+        singles = (self.slice(place, place + 1).singles()[0] for place in range(self.count))
+        return next((single for single in singles if single.leaves != row.leaves), None)
+
     def repeated(self, times: int) -> "Rows":
         return Rows(self.layout, self.count * times, tuple([bytes(x) * times for x in self.leaves]))
 
@@ -126,6 +133,14 @@ class Rows(msgspec.Struct, frozen=True, array_like=True, gc=False):
 @functools.lru_cache(1024)
 def _opaque(size: int) -> np.dtype[np.void]:
     return np.dtype((np.void, size))
+
+
+def _is_a_repetition(buffer: Any, cell: Any) -> bool:
+    if len(buffer) < LARGE:
+        return not cell or bytes(buffer) == cell * (len(buffer) // len(cell))
+    # `startswith` compares as fast as memory can be read, which a memoryview's `==` does not.
+    view, run = memoryview(buffer), cell * max(1, LARGE // len(cell))
+    return all(run.startswith(view[n : n + len(run)]) for n in range(0, len(view), len(run)))
 
 
 def columns(parts: Sequence[Rows]) -> list[Sequence[Any]]:

@@ -1,6 +1,5 @@
 """From a user's sample to rows."""
 
-import warnings
 from typing import Any
 
 import msgspec
@@ -28,7 +27,6 @@ class Form(msgspec.Struct, frozen=True, gc=False):
 
     batched: bool = False
     tensors: bool = False
-    lengths: tuple[int, int] | None = None  # the sample's own and the padded one, for `unpad`
 
 
 SINGLE, BATCHED = Form(), Form(batched=True)
@@ -48,7 +46,6 @@ class Encoder:
         self._target = target
         self._numbers = NumberWatch()
         self._others: dict[Target, Encoder] = {}
-        self._doubts: set[str] = set()  # that have been warned of
         self._key_order = KeyOrder()  # the engine has one too, but each Ray replica its own
         # The layout, the count, the form, and whether `tobytes` is all that the leaves need.
         self._shortcuts: dict[Any, tuple[Layout, int, Form, bool]] = {}
@@ -59,7 +56,6 @@ class Encoder:
             make_room(self._others, _MAX_TARGETS)
             other = Encoder(self._info, self._pool, target)
             other._key_order, other._numbers = self._key_order, self._numbers
-            other._doubts = self._doubts
             self._others[target] = other
         return other
 
@@ -98,7 +94,7 @@ class Encoder:
 
         `samples` is a sequence that is not empty, or an array or a tensor of them.
         """
-        if self._info.pad is not None or (batch := stacked(samples)) is None:
+        if (batch := stacked(samples)) is None:
             return None
         try:
             rows, form = self.encode(batch, True)
@@ -145,9 +141,7 @@ class Encoder:
             raise InputError(problem.describe("sample")) from problem.__cause__
 
     def _as_tensors(self, arrays: Any, batched: bool) -> tuple[Rows, Form]:
-        rows, form = self.encode(arrays, batched)
-        if form.lengths:
-            return rows, Form(form.batched, True, form.lengths)
+        rows, _ = self.encode(arrays, batched)
         return rows, AS_TENSORS if batched else AS_TENSOR
 
     def _read(self, x: Any, batched: bool, signature: Any) -> tuple[Rows, Form]:
@@ -160,44 +154,40 @@ class Encoder:
         try:
             for value in values:
                 name, array = leaves.inspect(value, info.floats)
-                if name == "bfloat16" and info.pad is not None:
-                    raise Unusable("is bfloat16, which can't be padded with dtype=None")
-                if batched:
-                    _check_rows(array, arrays)
+                if batched and array.ndim and len(array) > MAX_ROWS:
+                    raise Unusable(f"has {len(array):,} rows; the limit is {MAX_ROWS:,}")
                 names.append(name)
                 arrays.append(array)
         except Unusable as problem:
             problem.path = list(trees.paths(tree))[len(arrays)]
             raise
 
-        axis = 1 if batched else 0
-        lengths = None if info.pad is None else padding.pad(info, tree, names, arrays, axis)
-        doubt = info.methods and padding.doubt_about(info.pad, tree)
-        if doubt and doubt not in self._doubts:
-            self._doubts.add(doubt)
-            warnings.warn(doubt, RuntimeWarning, stacklevel=6)
-        shapes = [array.shape[axis:] for array in arrays]
+        counts = {array.shape[:1] for array in arrays}
+        if batched and counts == {()}:
+            raise Unusable("has no batch axis, but batched=True", next(trees.paths(tree)))
+        has_rows = batched and len(counts) == 1
+        shapes = [array.shape[has_rows:] for array in arrays]
+        tree = trees.whole(tree) if batched and not has_rows else tree
         layout = layout_of(tree, tuple(map(Leaf, names, shapes)), self._target)
+        if info.pad is not None:
+            padding.check(info.pad, layout, all_needed=not info.methods)
         layout = self._key_order.applied(layout) if layout.has_keys else layout
         if 0 < info.largest_layout < len(layout.code):
             limit = f"the limit for a served engine is {info.largest_layout:,}"
             raise Unusable(f"has {len(layout.code):,} bytes of constants and names; {limit}")
-        count = len(arrays[0]) if batched else 1
+        count = len(arrays[0]) if has_rows else 1
         check_size(size := max(count, 1) * layout.row_bytes)
         form = BATCHED if batched else SINGLE
-        if (tensors := any(map(leaves.is_tensor, values))) or lengths:
-            form = Form(batched, tensors, lengths)
-        if signature and not (info.pad is not None and padding.fills_by_leaf(info.pad, tree)):
+        if any(map(leaves.is_tensor, values)):
+            form = AS_TENSORS if batched else AS_TENSOR
+        if signature and not layout.whole:
             make_room(self._shortcuts)
             plain = size < LARGE and [array.dtype for array in arrays] == layout.storage
             self._shortcuts[signature] = layout, count, form, plain
         return Rows.copied(layout, arrays, count, self._pool), form
 
 
-def _check_rows(array: Array, earlier: list[Array]) -> None:
-    if not array.ndim:
-        raise Unusable("has no batch axis, but batched=True")
-    if len(array) > MAX_ROWS:
-        raise Unusable(f"has {len(array):,} rows; the limit is {MAX_ROWS:,}")
-    if earlier and len(array) != len(earlier[0]):
-        raise Unusable(f"has {len(array)} rows, but the leaves before it have {len(earlier[0])}")
+def require_rows(rows: Rows) -> None:
+    """For what keeps something for each row, as a session and a queue of actions do."""
+    if rows.layout.whole:
+        raise InputError(f"the sample's leaves differ in their number of rows: {rows.layout}")

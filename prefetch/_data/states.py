@@ -1,6 +1,5 @@
 """A session's initial state, from the user's value to what each request carries."""
 
-import warnings
 from typing import Any
 
 import msgspec
@@ -60,17 +59,19 @@ class InitialState:
                 "batched=True, each of its leaves starts with an axis of the rows"
             )
         self._ambiguous = len(set(fits)) > 1
-        self.warn_if_ambiguous(arrays, stacklevel=7)
+        self.refuse_if_ambiguous(arrays)
         return fits[0]
 
-    def warn_if_ambiguous(self, arrays: list[Array], stacklevel: int) -> None:
-        """Once, for a value of the state in which it matters which axis has the rows."""
+    def refuse_if_ambiguous(self, arrays: list[Array]) -> None:
+        """Raises `ValueError` for a value of the state in which it matters which axis has the rows.
+
+        A state of zeros is the same either way.
+        """
         axis = self._axis
         if self._ambiguous and any((x != x.swapaxes(0, axis)).any() for x in arrays):
-            self._ambiguous = False
-            warnings.warn(
-                f"prefetch: axes 0 and {axis} of the state both have {len(arrays[0])} rows. The "
-                "first is taken for the batch axis, as in any sample.",
-                RuntimeWarning,
-                stacklevel=stacklevel,
+            raise ValueError(
+                f"axes 0 and {axis} of the state both have {len(arrays[0])} rows, so either could "
+                "be the batch's. To say which, give the state with its rows first and axis=0, and "
+                f"let forward= pass the model state.movedim(0, {axis}).contiguous() and return "
+                f"new_state.movedim({axis}, 0)."
             )

@@ -21,7 +21,9 @@ Path = tuple[str | int, ...]
 
 
 class Tree(msgspec.Struct, frozen=True, array_like=True):
-    kind: Literal["leaf", "none", "tuple", "list", "dict", "named", "dataclass", "args", "constant"]
+    kind: Literal[
+        "leaf", "none", "tuple", "list", "dict", "named", "dataclass", "args", "constant", "whole"
+    ]
     children: tuple["Tree", ...] = ()
     keys: Path = ()  # of a dict; a class's fields; or arguments' places and names
     module: str = ""  # of a class
@@ -32,6 +34,11 @@ class Tree(msgspec.Struct, frozen=True, array_like=True):
 LEAF = Tree("leaf")
 RAGGED = Tree("leaf", name="ragged")  # the bytes of a whole element
 _NONE = Tree("none")
+
+
+def whole(tree: Tree) -> Tree:
+    """For a batched value whose leaves share no batch axis. It travels entire, as one row."""
+    return Tree("whole", (tree,))
 
 
 class Unusable(Exception):
@@ -118,6 +125,9 @@ def _walk(value: Any, nodes: list[Any], sample: bool, depth_left: int) -> Tree:
     elif not isinstance(value, Mapping):
         keys = classes.fields_of(kind) or ()
         items = [getattr(value, str(field), None) for field in keys]
+        if lost := classes.attributes_beside(value, keys):
+            fix = "declare them as fields, with field(init=False)"
+            raise Unusable(f"is a dataclass with the attributes {lost}, which can't travel; {fix}")
     else:
         pairs = [(key if type(key) is str else _plain(key), item) for key, item in value.items()]
         if sample:
@@ -178,6 +188,8 @@ def unflatten(tree: Tree, leaves: Iterator[Any], own_mappings: bool = False) -> 
     if kind == "none":
         return None
     children = [unflatten(child, leaves, own_mappings) for child in tree.children]
+    if kind == "whole":
+        return children[0]
     if kind == "tuple":
         return tuple(children)
     if kind == "list":
@@ -199,7 +211,7 @@ def paths(tree: Tree, prefix: Path = ()) -> Iterator[Path]:
     if tree.kind == "leaf":
         yield prefix
     for key, child in zip(tree.keys or range(len(tree.children)), tree.children, strict=True):
-        yield from paths(child, (*prefix, key))
+        yield from paths(child, prefix if tree.kind == "whole" else (*prefix, key))
 
 
 def without_order(tree: Tree) -> Tree:
@@ -210,6 +222,13 @@ def without_order(tree: Tree) -> Tree:
         raise ValueError("its keys have no such order")
     children = tuple(map(without_order, tree.children))
     return Tree(tree.kind, children, tree.keys, tree.module, tree.name)
+
+
+def outline(tree: Tree) -> Tree:
+    """Without the order of its keys, and the values of constants that are numbers or text."""
+    if tree.kind == "constant" and tree.name not in ("true", "false", "null"):
+        return Tree("constant")
+    return Tree(tree.kind, tuple(map(outline, tree.children)), tree.keys, tree.module, tree.name)
 
 
 def nodes_of(tree: Tree) -> Iterator[Tree]:

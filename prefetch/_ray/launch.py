@@ -7,19 +7,17 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from prefetch._data.errors import BrokenError, Fault
-from prefetch._data.options import Options
 from prefetch._ray.channel import Actors, kill, require_cluster
 from prefetch._ray.registry import Registry
 from prefetch._ray.replica import Replica
-from prefetch._transport.pickling import pack
+from prefetch._transport.pickling import PickledModel
 
 _WAITING_CALLS = 100_000  # every client keeps a call or two waiting on each actor
 _DEFAULTS = {"max_restarts": -1, "max_concurrency": _WAITING_CALLS, "scheduling_strategy": "SPREAD"}
 
 
-def launch(model: Any, options: Options, count: int, actor_options: dict[str, Any]) -> Actors:
+def launch(pickled: PickledModel, count: int, actor_options: dict[str, Any]) -> Actors:
     require_cluster()
-    pickled = pack(model, options)
     # The registry can't be restarted, so it shares the fate of the node that owns the engine.
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     remote: Any = ray.remote

@@ -11,10 +11,20 @@ import time
 from typing import Any
 
 import ray
+from msgspec.structs import replace
 
 from prefetch._data.errors import Fault
 from prefetch._data.fitting import Entry, fitted
-from prefetch._data.messages import Freeze, GetShapes, Info, Operation, Reply, Update, Warmup
+from prefetch._data.messages import (
+    Freeze,
+    GetShapes,
+    Info,
+    Learner,
+    Operation,
+    Reply,
+    Update,
+    Warmup,
+)
 from prefetch._ray.leases import LEASE, Leases
 from prefetch._transport.pickling import PickledModel
 
@@ -99,11 +109,17 @@ class Registry:
                 return replies
             self._entries = replies[0]
         try:
-            fit, _ = fitted(self._entries, update)
+            fit = fitted(self._entries, update)
         except ValueError as error:
             return Fault.of(error)
-        total = self._total or fit
-        return Update(False, total.weights | fit.weights, total.packed | fit.packed, fit.learner)
+        before = [*self._total.earlier, replace(self._total, earlier=())] if self._total else []
+        return replace(update, earlier=tuple(x for x in before if not self._replaces(fit, x)))
+
+    def _replaces(self, new: Update, old: Update) -> bool:
+        """Whether a restarted replica can do without the old update."""
+        old = fitted(self._entries or {}, old)
+        covers = {*old.weights, *old.packed} <= {*new.weights, *new.packed}
+        return covers and _richness(old) <= _richness(new)
 
     async def freeze(self, boxed: list[Any]) -> Reply:
         freeze: Freeze = await boxed[0]
@@ -162,3 +178,8 @@ class Registry:
     async def _announce(self) -> None:
         async with self._changed:
             self._changed.notify_all()
+
+
+def _richness(update: Update) -> int:
+    """A module brings attributes beside its weights, and the owner's brings code too."""
+    return 1 + bool(update.learner.code) if isinstance(update.learner, Learner) else 0

@@ -28,7 +28,7 @@ from prefetch._data.options import on_gpu
 from prefetch._ray.overtaking import Overtaking
 from prefetch._transport import frames
 from prefetch._transport.frames import Messages
-from prefetch._transport.pickling import PickledModel, unpack
+from prefetch._transport.pickling import PickledModel, loading, unpack
 
 if TYPE_CHECKING:
     from prefetch._core.core import Core
@@ -132,10 +132,11 @@ class Replica:
         if torch.cuda.is_available() and not ray.get_gpu_ids() and not pickled.tied_to_a_gpu:
             devices = on_gpu(pickled.devices, rank % torch.cuda.device_count())
             pickled = pickled._replace(devices=devices)
-        model, options = unpack(pickled)
-        if options.seed is not None:
-            options = msgspec.structs.replace(options, seed=options.seed + self._index)
-        return Core(model, options)
+        with loading():
+            model, options = unpack(pickled)
+            if options.seed is not None:
+                options = msgspec.structs.replace(options, seed=options.seed + self._index)
+            return Core(model, options)
 
     async def _require_ready(self) -> None:
         if isinstance(outcome := await self.ready(), Fault):

@@ -24,6 +24,7 @@ from prefetch._data.messages import (
     Request,
     ToEngine,
 )
+from prefetch._data.rules import NOT_IN_PARTS
 
 _SUSPECT_AFTER = 2  # deaths
 _GUILTY_AFTER = 4
@@ -170,6 +171,8 @@ class Router:
         rows, keys = request.rows, request.keys
         if len(share.places) < rows.count:
             rows, keys = rows.chosen(share.places), keys and [keys[n] for n in share.places]
+            if not request.independent and request.priority != HINT:
+                request = msgspec.structs.replace(request, first=request.rows.slice(0, 1))
         return msgspec.structs.replace(request, id=share.id, rows=rows, keys=keys)
 
     def _assign(self, route: Route, share: _Share) -> None:
@@ -190,6 +193,9 @@ class Router:
         request = progress.request
         if not progress.open:
             return
+        if reply.fault == NOT_IN_PARTS and request.keys:
+            self._add_again_whole(request)
+            return
         fails_all = reply.fault and (reply.fault.final or not request.independent)
         if fails_all or len(places) == request.rows.count:
             self._end(msgspec.structs.replace(reply, id=request.id))
@@ -205,10 +211,13 @@ class Router:
         if len(progress.parts) < request.rows.count:
             return
         if request.rows.count <= self._max_batch and request.mixes_versions(progress.parts):
-            self.cancel(request.id)
-            self.add(msgspec.structs.replace(request, keys=None))  # once more, whole
+            self._add_again_whole(request)
         else:
             self._end(Reply.assembled(request, progress.parts))
+
+    def _add_again_whole(self, request: Request) -> None:
+        self.cancel(request.id)
+        self.add(msgspec.structs.replace(request, keys=None))
 
     def _end(self, reply: Reply) -> None:
         self.cancel(reply.id)

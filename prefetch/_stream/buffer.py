@@ -18,6 +18,7 @@ from prefetch._data.errors import EndOfStream, Fault
 from prefetch._data.messages import Reply
 from prefetch._data.results import Outcomes, outcomes_of
 from prefetch._data.rows import Rows
+from prefetch._data.rules import NOT_AHEAD
 from prefetch._data.samples import Form
 from prefetch._system.signals import reraise_interruption
 
@@ -33,8 +34,10 @@ class Attempt(Ticket):
     outcomes: Outcomes | None = None  # made from the reply by its first reader
 
     def is_older_than(self, version: int) -> bool:
-        """A failure is never stale, since it has no version."""
+        """A failure is never stale, since it has no version. One that was refused always is."""
         reply = self.reply
+        if reply is not None and reply.fault == NOT_AHEAD:
+            return True
         if reply is None or reply.version >= version:
             return False
         return reply.rows is not None or any(part.rows for part in reply.parts)
@@ -78,7 +81,7 @@ class Buffer:
         max_staleness: int | None,
         start: int,
     ) -> None:
-        info = self.info = dispatcher.info
+        info = dispatcher.info
         self.dispatcher, self.capacity, self.batched = dispatcher, capacity, batched
         self.max_staleness = NO_LIMIT if max_staleness is None else max_staleness
         self.batch_size = 1 if batched else min(info.max_batch, info.max_pending)
@@ -178,7 +181,9 @@ class Buffer:
             if attempt.start <= place < attempt.stop and (reply := attempt.reply):
                 if reply.fault and reply.fault.final:
                     raise reply.fault.exception()
-                if reply.version >= oldest or not attempt.is_older_than(oldest):
+                if (reply.version >= oldest and not reply.fault) or not attempt.is_older_than(
+                    oldest
+                ):
                     return batch, attempt, place
         return None
 
@@ -194,7 +199,7 @@ class Buffer:
             batch, place = following, 0
         for attempt in batch.attempts:
             if attempt.start <= place < attempt.stop and (reply := attempt.reply):
-                attempt.outcomes = attempt.outcomes or outcomes_of(reply, attempt.forms, self.info)
+                attempt.outcomes = attempt.outcomes or outcomes_of(reply, attempt.forms)
                 results, errors = attempt.outcomes
                 # The read that frees a step's room, or that ends an attempt, takes the long way.
                 to_the_step = self.step - 1 - (batch.first + place - self.start) % self.step

@@ -6,6 +6,9 @@ housekeeper. One thread at a time has the turn, and the others leave their work 
 Results are only a cache of the batches. So there is one remedy for results that an update has made
 stale, for a lane that has failed, and for a Ctrl-C that has cut a turn short: forget every attempt,
 and send again from the first unread element.
+
+That won't do for a model that keeps state. Its engine refuses whatever is asked for ahead, and the
+stream then sends each element once, when a reader asks for it.
 """
 
 import math
@@ -15,9 +18,11 @@ from threading import get_ident
 from time import perf_counter, sleep
 
 from prefetch._calls.channel import Lane, OpenLane
+from prefetch._data.errors import Fault
 from prefetch._data.layout import Layout
 from prefetch._data.messages import DIRECT, STREAM, Promote, Request
 from prefetch._data.rows import Rows
+from prefetch._data.rules import NOT_AHEAD
 from prefetch._stream.buffer import NO_LIMIT, NOTHING, Attempt, Batch, Buffer
 from prefetch._system.process import HAS_GIL
 from prefetch._system.signals import is_interruption
@@ -28,6 +33,10 @@ _PAUSE = 4  # times the last gap between updates, after which they count as havi
 _SHORTEST_PAUSE = 0.25  # seconds
 _BUSY = 200e-6  # seconds for a batch; a quicker reader would soon give up the GIL anyway
 _MOMENT = 10e-6  # seconds; the system adds enough to it for a waiting thread to wake up
+_UNREPEATABLE = Fault.broken(
+    "the stream was interrupted as it sent an element, and a model that keeps state can't be given "
+    "that again"
+)
 
 
 class Sender:
@@ -40,6 +49,7 @@ class Sender:
         self._wanted = False  # whether there is news that no turn has seen yet
         self._cut_short = False
         self._reader_waited = self._updated = False
+        self._on_demand = self._polled = False
         self._open: deque[Attempt] = deque()  # from the oldest that has no reply
         self._open_rows = 0
         self._at_the_limit = False  # of `max_pending`
@@ -103,6 +113,13 @@ class Sender:
         self._reader_waited = True
         self.top_up(as_a_waiting_reader=True)
 
+    def poll(self) -> None:
+        """For a reader that does not wait, but would never get a result that is only on demand."""
+        self.top_up()
+        if self._on_demand:
+            self._polled = True
+            self.top_up()
+
     def is_interrupted(self) -> bool:
         """Whether this thread has the turn further up its stack, under a signal handler."""
         return self._turn.get(0) == [get_ident()]
@@ -152,6 +169,10 @@ class Sender:
                 in_doubt, self._open_lane = True, None
             elif answered and buffer.readers:
                 buffer.readable.notify()
+        if self._on_demand:
+            self._send_on_demand(in_doubt)
+            self._cut_short = False
+            return None
         if in_doubt:
             self._leave_the_lane(reuse=False)
             self._restart()
@@ -173,6 +194,8 @@ class Sender:
         # First, so that a reply which lands after the count below asks for another turn.
         self._at_the_limit = self._has_a_limit
         while waiting and (reply := waiting[0].reply):
+            if reply.fault == NOT_AHEAD:
+                return self._stop_looking_ahead()
             self._open_rows -= waiting.popleft().rows
             self._result = reply.rows.layout if reply.rows else self._result
         if self._open_lane and not self._lane and unsent and (first := unsent[0].rows):
@@ -187,11 +210,12 @@ class Sender:
                 if stop - start < len(batch.elements):
                     rows = rows.slice(start, stop)
                 if self._has_a_limit and waiting and not self._fits(rows):
-                    return
+                    return None
                 self._attempt(batch, rows, stop)
             if batch.sent == len(batch.elements):
                 unsent.popleft()
         self._at_the_limit = False
+        return None
 
     def _fits(self, rows: Rows) -> bool:
         return self._open_rows + rows.count <= self._dispatcher.info.room_for(rows.layout)
@@ -207,7 +231,14 @@ class Sender:
         batch.attempts, batch.sent = (*batch.attempts, attempt), stop
         self._open.append(attempt)
         self._open_rows += rows.count
-        request = Request(attempt.id, rows, None, DIRECT if direct else STREAM, not buffer.batched)
+        request = Request(
+            attempt.id,
+            rows,
+            priority=DIRECT if direct else STREAM,
+            independent=not buffer.batched,
+            batched=buffer.batched,
+            ahead=not self._on_demand,
+        )
         dispatcher.send_for_a_stream(request, attempt, self._lane)
 
     def _look_at_the_next_batch(self, reader_waited: bool) -> None:
@@ -223,6 +254,8 @@ class Sender:
             for attempt in batch.attempts:
                 if attempt.reply is None:
                     late += [] if attempt.direct else [attempt]
+                elif attempt.reply.fault == NOT_AHEAD:
+                    return None  # which `_send` deals with
                 elif batch.first + attempt.stop > next_index and attempt.is_older_than(oldest):
                     self._limit_the_look_ahead(next_index)
                     return self._restart()
@@ -258,6 +291,33 @@ class Sender:
         self.refill, buffer.current = None, NOTHING
         buffer.batches.clear()
         buffer.unsent.clear()
+
+    # ---- For a model that keeps state
+
+    def _stop_looking_ahead(self) -> None:
+        self._restart()
+        self._open_lane, self._at_the_limit = None, False
+        # A result is now as new as the read that asked for it.
+        self._on_demand, self._buffer.max_staleness = True, NO_LIMIT
+        self._wanted = True
+
+    def _send_on_demand(self, in_doubt: bool) -> None:
+        buffer, unsent = self._buffer, self._buffer.unsent
+        while self._open and self._open[0].reply:
+            self._open.popleft()
+        if in_doubt and self._open:
+            buffer.close(_UNREPEATABLE)
+            return self._discard()
+        if self.refill:
+            self.refill()
+        while unsent and unsent[0].sent == len(unsent[0].elements):
+            unsent.popleft()
+        is_asked, self._polled = self._polled or bool(buffer.readers), False
+        if is_asked and unsent and (batch := unsent[0]).rows:
+            if batch.first + (place := batch.sent) == buffer.handed_out():
+                rows = batch.rows if buffer.batched else batch.rows.slice(place, place + 1)
+                self._attempt(batch, rows, place + 1)
+        return None
 
     # ---- How far to look ahead
 

@@ -84,7 +84,7 @@ class Stream(ClosedByWith):
     @property
     def ready(self) -> int:
         """How many results can be had at once."""
-        self._sender.top_up()
+        self._sender.poll()
         return 0 if self._buffer.stopped else self._buffer.ready()
 
     @property
@@ -214,7 +214,7 @@ class Stream(ClosedByWith):
         """The element as `present` makes it, or `None` if another reader was quicker."""
         buffer, (batch, attempt, place) = self._buffer, found
         reply: Any = attempt.reply
-        attempt.outcomes = attempt.outcomes or outcomes_of(reply, attempt.forms, buffer.info)
+        attempt.outcomes = attempt.outcomes or outcomes_of(reply, attempt.forms)
         results, errors = attempt.outcomes
         row = place - attempt.start
         outcome: Any = results[row], errors.get(row) if errors else None

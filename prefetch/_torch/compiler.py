@@ -56,7 +56,7 @@ class Compiled:
     rather than once per size.
     """
 
-    def __init__(self, call: Callable[..., Any], arguments: dict[str, Any], max_batch: int):
+    def __init__(self, arguments: dict[str, Any], max_batch: int) -> None:
         _name_the_user()
         with _one_at_a_time:  # importing dynamo from two threads is no safer than running it
             from torch._dynamo.callback import callback_handler
@@ -76,7 +76,6 @@ class Compiled:
                 self._flexible = _compile(arguments)
             except RuntimeError as error:
                 raise ValueError(f"compile: {error}") from error
-        self._call = call
         self._max_batch = max_batch
         self._marks = arguments.get("dynamic") is not False
         self._seen: set[tuple[bytes, int]] = set()
@@ -93,7 +92,14 @@ class Compiled:
             self._constants.add(layout.constants)
         return layout.constants in self._constants
 
-    def __call__(self, batch: Args, layout: Layout, inputs: list[torch.Tensor], size: int) -> Any:
+    def __call__(
+        self,
+        call: Callable[..., Any],
+        batch: Args,
+        layout: Layout,
+        inputs: list[torch.Tensor],
+        size: int,
+    ) -> Any:
         function = self._flexible
         if size == self._max_batch and layout.code in self._warmed:
             function = self._exact
@@ -101,9 +107,9 @@ class Compiled:
             for tensor in inputs:
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
         if (layout.code, size) in self._seen:
-            return function(self._call, batch.positional, batch.named)
+            return function(call, batch.positional, batch.named)
         with _compiling():
-            output = function(self._call, batch.positional, batch.named)
+            output = function(call, batch.positional, batch.named)
         make_room(self._seen, _MAX_SEEN)
         self._seen.add((layout.code, size))
         return output

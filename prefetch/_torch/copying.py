@@ -4,18 +4,20 @@ import contextlib
 import copy
 import functools
 import types
+import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from prefetch._data.options import label_of
 from prefetch._data.weights import module_of
 from prefetch._torch import holders, live
 from prefetch._torch.holders import Holders, Names
 
 _FIXED = tuple, functools.partial, types.MethodType  # copied, but not to be changed in place
+_FIXES = "copy=False adopts it, and factory= builds it where it runs"
 
 
 class Copy:
@@ -23,47 +25,68 @@ class Copy:
 
     def __init__(self, model: Any, functions: dict[str, Any]) -> None:
         """The model is a module, or a method of one. The functions may lead to it too."""
-        self.leaks: list[str] = []  # the names of what still leads to the original
         memo: dict[int, Any] = {}
-        self.model = _deep_copy(model, memo)
-        original, module = module_of(model), module_of(self.model)
-        if module is original:
-            self.leaks.append("__deepcopy__")
-        else:
-            module.zero_grad(set_to_none=True)
-        twins = dict(holders.parts_of(module))
-        parts = [(x, twins.get(name, x)) for name, x in holders.parts_of(original)]
-        parts = [(x, twin) for x, twin in parts if x is not twin]
-        originals = memo.pop(id(memo), None)  # noqa: F841 (so that their ids stay theirs)
-        self._made = memo | {id(x): twin for x, twin in parts}
-        new = {id(x): x for x in self._made.values() if not issubclass(type(x), _FIXED)}
-        self._holders = Holders([x for x, _ in parts], lambda value: id(value) in new)
-        for value in new.values():
-            self._mend(value)
+        original = module_of(model)
+        for owner in original.modules():  # these refuse to be copied, and hold no state
+            memo |= {id(x): x for x in vars(owner).values() if type(x) is torch.jit.ScriptFunction}
+        ddps = [x for x in original.modules() if type(x) is nn.parallel.DistributedDataParallel]
+        memo |= {id(ddp): object.__new__(nn.DataParallel) for ddp in ddps}
+        states = list(map(holders.without_its_process_group, ddps))
+        try:
+            for ddp, state in zip(ddps, deep_copy(states, memo), strict=True):
+                vars(memo[id(ddp)]).update(state)
+            copied = deep_copy(model, memo)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise TypeError(f"the model can't be copied ({error}); {_FIXES}") from error
+        if (module := module_of(copied)) is original:
+            raise TypeError(f"the model's __deepcopy__ returns the model itself; {_FIXES}")
+        module.zero_grad(set_to_none=True)
         hooks = copy.deepcopy(holders.python_hooks(original), memo)
-        for table in hooks.values():
-            self._mend(table)
+        twins = dict(holders.parts_of(module))
+        pairs = [(x, twins.get(name, x)) for name, x in holders.parts_of(original)]
+        memo |= {id(x): twin for x, twin in pairs if x is not twin}
+        self._redirection = redirection = Redirection(pairs, memo)
         holders.add_hooks(module, hooks)
-        self.model = self._redirected("the model", self.model)
-        self.functions = {
-            name: self._redirected(label_of(name), function) for name, function in functions.items()
-        }
-        del self._holders
+        self.model = redirection.of(copied)
+        self.functions = {name: redirection.of(function) for name, function in functions.items()}
+        self.originals = redirection.finish()
+
+
+class Redirection:
+    """Makes what leads to a module's parts lead to their twins, where that can be done.
+
+    What still leads to the original is found when a pass reads it: see `watch.py`.
+    """
+
+    def __init__(self, pairs: Iterable[tuple[Any, Any]], memo: dict[int, Any]) -> None:
+        """`memo` is from `deepcopy`. What that has made is mended in place."""
+        self._pairs = [(x, twin) for x, twin in pairs if x is not twin]
+        self._kept = memo.pop(id(memo), None)  # the originals, so that their ids stay theirs
+        self._made = memo | {id(x): twin for x, twin in self._pairs}
+        new = {id(x): x for x in self._made.values() if not issubclass(type(x), _FIXED)}
+        self._holders = Holders([x for x, _ in self._pairs], lambda value: id(value) in new)
+        for value in memo.values():
+            if id(value) in new:
+                self._mend(value)
+
+    def finish(self) -> list[weakref.ref[torch.Tensor]]:
+        """Lets go of the originals. Returns their tensors, which no pass may read."""
+        tensors = [weakref.ref(x) for x, _ in self._pairs if isinstance(x, torch.Tensor)]
+        del self._pairs, self._kept, self._holders
+        return tensors
 
     def _mend(self, value: Any) -> None:
         slots = vars(value) if holders.has_attributes(value) and not _is_dict(value) else value
         if _is_dict(slots) or type(slots) is list:
             for key, item in list(slots.items() if _is_dict(slots) else enumerate(slots)):
-                name = key if isinstance(key, str) else getattr(item, "__qualname__", "a hook")
-                if (mended := self._redirected(name, item)) is not item:
+                if (mended := self.of(item)) is not item:
                     slots[key] = mended
 
-    def _redirected(self, name: str, value: Any) -> Any:
+    def of(self, value: Any) -> Any:
         with contextlib.suppress(Exception):
-            made = self._rebuilt(value, frozenset())
-            if made is value or not self._holders.holds(made):
-                return made
-        self.leaks.append(name)
+            return self._rebuilt(value, frozenset())
         return value
 
     def _rebuilt(self, value: Any, names: Names) -> Any:
@@ -121,7 +144,7 @@ class Copy:
             raise TypeError("it would write to its own globals, and not to the program's")
         made = self._made[id(function)] = types.FunctionType(
             code,
-            _Globals(scope) if named else scope,
+            Globals(scope) if named else scope,
             function.__name__,
             closure=tuple(own.get(name, cell) for name, cell in closure),
         )
@@ -151,7 +174,7 @@ class Copy:
         return view
 
 
-class _Globals(dict[str, Any]):
+class Globals(dict[str, Any]):
     """What it lacks is read from the module's own, as that is at the time."""
 
     def __init__(self, scope: dict[str, Any]) -> None:
@@ -179,14 +202,6 @@ class _CopyingAnyTensor(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _deep_copy(model: Any, memo: dict[int, Any]) -> Any:
-    for owner in module_of(model).modules():  # these refuse to be copied, and hold no state
-        memo |= {id(x): x for x in vars(owner).values() if type(x) is torch.jit.ScriptFunction}
-    try:
-        with _CopyingAnyTensor():
-            return copy.deepcopy(model, memo)
-    except Exception as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
-        fixes = "copy=False adopts it, and factory= builds it where it runs"
-        raise TypeError(f"the model can't be copied ({error}); {fixes}") from error
+def deep_copy(value: Any, memo: dict[int, Any]) -> Any:
+    with _CopyingAnyTensor():
+        return copy.deepcopy(value, memo)

@@ -2,21 +2,18 @@
 
 import gc
 import weakref
-from collections.abc import Callable
 
 from prefetch._data.errors import BrokenError, Fault, Refused
-from prefetch._data.messages import Freeze, Update
+from prefetch._data.messages import Freeze
+from prefetch._torch import loading
 from prefetch._torch.model import Model
 
 _UNCOPIED = "the frozen weights could not be copied before an update, and are lost"
-_OVERWRITTEN = (
-    "another engine has adopted this module and updated it, so the frozen weights are lost"
-)
 
 
 class FrozenModels:
-    def __init__(self, live: Model, load: Callable[[Model, Update], list[str]]) -> None:
-        self._live, self._load = live, load
+    def __init__(self, live: Model) -> None:
+        self._live = live
         self._names: dict[bytes, bytes] = {}  # by token
         self._models: dict[bytes, Model | Fault] = {}  # by name
 
@@ -26,14 +23,15 @@ class FrozenModels:
             raise Refused(found)
         return found
 
-    def hold(self, freeze: Freeze, version: int) -> list[str]:
-        """Returns warnings."""
-        name, live, warnings = freeze.name_at(version), self._live, []
+    def hold(self, freeze: Freeze, version: int) -> None:
+        name, live = freeze.name_at(version), self._live
         if name not in self._models:
-            if live.module is not None or freeze.update:
-                live.updatable()
             if freeze.update:
-                warnings = self._load(model := _copy_of(live), freeze.update)
+                live.updatable()
+                try:
+                    loading.load(model := _copy_of(live), freeze.update)
+                except BrokenError as error:  # only the new copy is broken
+                    raise ValueError(f"the weights can't be loaded: {error.__cause__}") from None
                 self._models[name] = model
             elif name == freeze.token:
                 self._models[name] = live if live.module is None else _copy_of(live)
@@ -41,18 +39,15 @@ class FrozenModels:
                 self._models[name] = live
         self.model(name)
         self._names[freeze.token] = name
-        return warnings
 
-    def part_from_the_live_model(self, in_time: bool) -> list[str]:
+    def part_from_the_live_model(self) -> list[str]:
         """For an update, which goes ahead whatever happens here. Returns warnings."""
         name = next((name for name, model in self._models.items() if model is self._live), None)
         if name is None:
             return []
         try:
-            if in_time:
-                self._models[name] = _copy_of(self._live)
-                return []
-            why = _OVERWRITTEN
+            self._models[name] = _copy_of(self._live)
+            return []
         except BrokenError:
             raise
         except Exception as error:

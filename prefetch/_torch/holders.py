@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -18,10 +17,10 @@ Names = frozenset[str]  # the attributes that some code can ask for
 
 BOOKKEEPING = frozenset(vars(nn.Module()))  # the attributes that every module has
 REDIRECTED = "_prefetch_redirected"  # in a view's class: the attributes that it does not share
+GENERATED = "_prefetch_code"  # of an exported module that has travelled as a plain one
 _MOST_ITEMS = 256  # of one container: a replay buffer holds no module
 _MOST_STEPS = 20_000
 _ALWAYS = frozenset(["__call__", "__getattr__", "__getitem__", "__wrapped__", "forward"])
-_CODE = types.ModuleType, type, types.FunctionType, types.BuiltinFunctionType
 
 
 class Holders:
@@ -31,18 +30,12 @@ class Holders:
         self._memory = {memory_of(part) for part in self._parts.values()} - {0}
         self._ends = ends
 
+    def is_a_part(self, value: Any) -> bool:
+        return id(value) in self._parts
+
     def holds(self, value: Any, names: Names = frozenset()) -> bool:
         for held, _ in self._walk(value, names):
             if id(held) in self._parts or memory_of(held) in self._memory:
-                return True
-        return False
-
-    def is_cut_off_by_pickle(self, value: Any) -> bool:
-        """Pickle keeps an object's identity, but neither shared memory nor a global's value."""
-        for held, names in self._walk(value, frozenset()):
-            if id(held) not in self._parts and (
-                memory_of(held) in self._memory or (_goes_apart(held) and self.holds(held, names))
-            ):
                 return True
         return False
 
@@ -56,12 +49,6 @@ class Holders:
                 seen[id(value), names] = value
                 names = names_through(value, names)
                 steps.extend((held, names) for held in _held_by(value, names))
-
-
-def _goes_apart(value: Any) -> bool:
-    if issubclass(type(value), type):
-        return value.__module__ != "__main__" and "<locals>" not in value.__qualname__
-    return issubclass(type(value), (torch.jit.ScriptModule, types.ModuleType))
 
 
 def parts_of(module: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -81,24 +68,24 @@ def names_through(value: Any, names: Names) -> Names:
     """Those with which to look at what the value holds."""
     kind = type(value)
     if kind is types.FunctionType:
-        return names | _names_in(value.__code__)
+        return names | names_in(value.__code__)
     if kind is types.MethodType or kind is functools.partial:
         return names_through(value.__func__ if kind is types.MethodType else value.func, names)
-    if not (has_attributes(value) or hasattr(kind, "__slots__")):
+    if not has_attributes(value):
         return names
     found, unread = set(names | _ALWAYS), [*names, *_ALWAYS]
     while unread:
         member = inspect.getattr_static(kind, unread.pop(), None)
         member = member.fget if isinstance(member, property) else member
         if isinstance(member, types.FunctionType):
-            unread += _names_in(member.__code__) - found
+            unread += names_in(member.__code__) - found
             found.update(unread)
     return frozenset(found)
 
 
 @functools.lru_cache(1024)
-def _names_in(code: types.CodeType) -> Names:
-    inner = [_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
+def names_in(code: types.CodeType) -> Names:
+    inner = [names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
     texts = [each for each in code.co_consts if isinstance(each, str)]  # for `getattr`
     return frozenset([*code.co_names, *texts]).union(*inner)
 
@@ -126,30 +113,9 @@ def _held_by(value: Any, names: Names) -> Iterable[Any]:
     if issubclass(kind, (dict, list, tuple, set, frozenset, deque)):
         items = value.values() if issubclass(kind, dict) else value
         return list(itertools.islice(items, _MOST_ITEMS))
-    if kind is np.ndarray:
-        return [value.base]
     if issubclass(kind, torch.jit.ScriptModule):
         return [part for _, part in parts_of(value)]
-    own = attributes_of(value, names)
-    return [*own.values(), *_static_attributes(value, names - own.keys())]
-
-
-def _static_attributes(value: Any, names: Names) -> Iterator[Any]:
-    """Those in slots, in classes and in Python's modules, which no view can redirect."""
-    kind = type(value)
-    owners = value.__mro__ if issubclass(kind, type) else kind.__mro__
-    for owner in [value] if issubclass(kind, types.ModuleType) else owners[:-1]:
-        for name in () if _is_torchs(owner) else vars(owner).keys() & names:
-            member = vars(owner)[name]
-            if type(member) is types.MemberDescriptorType and "__slots__" in vars(owner):
-                yield getattr(value, name, None)
-            elif not issubclass(type(member), _CODE):
-                yield member
-
-
-def _is_torchs(owner: Any) -> bool:
-    home = vars(owner).get("__module__") or vars(owner).get("__name__")
-    return str(home).partition(".")[0] == "torch"
+    return attributes_of(value, names).values()
 
 
 def cells_of(function: Any) -> dict[str, Any]:
@@ -208,6 +174,21 @@ def add_hooks(module: nn.Module, hooks: dict[tuple[str, str], dict[int, Any]]) -
     parts = dict(module.named_modules())
     for (name, table), own in hooks.items():
         vars(parts[name])[table].update(own)
+
+
+def without_its_process_group(ddp: nn.Module) -> dict[str, Any]:
+    """The state of a `DataParallel` on no devices, which only calls the module inside.
+
+    It stands in for DDP, whose passes would wait for the learner's other processes.
+    """
+    return {name: x for name, x in vars(ddp).items() if name in BOOKKEEPING} | {"device_ids": []}
+
+
+def is_a_method_by_name(value: Any) -> bool:
+    """Whether it is a bound method that its object's class gives for its name."""
+    if type(value) is not types.MethodType:
+        return False
+    return getattr(type(value.__self__), getattr(value, "__name__", ""), None) is value.__func__
 
 
 def is_weak(value: Any) -> bool:

@@ -2,51 +2,50 @@
 
 import contextlib
 import copy
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+import io
+import pickle
+from collections.abc import Iterator
+from typing import Any
 
+import msgspec
 import numpy as np
 import torch
+import xxhash
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from prefetch._data import fitting, packing, weights
 from prefetch._data.errors import BrokenError
 from prefetch._data.fitting import Entry
 from prefetch._data.layout import STORAGE, Array
-from prefetch._data.messages import Update
+from prefetch._data.messages import Learner, Update
 from prefetch._data.weights import Weight
-from prefetch._torch import snapshots, tensors
+from prefetch._system import program
+from prefetch._torch import modes, tensors
+from prefetch._torch.copying import Redirection, deep_copy
+from prefetch._torch.description import Description, Node, unwrapped
+from prefetch._torch.grafting import Code, Graft
 from prefetch._torch.holders import memory_of
-from prefetch._torch.modes import deriving_anew
+from prefetch._torch.model import Model
+from prefetch._torch.snapshots import LocalLearner
 
-_NOT_LOADED = (
-    "prefetch: update did not load {}, which the learner {}, so the engine may answer otherwise "
-    "than the learner. Keep what the answers depend on in a buffer of a fixed shape."
+_TIED = (
+    "the update has different values for {}, which are one weight in the engine's model. Start the "
+    "engine from a model like the learner."
 )
-_UNTIED = (
-    "prefetch: update has different values for {}, which are tied in the engine's model, so the "
-    "engine answers otherwise than the learner. Start the engine from a model like the learner."
+_MERGES = (
+    "this model changes {} with its mode, and a state dict does not say which mode it was taken "
+    "in. Pass the module itself."
 )
+_FROZEN = "a frozen TorchScript module has its weights in its code, and needs a new engine"
+_OLD_CLIENT = (
+    "this client is too old to send a module's attributes; upgrade it, or pass a state dict"
+)
+_decode = msgspec.msgpack.Decoder(dict[str, Node]).decode
 
 
-class Loaded(NamedTuple):
-    warnings: list[str]
-    constants_changed: bool  # state that is no tensor, and so is baked into a graph
-
-
-def entries_of(module: nn.Module) -> dict[str, Entry]:
-    beside = snapshots.attributes(module), snapshots.transients(module)
-    return _entries(module, module.state_dict(), *beside)
-
-
-def _entries(
-    module: nn.Module, state: dict[str, Any], attributes: Iterable[str], transients: Iterable[str]
-) -> dict[str, Entry]:
-    entries = dict.fromkeys(attributes, Entry("attribute", None))
-    entries |= dict.fromkeys(transients, Entry("transient", None))
-    owners = dict(module.named_modules())
-    for name, value in state.items():
+def entries_of(module: nn.Module, state: dict[str, Any] | None = None) -> dict[str, Entry]:
+    entries, owners = {}, dict(module.named_modules())
+    for name, value in (module.state_dict() if state is None else state).items():
         if nn.parameter.is_lazy(value) or _is_an_observers(owners, name, value):
             entry = Entry("dense", None)
         elif weights.is_dense(name, value):
@@ -63,33 +62,135 @@ def _is_an_observers(owners: dict[str, nn.Module], name: str, value: Any) -> boo
     return package.startswith("torch.ao.quantization.") and torch.is_tensor(value)
 
 
-def load(module: nn.Module, update: Update, key: bytes, device: torch.device) -> Loaded:
-    """Raises `ValueError` before anything has changed, or else `BrokenError`."""
+def load(model: Model, update: Update) -> bool:
+    """Returns whether more than numbers and weights have changed.
+
+    Raises `ValueError` before anything has changed, or else `BrokenError`.
+    """
+    restructured = [load(model, each) for each in update.earlier]
+    module, key, device = model.updatable(), model.options.key, model.device
+    if isinstance(module, torch.jit.ScriptModule) and not module._c.hasattr("training"):
+        raise ValueError(_FROZEN)
+    if isinstance(learner := update.learner, list):
+        raise ValueError(_OLD_CLIENT)
     own = module.state_dict()
-    attributes, buffers = snapshots.attributes(module), snapshots.transients(module)
-    update, warnings = fitting.fitted(_entries(module, own, attributes, buffers), update)
+    update = fitting.fitted(entries_of(module, own), update)
     names = {weights.plain_name(name): name for name in own}
-    dense = {name: _as_tensor(value) for name, value in update.weights.items()}
-    packed = {name: packing.unpack(name, x, key, device) for name, x in update.packed.items()}
-    changed = any(_constants(own[names[name]]) != _constants(x) for name, x in packed.items())
-    given = {names[name]: value for name, value in (dense | packed).items() if name in names}
-    transient = {name: value for name, value in dense.items() if name not in names}
-    if untied := _untied(own, {names[name]: dense[name] for name in dense.keys() & names.keys()}):
-        warnings.append(_UNTIED.format(fitting.listed(map(weights.plain_name, untied))))
-    before = attributes | buffers
+    given = {names[name]: _as_tensor(value) for name, value in update.weights.items()}
+    if untied := _untied(own, given):
+        raise ValueError(_TIED.format(fitting.listed(map(weights.plain_name, untied))))
+    given |= {names[n]: packing.unpack(n, x, key, device) for n, x in update.packed.items()}
+
+    takeover = _Takeover(model, learner, update.strict) if learner else None
+    rederives = not (learner and update.strict) and modes.acts_on_its_mode(module)
+    if rederives and not learner:
+        if merged := modes.weights_that_follow_the_mode(module) & given.keys():
+            raise ValueError(_MERGES.format(fitting.listed(map(weights.plain_name, merged))))
     # A buffer that the model has rebound under inference mode can be changed only there.
-    state: list[Any] = [*own.values(), *before.values()]
-    inference = any(tensors.is_dense(x) and x.is_inference() for x in state)
+    inference = any(tensors.is_dense(x) and x.is_inference() for x in own.values())
     try:
         with (
             torch.inference_mode() if inference else contextlib.nullcontext(),
-            deriving_anew(module, update.learner, warnings),
+            modes.in_training_mode(module) if rederives else contextlib.nullcontext(),
         ):
+            if takeover:
+                takeover.apply()
             module.load_state_dict(_completed(own, given), strict=False)
-            resized = _load_transient(module, transient, device)
+        modes.put_in_eval_mode(module)
     except Exception as error:
         raise BrokenError(f"an update failed halfway, so the weights are mixed: {error}") from error
-    return Loaded(warnings + _differences(module, update, before, resized), changed)
+    return any(restructured) or bool(takeover and takeover.restructures)
+
+
+@contextlib.contextmanager
+def rewinding(model: Model) -> Iterator[None]:
+    """Afterwards the module's buffers and attributes are as they were."""
+    if (module := model.module) is None:
+        yield
+        return
+    before = Description(module, model.entry_names)
+    saved = {path: torch.as_tensor(copy.deepcopy(x)) for path, x in before.tensors.items()}
+    buffers = {name: x.clone() for name, x in module.named_buffers() if tensors.is_dense(x)}
+    yield
+    now, code = Description(module, model.entry_names), Code(before.classes(), before.others)
+    Graft(now, before.nodes, saved, code, model.device, alike=True).apply()
+    with torch.inference_mode():  # which may write to any tensor
+        for name, buffer in module.named_buffers():
+            if name in buffers and buffers[name].shape == buffer.shape and 0 not in buffer.stride():
+                buffer.copy_(buffers[name])
+
+
+class _Takeover:
+    """All that the model takes over from a learner beside its state dict."""
+
+    def __init__(self, model: Model, learner: Learner, alike: bool) -> None:
+        """Changes nothing yet, and raises `ValueError` if it could not."""
+        self._model, self._learner = model, learner
+        self._functions: dict[str, Any] | None = None
+        self._redirection: Redirection | None = None
+        self._graft: Graft | None = None
+        self._digest = model.code_digest
+        self.restructures = False
+        own = Description(model.updatable(), model.entry_names)
+        try:
+            code = None
+            if isinstance(local := learner.objects, LocalLearner):
+                if any(part is own.objects[""] for path, part in local.parts if not path):
+                    return  # the engine has adopted this very module
+                code = self._redirected(local, own)
+            elif learner.code:
+                code = self._unpickled(packing.opened("code", learner.code, model.options.key), own)
+            given = {path: _as_tensor(value) for path, value in learner.tensors.items()}
+            nodes = _decode(learner.nodes)
+            # Their names may match only because one has a wrapper of the user's own around it.
+            alike &= all(path.rpartition(".")[0] in nodes for path in own.state)
+            self._graft = Graft(own, nodes, given, code, model.device, alike)
+        except (ValueError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise ValueError(f"the learner's attributes can't be read: {error!r}") from error
+        self.restructures = self._graft.restructures
+        if self.restructures and code is None:  # so that the owner's next update brings its code
+            self._digest = b""
+
+    def _redirected(self, local: LocalLearner, own: Description) -> Code:
+        pairs = [
+            (
+                part,
+                own.modules[path] if _is_bare(part) and path in own.modules else own.objects[path],
+            )
+            for path, part in local.parts
+            if path in own.objects
+        ]
+        twins = {id(part): twin for part, twin in pairs}
+        others = deep_copy(local.code.others, memo := twins.copy())
+        self._redirection = Redirection(pairs, {n: x for n, x in memo.items() if n not in twins})
+        return Code(local.code.classes, others)
+
+    def _unpickled(self, data: bytes, own: Description) -> Code:
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, path: str) -> Any:
+                return own.objects[path]
+
+        self._digest = xxhash.xxh3_128_digest(data)
+        if self._digest == self._model.code_digest:  # new functions would be compiled again
+            return Code({}, {})
+        classes, others, self._functions = Unpickler(io.BytesIO(data)).load()
+        return Code(classes, others)
+
+    def apply(self) -> None:
+        model = self._model
+        if self._graft:
+            self._graft.apply()
+        if self._redirection:
+            model.leave_alone(self._redirection.finish())
+        model.take_functions(self._functions or model.entries, self._digest)
+        if (packed := self._learner.globals) and not model.is_frozen:
+            program.follow(pickle.loads(packing.opened("globals", packed, model.options.key)))
+
+
+def _is_bare(part: Any) -> bool:
+    return isinstance(part, nn.Module) and unwrapped(part) is part
 
 
 def _as_tensor(weight: torch.Tensor | Weight) -> torch.Tensor:
@@ -97,10 +198,6 @@ def _as_tensor(weight: torch.Tensor | Weight) -> torch.Tensor:
         return weight
     array: Array = np.ndarray(weight.shape, STORAGE[weight.dtype], weight.data)
     return tensors.wrap(np.require(array, requirements=["ALIGNED", "WRITEABLE"]), weight.dtype)
-
-
-def _constants(value: Any) -> str:
-    return repr(tree_map_only(torch.Tensor, lambda tensor: tensor.shape, value))
 
 
 def _untied(own: dict[str, Any], given: dict[str, torch.Tensor]) -> set[str]:
@@ -132,39 +229,3 @@ def _completed(own: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
             if memory_of(own[name]) in written:  # a tied weight's old value would follow its new
                 del state[name]
     return state
-
-
-def _load_transient(
-    module: nn.Module, given: dict[str, torch.Tensor], device: torch.device
-) -> list[str]:
-    """Returns the names of those that have another shape."""
-    resized = []
-    for name, owner, key in snapshots.transient_buffers(module) if given else ():
-        if (new := given.get(name)) is None:
-            continue
-        if (old := owner._buffers[key]) is not None and old.shape != new.shape:
-            resized.append(name)
-        elif old is None or not tensors.is_dense(old):
-            owner._buffers[key] = new.to(device, copy=True)
-        elif old.is_contiguous():
-            old.copy_(new)
-        elif not torch.equal(old, new.to(old)):  # an expanded one can't be written to
-            owner._buffers[key] = new.to(old, copy=True)
-    return resized
-
-
-def _differences(
-    module: nn.Module, update: Update, before: dict[str, Any], resized: list[str]
-) -> list[str]:
-    """What the model has just dropped or derived again is no difference."""
-    now = snapshots.attributes(module) | snapshots.transients(module)
-    kept = {name: x for name, x in now.items() if x is not None and before.get(name) is x}
-    found = {"has in another shape": [name for name in resized if name in kept]}
-    if learner := update.learner:
-        found["lacks"] = list(kept.keys() - update.weights.keys() - learner.attributes.keys())
-        found["has with other values"] = [
-            name
-            for name, digest in learner.attributes.items()
-            if name in kept and digest != snapshots.digest(kept[name])
-        ]
-    return [_NOT_LOADED.format(fitting.listed(x), how) for how, x in found.items() if x]

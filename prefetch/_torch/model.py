@@ -1,10 +1,12 @@
-"""One replica of the user's model: where it comes from, and its forward pass."""
+"""One replica of the user's model: where it comes from, and its entry points."""
 
 import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,58 +16,95 @@ from torch import nn
 from prefetch._data import weights
 from prefetch._data.layout import FLOATS
 from prefetch._data.options import Options, check_model
-from prefetch._torch import modes, tensors
+from prefetch._system.process import after_fork
+from prefetch._torch import modes, reach, tensors
 from prefetch._torch.copying import Copy
+from prefetch._torch.holders import is_a_method_by_name, memory_of
 
-_SHARED = (
-    "the engine's copy of the model still reaches the original through {}, so it runs the live "
-    "weights and can't be updated. Reach the module through `self` there, or pass factory= or "
-    "copy=False."
+_ADOPTED_TWICE = (
+    "another engine has adopted this module's weights, and an update of one would change the "
+    "other's in the middle of a pass. Give one engine several `methods`, or leave copy=True."
 )
-_PARTED = (
-    "in another process, {} no longer reaches the model's weights, so the model can't be updated. "
-    "Reach the module through `self` there, or pass factory=."
-)
+
+_adopters: "weakref.WeakKeyDictionary[Model, frozenset[int]]" = weakref.WeakKeyDictionary()
+_adopting = threading.Lock()
+after_fork(_adopters.clear)
 
 
 class Model:
     def __init__(self, model: Any, options: Options, device: torch.device, adopt: bool) -> None:
-        self.warnings: list[str] = []
+        self.options, self.device = options, device
+        self.code_digest = options.code_digest
+        self.is_frozen = False
         self._copy: Copy | None = None
-        self._parted = options.leaks
+        # The learner's tensors, which no pass may read: it changes them while the engine works.
+        self._foreign: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.leave_alone(weakref.ref(x) for twin in options.twins for x in _tensors_of(twin))
         entries = options.functions()
         if options.factory:
             with torch.enable_grad():
                 model = check_model("what factory() returns", options.factory())
-        elif not adopt and weights.module_of(model) is not None:
+        self.entry_names = reach.entry_names(model, entries.values())
+        if not (adopt or options.factory) and weights.module_of(model) is not None:
             self._copy = Copy(model, entries)
             model, entries = self._copy.model, self._copy.functions
-        self.warnings += [f"prefetch: {self._leak}"] if self._leak else []
+            self.leave_alone(self._copy.originals)
+        self._model = model
         self.module: nn.Module | None = weights.module_of(model)
+        # A method is looked up again after an update, which may have replaced its class.
+        self._method = (
+            model.__name__ if is_a_method_by_name(model) and self.module is not None else None
+        )
+        self.take_functions(entries, self.code_digest)
         if self.module is not None:
-            modes.set_mode(self.module, False)
+            if not options.copy and not self._copy and not options.factory:
+                self._adopt()
+            modes.put_in_eval_mode(self.module)
             self.module.to(device)
-        # By the method's name; the model's own call has none.
-        self.calls = {name: _call_of(model, entry) for name, entry in entries.items()}
         self.floats = self._first_float() if options.dtype == "auto" else options.dtype
-        # The ids of the weights, where another engine may have adopted them too.
-        self.adopted = frozenset(() if self._copy else map(id, _state_of(self.module)))
-        methods = {name: entries[name] for name in options.methods}
-        options = replace(options, factory=None, forward=entries[""], methods=methods)
-        self._recipe = model, options, device
 
-    def copied(self) -> "Model":
-        """With the weights as they are now."""
-        made = Model(*self._recipe, adopt=False)
-        made.updatable()
-        return made
+    def take_functions(self, entries: dict[str, Any], digest: bytes) -> None:
+        """`forward` and the `methods`, by name. The model's own call has none."""
+        if self._method:
+            self._model = getattr(self.module, self._method)
+        self.calls = {name: _call_of(self._model, entry) for name, entry in entries.items()}
+        self.entries, self.code_digest = entries, digest
 
     @property
-    def _leak(self) -> str | None:
-        if self._parted:
-            return _PARTED.format(", ".join(self._parted))
-        leaks = self._copy and ", ".join(dict.fromkeys(self._copy.leaks))
-        return _SHARED.format(leaks) if leaks else None
+    def has_a_call_of_its_own(self) -> bool:
+        if self.entries[""] is not None or self._model is not self.module:
+            return True
+        return getattr(self._model.forward, "__func__", None) is not nn.Module.forward
+
+    def _adopt(self) -> None:
+        own = frozenset(map(id, [self.module, *_tensors_of(self.module)]))
+        with _adopting:
+            if not all(map(own.isdisjoint, _adopters.values())):
+                raise ValueError(_ADOPTED_TWICE)
+            _adopters[self] = own
+
+    def close(self) -> None:
+        with _adopting:
+            _adopters.pop(self, None)
+
+    def leave_alone(self, references: Iterable[weakref.ref[torch.Tensor]]) -> None:
+        for reference in references:
+            if (tensor := reference()) is not None:
+                self._foreign[id(tensor)] = tensor
+
+    def foreign_memory(self) -> set[int]:
+        own = set(map(memory_of, _tensors_of(self.module)))
+        return set(map(memory_of, self._foreign.values())) - own - {0}
+
+    def copied(self) -> "Model":
+        """For a frozen handle, with the weights as they are now."""
+        methods = {name: self.entries[name] for name in self.options.methods}
+        options = replace(self.options, factory=None, forward=self.entries[""], methods=methods)
+        made = Model(self._model, options, self.device, adopt=False)
+        made.leave_alone(map(weakref.ref, self._foreign.values()))
+        made.is_frozen, made.code_digest = True, self.code_digest
+        made.entry_names = self.entry_names
+        return made
 
     def _first_float(self) -> str:
         parameters = () if self.module is None else self.module.parameters()
@@ -75,8 +114,6 @@ class Model:
     def updatable(self) -> nn.Module:
         if self.module is None:
             raise TypeError("update needs an engine on an nn.Module, or on a method of one")
-        if self._leak:
-            raise RuntimeError(self._leak)
         return self.module
 
 
@@ -92,13 +129,15 @@ def _call_of(model: Any, entry: Any) -> Callable[..., Any]:
     raise ValueError(f"methods= names {entry!r}, but {type(owner).__name__} has no such method")
 
 
-def _state_of(module: nn.Module | None) -> Iterator[torch.Tensor]:
-    return iter(()) if module is None else itertools.chain(module.parameters(), module.buffers())
+def _tensors_of(value: nn.Module | torch.Tensor | None) -> Iterator[torch.Tensor]:
+    if isinstance(value, nn.Module):
+        return itertools.chain(value.parameters(), value.buffers())
+    return iter(() if value is None else [value])
 
 
 def await_callers_writes(model: Any) -> None:
     """On the caller's thread, whose current CUDA stream may still be writing the weights."""
     if torch.cuda.is_initialized():
         module = weights.module_of(model)
-        devices = (tensor.device for tensor in _state_of(module))
+        devices = (tensor.device for tensor in _tensors_of(module))
         tensors.settle([torch.device("cuda")] if module is None else devices)

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, Protocol, Self
 
 import msgspec
@@ -12,11 +13,27 @@ from prefetch._data import tree as trees
 from prefetch._data.layout import Layout, Leaf, layout_of
 from prefetch._data.memo import make_room
 from prefetch._data.rows import Rows
-from prefetch._data.tree import Unusable
+from prefetch._data.tree import Path, Tree, Unusable
 from prefetch._torch import tensors
-from prefetch._torch.axes import MisalignedError
 
 _known: dict[Any, Layout] = {}  # of flat dicts and tuples that have passed the full check
+RAGGED_FIX = "For a list with one element per row, as a detector returns, pass ragged=True."
+STATE_FIX = "A recurrent state belongs in a session, with axis=1 for nn.LSTM and nn.GRU."
+
+
+class MisalignedError(ValueError):
+    """A leaf's first axis does not have the batch's size."""
+
+    def __init__(self, path: Path, shape: tuple[int, ...], rows: int, in_a_list: bool) -> None:
+        found = f"has {shape[0]} rows" if shape else "has no batch axis"
+        if rows in shape:
+            axis = shape.index(rows)
+            fix = f"If the batch is its axis {axis}, return it as .movedim({axis}, 0), in forward=."
+            fix += f" {STATE_FIX}" if axis == 1 else ""
+        else:
+            fix = "Every leaf needs the batch as its first axis; forward= can expand or drop one."
+        fix = RAGGED_FIX if in_a_list else fix
+        super().__init__(f"{trees.spell('output', path)} {found}; expected {rows}. {fix}")
 
 
 class Output(msgspec.Struct):
@@ -26,6 +43,7 @@ class Output(msgspec.Struct):
     upload: float
     compute: float
     download: float
+    each: list[Rows] | None = None  # each part's result, where it is not just its share of `rows`
 
     @property
     def layout(self) -> Layout:
@@ -50,19 +68,21 @@ class Flight(Protocol):
         """Waits for the device. Call it once, and in the order of launching."""
 
 
-class Relabelled(msgspec.Struct):
-    """A flight whose rows get another layout, of the same leaves."""
+class Finishing(msgspec.Struct):
+    """A flight whose output needs a last step on the host."""
 
     flight: Flight
-    layout: Layout
+    finish: Callable[[Output], Output]
+
+    @property
+    def layout(self) -> Layout:
+        return self.flight.layout
 
     def done(self) -> bool:
         return self.flight.done()
 
     def result(self) -> Output:
-        output = self.flight.result()
-        output.rows = msgspec.structs.replace(output.rows, layout=self.layout)
-        return output
+        return self.finish(self.flight.result())
 
 
 def flatten(output: Any, rows: int) -> tuple[Layout, list[torch.Tensor]]:
@@ -79,17 +99,18 @@ def flatten(output: Any, rows: int) -> tuple[Layout, list[torch.Tensor]]:
             signature = rows, named and tuple(output), *[(x.dtype, x.shape) for x in values]
             if layout := _known.get(signature):
                 return layout, values
-    layout, found = _examine(output, rows)
+    layout, found = aligned(*leaves_of(output), rows)
     if signature and all(map(operator.is_, found, values)):
         make_room(_known)
         _known[signature] = layout
     return layout, found
 
 
-def _examine(output: Any, rows: int) -> tuple[Layout, list[torch.Tensor]]:
+def leaves_of(output: Any, least: int = 1) -> tuple[Tree, list[torch.Tensor]]:
+    """Whatever their shapes; or `ValueError`."""
     found: list[torch.Tensor] = []
     try:
-        tree, values = trees.flatten(output, sample=False)
+        tree, values = trees.flatten(output, sample=False, least=least)
         try:
             for value in values:
                 found.append(_as_tensor(value))
@@ -98,11 +119,36 @@ def _examine(output: Any, rows: int) -> tuple[Layout, list[torch.Tensor]]:
             raise
     except Unusable as problem:
         raise ValueError(problem.describe("output")) from None
-    for path, leaf in zip(trees.paths(tree), found, strict=True):
-        if leaf.shape[:1] != (rows,):
-            raise MisalignedError(tree, path, tuple(leaf.shape), rows)
+    return tree, found
+
+
+def aligned(
+    tree: Tree, found: list[torch.Tensor], rows: int, squeezed: Container[Path] = ()
+) -> tuple[Layout, list[torch.Tensor]]:
+    """`squeezed` names the leaves that lose their batch axis when there is a single row."""
+    found = found.copy()
+    for index, path in enumerate(trees.paths(tree)):
+        if rows == 1 and path in squeezed:
+            found[index] = found[index][None]
+        elif found[index].shape[:1] != (rows,):
+            in_a_list = any(path[: len(x)] == x for x in lists_of(rows, tree, kinds=["list"]))
+            raise MisalignedError(path, tuple(found[index].shape), rows, in_a_list)
     described = [Leaf(tensors.NAMES[leaf.dtype], tuple(leaf.shape)[1:]) for leaf in found]
     return layout_of(tree, tuple(described)), found
+
+
+def whole(tree: Tree, found: list[torch.Tensor]) -> tuple[Layout, list[torch.Tensor]]:
+    """An output as it is, as one row."""
+    return aligned(trees.whole(tree), [leaf[None] for leaf in found], 1)
+
+
+def lists_of(
+    length: int, tree: Tree, place: Path = (), kinds: Container[str] = ("list", "tuple")
+) -> Iterator[Path]:
+    if tree.kind in kinds and len(tree.children) == length:
+        yield place
+    for step, child in zip(tree.keys or range(len(tree.children)), tree.children, strict=True):
+        yield from lists_of(length, child, (*place, step), kinds)
 
 
 def _is_plain(value: Any) -> bool:

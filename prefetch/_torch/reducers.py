@@ -13,10 +13,9 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from prefetch._data.options import label_of
 from prefetch._data.weights import module_of
 from prefetch._torch import holders
-from prefetch._torch.holders import BOOKKEEPING
+from prefetch._torch.holders import BOOKKEEPING, GENERATED
 
 _SCRIPTED = torch.jit.ScriptModule, torch.jit.ScriptFunction
 _TRANSFORMERS = "transformers.modeling_utils"
@@ -25,26 +24,19 @@ _TRANSFORMERS = "transformers.modeling_utils"
 class Reducers:
     def __init__(self, model: Any) -> None:
         parts = () if (module := module_of(model)) is None else holders.parts_of(module)
-        self._module = module
         self._holders = holders.Holders(part for _, part in parts)
+        self.is_a_part = self._holders.is_a_part
+        self.twins: list[Any] = []  # what shares the module's memory here, and will not there
         self._pretrained = getattr(sys.modules.get(_TRANSFORMERS), "PreTrainedModel", None)
         self._clones: dict[Any, Any] = {}
         self._exported: set[nn.Module] = set()
 
-    def leaks(self, functions: dict[str, Any]) -> tuple[str, ...]:
-        """The names of the code that would not lead to the unpickled module's weights."""
-        code = [(label_of(name), function) for name, function in functions.items()]
-        for part in self._module.modules() if self._module is not None else ():
-            for name, value in vars(part).items():
-                if name.startswith("_forward_") and isinstance(value, dict):
-                    code += [(getattr(x, "__qualname__", "a hook"), x) for x in value.values()]
-                elif callable(value) and not isinstance(part, _SCRIPTED):
-                    code.append((name, value))
-        return tuple({name: None for name, x in code if self._holders.is_cut_off_by_pickle(x)})
-
     def reduce(self, value: Any) -> Any:
         """Or `None`, where cloudpickle does right."""
         kind = type(value)
+        may_share = issubclass(kind, (torch.Tensor, torch.jit.ScriptModule))
+        if may_share and not self.is_a_part(value) and self._holders.holds(value):
+            self.twins.append(value)
         if holders.is_weak(value):
             return holders.weak_like(value), (holders.target_of(value),)
         if kind is types.FunctionType:
@@ -54,13 +46,15 @@ class Reducers:
             torch.jit._serialization.save(value, file := io.BytesIO())
             hooks = holders.python_hooks(value) if isinstance(value, nn.Module) else {}
             return _scripted, (file.getvalue(),), hooks or None, None, None, holders.add_hooks
+        if kind is nn.parallel.DistributedDataParallel:
+            return object.__new__, (nn.DataParallel,), holders.without_its_process_group(value)
         if kind is torch.ScriptMethod:
             return getattr, (torch.jit._recursive.wrap_cpp_module(value.owner), value.name)
         if issubclass(kind, torch.fx.GraphModule):
             return self._graph_module(value)
         if kind.__name__ == "GuardsFn" and _is_exports(kind):  # its check, without dynamo around it
             check = holders.cells_of(value.forward).get("func", value.forward)
-            return nn.Module, (), vars(value) | {"forward": check}
+            return nn.Module, (), vars(value) | {"forward": check, GENERATED: ""}
         if issubclass(kind, nn.Module) and parametrize.is_parametrized(value):
             original: Any = parametrize.type_before_parametrizations(value)
             state = original.__getstate__(value)
@@ -97,7 +91,8 @@ class Reducers:
         }
         for hooks in "_forward_pre_hooks", "_forward_hooks":  # export's own need its graph
             state[hooks] = OrderedDict(x for x in state[hooks].items() if not _is_exports(x[1]))
-        return nn.Module, (), state | {"forward": types.MethodType(type(module).forward, module)}
+        state |= {"forward": types.MethodType(type(module).forward, module), GENERATED: module.code}
+        return nn.Module, (), state
 
 
 def _is_exports(value: Any) -> bool:

@@ -1,6 +1,5 @@
 """A replica as its worker sees it: it is loaded, and performs operations between two batches."""
 
-import functools
 import logging
 import random
 import time
@@ -10,7 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from prefetch._data.errors import BrokenError
+from prefetch._data import casting, fitting
+from prefetch._data.errors import BrokenError, ModelError
+from prefetch._data.layout import Target, layout_of
 from prefetch._data.messages import (
     Freeze,
     GetShapes,
@@ -24,25 +25,25 @@ from prefetch._data.messages import (
 from prefetch._data.options import Options
 from prefetch._data.rows import Rows
 from prefetch._system.pool import Pool
-from prefetch._torch import loading, modes, slot
+from prefetch._torch import loading, slot
+from prefetch._torch.baked import CODE, Baked
 from prefetch._torch.batches import Batches
 from prefetch._torch.capture import take_workspace
 from prefetch._torch.compiler import Compiled
 from prefetch._torch.cuda import CudaPipeline
 from prefetch._torch.device_guard import make_safe_to_leave
-from prefetch._torch.frozen import FrozenModels
 from prefetch._torch.model import Model
 from prefetch._torch.outputs import Output
 from prefetch._torch.placement import usable_device
 from prefetch._torch.profiler import Profiler
-from prefetch._torch.tables import Tables
 from prefetch._torch.threads import limit_this_thread
 
 _log = logging.getLogger("prefetch")
-_GRAPHS_DROPPED = (
-    "prefetch: an update changed state that the CUDA graphs hold and that can't be refilled in "
-    "place, so the model runs eagerly until the next warmup()."
+_BUILT_IN = (
+    "prefetch: an update changed {}, which {}. Keep what changes in a buffer of a fixed shape."
 )
+_GRAPHS_DROPPED = "the CUDA graphs have built in, so the model runs eagerly until the next warmup()"
+_COMPILED_AGAIN = "compiled code has built in, so that may be compiled again"
 
 
 class Runner:
@@ -54,18 +55,20 @@ class Runner:
         self._options = options
         self._index = index
         self._device = device = usable_device(options.devices[index])
-        self._batches = batches = Batches(options, device, pool, warn)
+        self._batches = batches = Batches(options, device, pool)
+        self._warn = warn
+        self._warnings: list[str] | None = None  # while an operation's caller waits to show them
         try:
             adopt = index == 0 and (options.isolate or not options.copy)
             if options.factory and options.seed is not None:
                 _seed(options.seed)
             with batches.pipeline.device_lock:
-                self.model = batches.model = Model(model, options, device, adopt)
+                batches.load(Model(model, options, device, adopt), self._warn_someone)
             batches.pipeline.drain()  # the caller may train on as soon as the constructor returns
-            batches.frozen = FrozenModels(self.model, functools.partial(_load, options.key, device))
-            for name, method in batches.methods.items() if options.compile is not None else ():
-                arguments = options.compile or {}
-                method.compiled = Compiled(self.model.calls[name], arguments, options.max_batch)
+            self._forward = forward = batches.forward
+            if options.compile is not None:
+                for name in forward.model.calls:
+                    forward.compiled[name] = Compiled(options.compile, options.max_batch)
             make_safe_to_leave()  # the user's model may be a compiled one, too
         except BaseException:
             batches.close()
@@ -74,13 +77,21 @@ class Runner:
             _seed(options.seed)
         self.launch, self.diagnose = batches.launch, batches.diagnose
         self.depth = batches.pipeline.depth
-        self.floats = "float32" if self.model.floats == "bfloat16" else self.model.floats
+        self.entry_names = forward.model.entry_names
+        self._warmed: dict[bytes, Rows] = {}  # as they ran: padded and cast
+        self._baked: list[Baked] = []
         self._profiler: Profiler | None = None
         self._warmup_compilations = 0
 
+    def _warn_someone(self, message: str) -> None:
+        if self._warnings is None:
+            self._warn(message)
+        else:
+            self._warnings.append(message)
+
     @property
     def recompiles(self) -> int:
-        compiled = self._batches.methods[""].compiled  # it counts for the whole thread
+        compiled = self._forward.compiled.get("")  # it counts for the whole thread
         return compiled.compilations - self._warmup_compilations if compiled else 0
 
     def perform(self, op: Operation | Release, version: int) -> Any:
@@ -92,11 +103,15 @@ class Runner:
                     self._batches.pipeline.drain()  # the snapshot is freed next, on another stream
             case Release():
                 with self._batches.pipeline.device_lock:
-                    self._batches.frozen.release(op.tokens)
+                    self._forward.frozen.release(op.tokens)
             case Warmup():
-                return self._warm_up(op.row.singles()[0])
+                self._warnings = warnings = list[str]()
+                try:
+                    return self._warm_up_each(op.row.singles()[0]) + warnings
+                finally:
+                    self._warnings = None
             case GetShapes():
-                return loading.entries_of(self.model.updatable())
+                return loading.entries_of(self._forward.model.updatable())
             case StartProfile():
                 self._stop_profile(None)  # one whose end a Ctrl-C has cut short
                 if self._index == 0:
@@ -107,70 +122,136 @@ class Runner:
                 self._stop_profile(op.path)
         return None
 
-    def _freeze(self, freeze: Freeze, version: int) -> list[str]:
+    def _freeze(self, freeze: Freeze, version: int) -> None:
         with self._batches.pipeline.device_lock:
-            return self._batches.frozen.hold(freeze, version)
+            self._forward.frozen.hold(freeze, version)
 
     def _update(self, update: Update) -> list[str]:
         """Returns warnings."""
-        module, pipeline = self.model.updatable(), self._batches.pipeline
-        graphed = isinstance(pipeline, CudaPipeline) and pipeline.has_graphs()
-        compiled = [x.compiled for x in self._batches.methods.values() if x.compiled]
+        model, pipeline = self._forward.model, self._batches.pipeline
+        model.updatable()
+        had_code = bool(model.code_digest)
         with pipeline.device_lock:
-            warnings = self._batches.frozen.part_from_the_live_model(not update.already_loaded)
-        if update.already_loaded:
-            refilled = not modes.acts_on_its_mode(module)
-        else:
-            tables = Tables(module) if graphed or compiled else None
-            with pipeline.device_lock:
-                more, changed = loading.load(module, update, self._options.key, self._device)
-            warnings += more
-            refilled = tables is None or tables.refill(self._derive, pipeline.device_lock)
-            refilled &= not changed
-        for each in () if refilled else compiled:
-            each.forget_sizes()
-        if isinstance(pipeline, CudaPipeline) and graphed and not refilled:
-            pipeline.drop_graphs()
-            warnings.append(_GRAPHS_DROPPED)
-        return warnings
+            warnings = self._forward.frozen.part_from_the_live_model()
+            restructured = loading.load(model, update)
+        self._batches.checks.updated(restructured)
+        for compiled in self._forward.compiled.values():
+            compiled.forget_sizes()
+        try:
+            refills = [x.refill(self._run_eagerly, pipeline.device_lock) for x in self._baked]
+        except BrokenError:
+            raise
+        except Exception:  # the next call shows why
+            refills = [["the model"]]
+        if not (changed := sorted({name.strip() for names in refills for name in names})):
+            return warnings
+        is_graphed = self._drop_graphs()
+        if changed == [CODE] and not had_code:  # a factory's model gets it with its first update
+            return warnings + [
+                x for row in self._batches.examples.values() for x in self._warm_up(row)
+            ]
+        why = _GRAPHS_DROPPED if is_graphed else _COMPILED_AGAIN
+        return [*warnings, _BUILT_IN.format(fitting.listed(changed), why)]
 
-    def _derive(self) -> None:
-        for row in self._batches.examples.values():
-            self._batches.probe(row)
+    def _drop_graphs(self) -> bool:
+        """Whether there were any."""
+        pipeline = self._batches.pipeline
+        if is_graphed := isinstance(pipeline, CudaPipeline) and pipeline.has_graphs():
+            pipeline.drop_graphs()  # type: ignore[union-attr]
+        self._baked.clear()
+        return is_graphed
+
+    def _run_eagerly(self) -> None:
+        """So that the model derives again what it has dropped."""
+        batches = self._batches
+        for row in () if batches.checks.stateful else self._warmed.values():
+            with batches.pipeline.device_lock:
+                inputs = self._forward.inputs_from(row)
+                call = self._forward.call_for(row.layout.target)
+                self._forward.output(row.layout, inputs, row.count, eager=call)
 
     def _stop_profile(self, path: str | None) -> None:
         profiler, self._profiler, self._batches.profiling = self._profiler, None, False
         if profiler:
             profiler.stop(path)
 
-    def _warm_up(self, row: Rows) -> list[str]:
+    def _warm_up_each(self, row: Rows) -> list[str]:
+        """The example of a module without `forward` is for whichever of its methods take it."""
+        layout, methods = row.layout, self._options.methods
+        if layout.target or not methods or self._forward.model.has_a_call_of_its_own:
+            return self._warm_up(row)
+        warnings, errors = [], []
+        for name in methods:
+            own = layout_of(layout.tree, layout.leaves, Target(name))
+            try:
+                warnings += self._warm_up(Rows(own, 1, row.leaves))
+            except ModelError as error:
+                errors.append(error)
+        if len(errors) == len(methods):
+            raise errors[0]
+        return warnings
+
+    def _warm_up(self, example: Rows) -> list[str]:
         """Returns warnings."""
-        batches, layout, before = self._batches, row.layout, self.recompiles
-        pipeline, compiled = batches.pipeline, batches.method_of(layout.target).compiled
-        batches.examples.setdefault(layout.code, row)
-        if compiled:
-            compiled.warm(layout)
+        batches, before = self._batches, self.recompiles
         try:
-            if isinstance(pipeline, CudaPipeline) and self._options.cuda_graphs:
-                take_workspace()  # cut from a pass's block later, it would keep all of that block
-            outputs = self._run_every_size(row)
-            batches.marked(outputs[1], [row])
-            if not isinstance(pipeline, CudaPipeline) or self._options.ragged:
+            row = self._as_it_will_run(example)
+            batches.examples.setdefault(example.layout.code, example)
+            if row is None:
                 return []
-            if compiled and compiled.records_graphs:
-                with pipeline.device_lock.exclusive():
-                    for _ in range(2):  # torch records on a later run than the one that compiles
-                        self._run_every_size(row)
-            elif self._options.cuda_graphs and not slot.CAN_GRAPH:
-                return ["prefetch: cuda_graphs needs torch 2.11, so the model runs eagerly."]
-            elif self._options.cuda_graphs and not pipeline.has_graphs(layout):
-                most = batches.row_limits.limits.get(layout.code, self._options.max_batch)
-                return pipeline.capture(row, {n: outputs[n] for n in outputs if n <= most})
+            if not (self._options.check and batches.trials.is_restless(batches.found, row)):
+                return self._warm_up_the_model(row)
+            if batches.fixed_shapes:
+                with loading.rewinding(self._forward.model):
+                    return self._warm_up_the_model(row)
+            with batches.on_a_scratch_copy(row.layout.target):
+                self._run_every_size(row)
             return []
         except BaseException as error:
             raise self.diagnose(error).exception() from None
         finally:
             self._warmup_compilations += self.recompiles - before
+
+    def _as_it_will_run(self, example: Rows) -> Rows | None:
+        """After the checks that one row allows. `None` says that its calls run alone, and those
+        passes are all the warm-up that they get."""
+        batches, checks, padder = self._batches, self._batches.checks, self._batches.padder
+        found = batches.found = checks.findings_for(example.layout)
+        if not self._options.check:
+            checks.refit(found, [example], None)
+        elif not checks.examine_an_example(found, example):
+            batches.eagerly(casting.applied(example, found.casts))  # for its error
+            return None
+        if checks.stateful or not found.rules.shares_batches:
+            return None
+        lengths = batches.lengths_for([padder.lengths(example.layout)], alone=False)
+        return casting.applied(padder.padded([example], lengths), found.casts)
+
+    def _warm_up_the_model(self, row: Rows) -> list[str]:
+        batches, layout, pipeline = self._batches, row.layout, self._batches.pipeline
+        compiled = self._forward.compiled.get(layout.target.method if layout.target else "")
+        graphs = (
+            pipeline if isinstance(pipeline, CudaPipeline) and not self._options.ragged else None
+        )
+        warnings = []
+        if compiled:
+            compiled.warm(layout)
+        if graphs and self._options.cuda_graphs:
+            take_workspace()  # cut from a pass's block later, it would keep all of that block
+        outputs = self._run_every_size(row)
+        if graphs and compiled and compiled.records_graphs:
+            with graphs.device_lock.exclusive():
+                for _ in range(2):  # torch records on a later run than the one that compiles
+                    self._run_every_size(row)
+        elif graphs and self._options.cuda_graphs and not slot.CAN_GRAPH:
+            warnings = ["prefetch: cuda_graphs needs torch 2.11, so the model runs eagerly."]
+        elif graphs and self._options.cuda_graphs and not graphs.has_graphs(layout):
+            most = batches.row_limits.limits.get(layout.code, self._options.max_batch)
+            warnings = graphs.capture(row, {n: outputs[n] for n in outputs if n <= most})
+        if compiled or (graphs and graphs.has_graphs(layout)):
+            self._warmed[layout.code] = row
+            self._baked.append(Baked(self._forward.model, self._run_eagerly))
+        return warnings
 
     def _run_every_size(self, row: Rows) -> dict[int, Output]:
         largest = self._options.max_batch
@@ -190,16 +271,9 @@ class Runner:
 
     def close(self) -> None:
         self._stop_profile(None)
-        del self.model
+        del self._forward
+        self._baked.clear()
         self._batches.close()
-
-
-def _load(key: bytes, device: torch.device, model: Model, update: Update) -> list[str]:
-    """Into a new copy, so that a failure breaks nothing."""
-    try:
-        return loading.load(model.updatable(), update, key, device).warnings
-    except BrokenError as error:
-        raise ValueError(f"the weights can't be loaded: {error.__cause__}") from None
 
 
 def _seed(seed: int) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from prefetch._data import tree as trees
+from prefetch._data.layout import Casts
 from prefetch._data.tree import Unusable
 from prefetch._torch import tensors
 
@@ -18,16 +19,20 @@ _REARRANGE = "forward= can rearrange what the model returns."
 
 class States:
     def __init__(
-        self, steps: "list[SessionStep]", axis: int, device: torch.device, halve: bool
+        self, steps: "list[SessionStep]", axis: int, device: torch.device, alike: bool = False
     ) -> None:
-        """`halve` says that the model takes bfloat16, which callers can't cast to."""
-        self._steps, self._axis, self._device, self._halve = steps, axis, device, halve
+        """With `alike`, every row of a pass gets the first row's state."""
+        self._steps, self._axis, self._device, self._alike = steps, axis, device, alike
         self._layout = steps[0].given.layout
         self._counts = [step.count for step in steps]
 
-    def gathered(self, size: int) -> Any:
+    def gathered(self, size: int, casts: Casts) -> Any:
         """For a pass of `size` rows, in memory that the model may change."""
-        return self._layout.build(self._columns(size))
+        if self._alike:
+            columns = [torch.cat([x] * size, self._axis) for x in self._columns(1)]
+        else:
+            columns = self._columns(size)
+        return self._layout.build(tensors.cast(columns, casts))
 
     def rows_first(self, size: int) -> Any:
         return self._layout.build([x.movedim(self._axis, 0) for x in self._columns(size)])
@@ -58,7 +63,6 @@ class States:
         if step.initial.tensors is None:
             pairs = zip(step.given.arrays(), step.given.layout.leaves, strict=True)
             made = [tensors.wrap(array[0].copy(), leaf.dtype) for array, leaf in pairs]
-            made = [x.bfloat16() if self._halve and x.is_floating_point() else x for x in made]
             step.initial.tensors = [x.to(self._device) for x in made]
         return self._here(step.initial.tensors)
 

@@ -1,6 +1,6 @@
 """Tensors as they enter and leave the library, on the caller's thread. Imported on first need."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -61,6 +61,13 @@ def wrap(array: Array, name: str | None = None) -> torch.Tensor:
             return wrap(array, name)
     tensor = torch.from_numpy(array)
     return tensor.view(torch.bfloat16) if name == "bfloat16" else tensor
+
+
+def cast(values: list[torch.Tensor], names: Sequence[str]) -> list[torch.Tensor]:
+    """Each to the dtype of that name, unless the name is empty or there are none."""
+    if not names:
+        return values
+    return [x.to(DTYPES[name]) if name else x for x, name in zip(values, names, strict=False)]
 
 
 def taken_apart(value: Any) -> list[Any] | None:

@@ -51,12 +51,13 @@ def main() -> NoReturn:
         # the collector would walk it in vain: during the import, and later between two passes.
         gc.disable()
         from prefetch._core.core import Core
-        from prefetch._transport.pickling import unpack
+        from prefetch._transport.pickling import loading, unpack
         from prefetch._transport.server import SocketServer
 
         gc.freeze()
         gc.enable()
-        core = Core(*unpack(pickle.loads(pickled)))
+        with loading():
+            core = Core(*unpack(pickle.loads(pickled)))
         server = SocketServer(core)
     except BaseException as error:
         _report(reports, (None, Fault.of_start(error, "the engine's process")))

@@ -55,7 +55,7 @@ class Connection:
     def welcome(self) -> None:
         """Under the lock of the version, and before any news."""
         if self._guest:
-            info = replace(self._core.info, warnings=(), largest_layout=guests.LARGEST_LAYOUT)
+            info = replace(self._core.info, largest_layout=guests.LARGEST_LAYOUT)
             self.tell(frames.Welcome(info, self._core.version, self.terms.allow_update))
 
     @property

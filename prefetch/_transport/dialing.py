@@ -116,7 +116,7 @@ class NamedChannel(SocketChannel):
         except BaseException:
             self._release()
             raise
-        self.info = welcome.info
+        self.info = msgspec.structs.replace(welcome.info, key_scope=os.urandom(16))
         self.version_cell = self._page.cell if self._page else [welcome.version]
         self._allow_update = welcome.allow_update
         self._pinged, self._unanswered = time.monotonic(), 0

@@ -16,6 +16,7 @@ from prefetch._data.messages import (
     Command,
     Freeze,
     Info,
+    Learner,
     Message,
     Reply,
     Request,
@@ -182,6 +183,8 @@ def is_sound(message: Any) -> bool:
             return False
         if initial is not None and not (initial.is_sound() and initial.count == 1):
             return False
+        if (first := message.first) is not None and not (first.is_sound() and first.count == 1):
+            return False
         return message.rows.is_sound() and (keys is None or len(keys) == message.rows.count)
     if type(message) is Reply:
         if message.parts:
@@ -190,8 +193,10 @@ def is_sound(message: Any) -> bool:
     match message:
         case Command(_, Warmup(row)):
             return row.is_sound() and row.count == 1
-        case Command(_, Update(_, weights) | Freeze(_, _, Update(_, weights))):
-            return all(weight.is_sound() for weight in weights.values())
+        case Command(_, Update() as update) | Command(_, Freeze(_, _, Update() as update)):
+            more = update.learner.tensors if isinstance(update.learner, Learner) else {}
+            weights = *update.weights.values(), *more.values()
+            return not update.earlier and all(weight.is_sound() for weight in weights)
     return True
 
 

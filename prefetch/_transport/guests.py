@@ -39,13 +39,16 @@ class Guest:
 
     def screened(self, message: Any) -> Any:
         """What to post in its place; or a `Reply` that refuses it."""
-        if type(message) is Request and not (message.initial or message.rows.layout.classes):
+        if type(message) is Request and not (
+            message.initial or message.first or message.rows.layout.classes
+        ):
             return message
         match message:
-            case Request(number, rows, step=step, initial=initial):
+            case Request(number, rows, step=step, initial=initial, first=first):
                 if initial and not _enter(self._sessions, step, MOST_SESSIONS):
                     return Reply(number, fault=_full(MOST_SESSIONS, "sessions"))
-                return replace(message, rows=self._safe(rows), initial=self._safe(initial))
+                safe = self._safe
+                return replace(message, rows=safe(rows), initial=safe(initial), first=safe(first))
             case Command(number, Update() | Freeze(update=Update())) if not self._allow_update:
                 return Reply(number, fault=NO_UPDATES)
             case Command(number, Freeze(token)):

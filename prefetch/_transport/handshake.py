@@ -14,7 +14,7 @@ from typing import Final
 
 from prefetch._transport.version_page import VersionPage
 
-VERSION: Final = 1  # of the protocol. An engine serves every version up to its own.
+VERSION: Final = 2  # of the protocol. An engine serves every version up to its own.
 SIZE: Final = 32  # of a key, a challenge and a proof
 NO_KEY: Final = bytes(SIZE)  # where the file's permissions say who may come in
 

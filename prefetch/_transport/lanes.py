@@ -170,7 +170,15 @@ class EngineLane:
                 raise Disconnected
             self._open[number] = slot
             rows, priority = read(slot.samples, self._sample, count), STREAM - byte // URGENT
-            request = Request(number, rows, None, priority, plan.independent)
+            request = Request(
+                number,
+                rows,
+                None,
+                priority,
+                plan.independent,
+                batched=not plan.independent,
+                ahead=True,
+            )
             posted.append((self, self._screen(request) if self._screen else request, now))
 
     def deliver(self, replies: list[Reply]) -> None:

@@ -5,12 +5,15 @@ replica is meant for. So a module's state is loaded where the replica runs. Othe
 a closure's, stay where their owner put them, as they do in an engine in this process.
 """
 
+import contextlib
 import importlib
 import io
 import itertools
 import pickle
 import pkgutil
 import sys
+import traceback
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -20,7 +23,18 @@ import msgspec
 
 from prefetch._data import weights
 from prefetch._data.options import Options
+from prefetch._system import program
 from prefetch._system.signals import reraise_interruption
+
+_IMPORTS_ITSELF = (
+    "this process loads a model for an engine, and a module that it had to import for that starts "
+    "another such engine. Define the model or the factory in a module that starts none."
+)
+
+# The modules that were halfway through their import when they started an engine. Importing one in
+# the engine's process would start another engine there, and so on without end.
+_starters: set[str] = set()
+_loading = False
 
 
 class PickledModel(NamedTuple):
@@ -29,26 +43,36 @@ class PickledModel(NamedTuple):
     tied_to_a_gpu: bool  # by tensors that stay where they are
     settings: bytes  # torch's, pickled
     paths: list[str]  # where the program imports from
+    globals: bytes  # the program's own, pickled
+    code_digest: bytes = b""
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, model: Any) -> None:
+    def __init__(self, file: io.BytesIO, model: Any, names: Mapping[int, str] = {}) -> None:
+        """`names` has, by id, what the other process has already."""
         super().__init__(file)
+        self._names = names
         self.tied_to_a_gpu = False
         self.by_value: list[ModuleType] = []  # registered with cloudpickle, for this pickle alone
         self._state = _cuda_memory_of(model)
         self._examined = set(cloudpickle.list_registry_pickle_by_value())
         self._homes: dict[int, str] = {}  # by id, the globals that go by name
-        self._reducers = None
+        self.reducers = None
         if "torch" in sys.modules:
-            self._reducers = importlib.import_module("prefetch._torch.reducers").Reducers(model)
+            self.reducers = importlib.import_module("prefetch._torch.reducers").Reducers(model)
+        for name in _starters.copy():
+            if (module := sys.modules.get(name)) and name not in self._examined:
+                self._send_by_value(module)
 
-    def with_leaks(self, options: Options) -> Options:
-        leaks = self._reducers.leaks(options.functions()) if self._reducers else ()
-        return msgspec.structs.replace(options, leaks=leaks)
+    def __enter__(self) -> "_Pickler":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for module in self.by_value:
+            cloudpickle.unregister_pickle_by_value(module)
 
     def reducer_override(self, obj: Any) -> Any:
-        if self._reducers and (reduced := self._reducers.reduce(obj)):
+        if self.reducers and (reduced := self.reducers.reduce(obj)):
             return reduced
         if home := self._homes.get(id(obj)):
             return pkgutil.resolve_name, (home,)
@@ -69,22 +93,28 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._examined.add(package)
         module = sys.modules.get(package)
         if module and package != "__main__" and not _can_be_imported(package, module):
-            cloudpickle.register_pickle_by_value(module)
-            self.by_value.append(module)
+            self._send_by_value(module)
+
+    def _send_by_value(self, module: ModuleType) -> None:
+        self._examined.add(module.__name__)
+        cloudpickle.register_pickle_by_value(module)
+        self.by_value.append(module)
 
     def _note_homes(self, function: FunctionType) -> None:
         """A closure takes its globals along. One that can't go, such as a lock, is there too."""
         scope = function.__globals__
         if (home := scope.get("__name__", "__main__")) == "__main__":
             return
-        if home.partition(".")[0] not in cloudpickle.list_registry_pickle_by_value():
+        if not {home, home.partition(".")[0]} & cloudpickle.list_registry_pickle_by_value():
             for name in scope.keys() & function.__code__.co_names:
                 value = scope[name]
                 if not (callable(value) or isinstance(value, ModuleType) or _can_be_pickled(value)):
                     self._homes[id(value)] = f"{home}:{name}"
 
-    def persistent_id(self, obj: Any) -> bytes | None:
-        """The contents of CUDA memory that holds a module's state."""
+    def persistent_id(self, obj: Any) -> str | bytes | None:
+        """A name, or the contents of CUDA memory that holds a module's state."""
+        if id(obj) in self._names:
+            return self._names[id(obj)]
         if type(obj).__module__ != "torch.storage":
             return None
         memory = getattr(obj, "_untyped_storage", obj)
@@ -130,26 +160,72 @@ def _cuda_memory_of(model: Any) -> set[int]:
     }
 
 
+def _modules_being_imported() -> set[str]:
+    """By the threads that are running a module's top level, and with their packages."""
+    names = set()
+    for top in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(top):
+            if frame.f_code.co_name == "<module>":
+                names.add(str(frame.f_globals.get("__name__")))
+    return {name for name in names if name in sys.modules and name != "__main__"}
+
+
 def pack(model: Any, options: Options) -> PickledModel:
+    if _loading:
+        raise RuntimeError(_IMPORTS_ITSELF)
+    _starters.update(_modules_being_imported())
     file = io.BytesIO()
-    pickler = _Pickler(file, model)
-    try:
-        pickler.dump((model, pickler.with_leaks(options)))
-    except Exception as error:
-        reraise_interruption(error)
-        what = "factory" if options.factory else "model"
-        fix = "Pass factory=, a function that builds it there from what can be pickled."
-        raise TypeError(f"the {what} can't be sent to another process: {error}. {fix}") from error
-    finally:
-        for module in pickler.by_value:
-            cloudpickle.unregister_pickle_by_value(module)
+    with _Pickler(file, model) as pickler:
+        try:
+            reducers = pickler.reducers
+            pickler.dump((model, options))
+            # A module that is imported there builds a model of its own, for the engine's to replace.
+            homes = program.own_globals(reducers.is_a_part) if reducers else {}
+            pickler.dump((homes, list(reducers.twins) if reducers else []))
+        except Exception as error:
+            reraise_interruption(error)
+            what = "factory" if options.factory else "model"
+            fix = "Pass factory=, a function that builds it there from what can be pickled."
+            message = f"the {what} can't be sent to another process: {error}. {fix}"
+            raise TypeError(message) from error
     settings = {}
     if "torch" in sys.modules:
         settings = importlib.import_module("prefetch._torch.settings").read()
     paths = [str(Path(path).absolute()) for path in sys.path]
     return PickledModel(
-        file.getvalue(), options.devices, pickler.tied_to_a_gpu, pickle.dumps(settings), paths
+        file.getvalue(),
+        options.devices,
+        pickler.tied_to_a_gpu,
+        pickle.dumps(settings),
+        paths,
+        pickle.dumps(program.settings()),
     )
+
+
+def pack_code(code: Any, learner: Any, names: Mapping[int, str]) -> bytes:
+    """For an update: classes, functions and the like, which lead to the model's parts by name."""
+    file = io.BytesIO()
+    with _Pickler(file, learner, names) as pickler:
+        try:
+            pickler.dump(code)
+        except Exception as error:
+            reraise_interruption(error)
+            raise ValueError(
+                f"the module, or what `forward` or `methods` refer to, can't be sent to another "
+                f"process: {error}. Pass its state_dict() to load the weights alone."
+            ) from error
+    return file.getvalue()
+
+
+@contextlib.contextmanager
+def loading() -> Iterator[None]:
+    """Around all that an engine's process does to get its model."""
+    global _loading
+    _loading = True
+    try:
+        yield
+    finally:
+        _loading = False
 
 
 def unpack(pickled: PickledModel) -> tuple[Any, Options]:
@@ -167,8 +243,14 @@ def unpack(pickled: PickledModel) -> tuple[Any, Options]:
     sys.path += [path for path in pickled.paths if path not in sys.path]
     settings.apply(pickle.loads(pickled.settings))
     try:
-        model, options = Unpickler(io.BytesIO(pickled.data)).load()
+        unpickler = Unpickler(io.BytesIO(pickled.data))
+        model, options = unpickler.load()
+        homes, twins = unpickler.load()
     except Exception as error:
         error.add_note("If the model can't be unpickled here, pass factory= to build it here.")
         raise
-    return model, msgspec.structs.replace(options, devices=pickled.devices)
+    program.follow(pickle.loads(pickled.globals))
+    program.assign(homes)
+    return model, msgspec.structs.replace(
+        options, devices=pickled.devices, twins=tuple(twins), code_digest=pickled.code_digest
+    )

@@ -102,9 +102,10 @@ class Shortcut:
     def exchange(self, request: Request) -> Reply | None:
         """Every request here has the id 0."""
         rows, keys = request.rows, [request.step] if request.step else request.keys
-        kind = rows.layout, rows.count, request.independent, list(map(len, keys)) if keys else None
+        flags = request.independent, request.batched, request.by_proxy
+        kind = rows.layout, rows.count, flags, list(map(len, keys)) if keys else None
         # A session lasts as long as the connection that brought its initial state.
-        if rows.count * rows.layout.row_bytes > _LARGEST_SAMPLE or request.initial:
+        if rows.count * rows.layout.row_bytes > _LARGEST_SAMPLE or request.initial or request.first:
             return None
         if not self.open or self.last_hint > self.last_answered:
             return None

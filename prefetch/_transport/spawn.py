@@ -20,7 +20,6 @@ import msgspec
 
 from prefetch._calls.channel import Receiver
 from prefetch._data.errors import BrokenError, Fault
-from prefetch._data.options import Options
 from prefetch._data.stats import Stats
 from prefetch._system import process
 from prefetch._system.signals import reraise_interruption
@@ -28,7 +27,7 @@ from prefetch._system.threads import off_main_thread
 from prefetch._transport import frames
 from prefetch._transport.acceptor import Terms
 from prefetch._transport.client import LocalInvitation, SocketChannel
-from prefetch._transport.pickling import pack
+from prefetch._transport.pickling import PickledModel
 
 Report = tuple[LocalInvitation | None, Fault | None]
 _BUSY_CHILD = 2.0  # seconds to wait for its echo, which a pass that holds its GIL delays
@@ -39,8 +38,8 @@ _BOOTSTRAP = (
 )
 
 
-def spawn(model: Any, options: Options) -> tuple[SocketChannel, LocalInvitation, "_Child"]:
-    pickled = pickle.dumps(pack(model, options))
+def spawn(model: PickledModel) -> tuple[SocketChannel, LocalInvitation, "_Child"]:
+    pickled = pickle.dumps(model)
     child = off_main_thread(_Child)
     try:
         invitation = off_main_thread(child.load, pickled)

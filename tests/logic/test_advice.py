@@ -19,24 +19,17 @@ def clock(monkeypatch):
     return clock
 
 
-def advice_after(
-    gate, clock, recwarn, takes, obs=float, busy=0, isolate=False, episode=1000, **options
-):
+def advice_after(gate, clock, recwarn, takes, busy=0, isolate=False, **options):
     with prefetch.Engine(Probe(gate, horizon=HORIZON), device="cpu", isolate=isolate) as engine:
         actions, asked = engine.chunks(**options), None
-        actions.step(sample(obs(0)))
+        actions.step(sample(0))
         gate.shut()
         for step in range(1, 250):
-            if step % episode == 0:
-                gate.open()
-                actions.reset()
-                actions.step(sample(obs(step)))
-                gate.shut()
-            elif asked and actions._timeline.now == asked.start + takes:
+            if asked and actions._timeline.now == asked.start + takes:
                 gate.let_one_through()
                 until(lambda asked=asked: actions._asked[asked][0].reply)
             clock.now, clock.used = clock.now + 100, clock.used + 100 * busy
-            actions.step(sample(obs(step)))
+            actions.step(sample(step))
             (asked,) = actions._timeline.requests or [None]
         gate.open()
     return [str(each.message) for each in recwarn if each.filename == __file__]
@@ -46,11 +39,6 @@ def advice_after(
     ("loop", "fix"),
     [
         ({"takes": 2}, None),
-        ({"takes": 2, "obs": lambda _: 5}, None),
-        ({"takes": 2, "obs": lambda step: step % 7 * 50}, "refill_at=0.8"),
-        ({"takes": 2, "obs": lambda step: step % 7 * 50, "refill_at": 0.8}, None),
-        ({"takes": 2, "obs": lambda step: 10_000 + step % 7 * 50}, None),
-        ({"takes": 2, "obs": lambda step: step % 23 * 50, "episode": 45}, "refill_at=0.8"),
         ({"takes": 11, "on_empty": "hold", "delay": 3}, "longer chunks"),
         ({"takes": 4, "busy": 0.5}, "isolate=True" if HAS_GIL else None),
         slow({"takes": 4, "busy": 0.5, "isolate": True}, None),

@@ -1,0 +1,117 @@
+"""The program's own settings: the plain globals of its modules, as opposed to its libraries'.
+
+Another process imports those modules anew, and so would miss what the program has set since, such
+as `config.SCALE = arguments.scale`.
+"""
+
+import functools
+import site
+import sys
+import sysconfig
+from collections.abc import Callable
+from typing import Any
+
+Place = tuple[str, str, str]  # a module, a class or an object in it (or ""), and an attribute
+
+_MOST_ITEMS = 1000  # in one value; more is data, and no setting
+_DEEPEST = 4
+_SCALARS = type(None), bool, int, float, str
+_ELSEWHERE = "prefetch", "__main__", "__mp_main__"  # a script's globals travel with its functions
+
+
+def settings() -> dict[Place, Any]:
+    return own_globals(_is_plain)
+
+
+def is_its_own(module: str) -> bool:
+    """Whether the module is the program's, and no library's. Code that came by value is."""
+    return (
+        module == "__main__"
+        or module not in sys.modules
+        or module in _own_modules(len(sys.modules))
+    )
+
+
+def own_globals(wanted: Callable[[Any], bool]) -> dict[Place, Any]:
+    """Also the attributes of the modules' classes, and of their global objects."""
+    found = {}
+    for name in _own_modules(len(sys.modules)):
+        scope = dict(getattr(sys.modules.get(name), "__dict__", {}))
+        owners = {"": scope}
+        for key, value in scope.items():
+            kind = value if issubclass(type(value), type) else type(value)
+            if _holds_settings(kind, value is kind, name):
+                owners[key] = dict(getattr(value, "__dict__", {}))
+        for key, attributes in owners.items():
+            for attribute, value in attributes.items():
+                if not attribute.startswith("__") and wanted(value):
+                    found[name, key, attribute] = value
+    return found
+
+
+def _holds_settings(kind: type, is_a_class: bool, module: str) -> bool:
+    """An enumeration or a named tuple has attributes that are its machinery, and a module's own
+    travel with the model."""
+    if hasattr(kind, "_member_map_") or issubclass(kind, tuple):
+        return False
+    if is_a_class:
+        return kind.__module__ == module
+    is_own = kind.__module__ in _own_modules(len(sys.modules)) and not hasattr(kind, "state_dict")
+    return is_own or kind.__name__ in ("Namespace", "SimpleNamespace")
+
+
+@functools.lru_cache(1)
+def _own_modules(count: int) -> frozenset[str]:
+    """`count` is that of all modules, so that they are searched again only after an import."""
+    libraries = *site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")
+    files = {name: _file_of(module) for name, module in sys.modules.copy().items()}
+    return frozenset(
+        name
+        for name, file in files.items()
+        if file.endswith(".py") and not file.startswith(libraries) and "site-packages" not in file
+        if name.partition(".")[0] not in _ELSEWHERE
+    )
+
+
+def _file_of(module: Any) -> str:
+    """Not by `getattr`, which would make a lazy module import itself."""
+    try:
+        return str(object.__getattribute__(module, "__dict__").get("__file__"))
+    except AttributeError:
+        return ""
+
+
+def _is_plain(value: Any, depth: int = _DEEPEST) -> bool:
+    if type(value) not in (list, tuple, dict):
+        return type(value) in _SCALARS
+    if not depth or len(value) > _MOST_ITEMS:
+        return False
+    items = [*value, *value.values()] if type(value) is dict else list(value)
+    return all(_is_plain(item, depth - 1) for item in items)
+
+
+def assign(values: dict[Place, Any]) -> dict[Place, Any]:
+    """Returns those that were assigned: no module is imported for this."""
+    assigned = {}
+    for (name, key, attribute), value in values.items():
+        module = sys.modules.get(name)
+        if (owner := vars(module).get(key) if module and key else module) is None:
+            continue
+        present = vars(owner).get(attribute, ...)
+        if not (_is_plain(present) and repr(present) == repr(value)):
+            put = type.__setattr__ if isinstance(owner, type) else object.__setattr__
+            put(owner, attribute, value)  # which a frozen dataclass can't refuse
+        assigned[name, key, attribute] = value
+    return assigned
+
+
+_received: dict[Place, str] = {}
+
+
+def follow(values: dict[Place, Any]) -> None:
+    """Assigns the settings that the program has changed since it last sent them.
+
+    The others stay as they are here, where a factory may have set them.
+    """
+    changed = {place: x for place, x in values.items() if _received.get(place) != repr(x)}
+    _received.update({place: repr(x) for place, x in assign(changed).items()})

@@ -1,0 +1,251 @@
+"""Passes on a scratch copy, and whether two of their answers are the same."""
+
+import contextlib
+import itertools
+import math
+import random
+import sys
+import types
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+
+from prefetch._data import casting, ragged
+from prefetch._data import tree as trees
+from prefetch._data.errors import Fault, Refused
+from prefetch._data.layout import Casts
+from prefetch._data.rows import Rows
+from prefetch._data.tree import Path, Tree
+from prefetch._torch import outputs
+from prefetch._torch.forward import Forward
+from prefetch._torch.scratch import Scratch
+from prefetch._torch.states import States
+from prefetch._torch.watch import Watch
+
+Values = dict[Path, torch.Tensor]
+
+_CHOICE, _STATE = "<choice>", "<state>"
+_READS_THE_LEARNER = Fault(
+    "RuntimeError",
+    "the pass reads the learner's own tensors, which the engine can't keep still or update. Reach "
+    "the module through `self`, or through the first argument of forward=; or pass copy=False.",
+)
+# As a share of a leaf's largest value, and at the least. The first pair is for passes of one size,
+# which use the same kernels.
+_FULL_PRECISION = (1e-4, 1e-6), (5e-3, 1e-5)
+_HALF_PRECISION = (2e-2, 1e-2), (6e-2, 3e-2)
+_NOISE = 4  # times the spread among equal passes, within which a difference shows nothing
+_REPEATS, _REPEATS_WITH_NOISE = 2, 8
+
+
+class Setup(msgspec.Struct):
+    """How rows of one kind reach the model."""
+
+    casts: Casts = ()
+    squeezed: frozenset[Path] = frozenset()
+    watched: bool = True  # unless the model fails under a dispatch mode
+    step: Any = None  # of the session whose rows are being tried
+
+
+class Answer(msgspec.Struct):
+    tree: Tree
+    leaves: Values  # with what the pass chose among, and a session's new state
+    rows: int
+    ragged: bool
+    draws: bool
+    is_rough: bool  # computed in half precision
+
+    def outputs(self) -> Values:
+        return {path: self.leaves[path] for path in trees.paths(self.tree)}
+
+    def row(self, place: int) -> Values:
+        if self.ragged:
+            return {path[1:]: x for path, x in self.leaves.items() if path[0] == place}
+        return {path: x[place] for path, x in self.leaves.items() if x.shape[:1] == (self.rows,)}
+
+
+class Trials:
+    def __init__(self, forward: Forward, lock: AbstractContextManager[None], ragged: bool) -> None:
+        self._forward, self._lock, self._ragged = forward, lock, ragged
+        self._may_be_noisy = False
+
+    def run(self, setup: Setup, *batches: Rows) -> list[Answer | Exception]:
+        """One after another on a new copy. If the first fails, all get its error."""
+        answers: list[Answer | Exception] = []
+        before = _state_of_the_shared_generators()
+        with self._scratch(setup, batches[0]) as (scratch, watch):
+            for rows in batches:
+                failed = answers and isinstance(answers[0], Exception)
+                answers.append(answers[0] if failed else self._answer(setup, scratch, watch, rows))
+        self._may_be_noisy = scratch.has_drawn() or before != _state_of_the_shared_generators()
+        return answers
+
+    @contextlib.contextmanager
+    def _scratch(self, setup: Setup, rows: Rows) -> Iterator[tuple[Scratch, Watch]]:
+        target = rows.layout.target
+        foreign = self._forward.model_for(target).foreign_memory()
+        with self._lock:
+            scratch = Scratch(self._forward.call_for(target), foreign)
+            watch = Watch(scratch.shared, foreign)
+            with watch if setup.watched else contextlib.nullcontext():
+                yield scratch, watch
+        if watch.reads_the_learner:
+            raise Refused(_READS_THE_LEARNER)
+
+    def _answer(
+        self, setup: Setup, scratch: Scratch, watch: Watch, rows: Rows
+    ) -> Answer | Exception:
+        forward, rows = self._forward, casting.applied(rows, setup.casts)
+        axis = rows.layout.target.axis if rows.layout.target else 0
+        states = setup.step and States([setup.step], axis, forward.model.device, alike=True)
+        watch.begin_a_pass()
+        try:
+            inputs = forward.inputs_from(rows)
+            output, state = (
+                forward.output(rows.layout, inputs, rows.count, states, scratch.root),
+                [],
+            )
+            if states:
+                output, state = output
+            choices, draws = watch.choices.copy(), watch.draws > 0
+            if self._ragged:
+                ragged.pack(output, len(output) if rows.layout.whole else rows.count)
+            tree, found = outputs.leaves_of(output, least=not self._ragged)
+            leaves = dict(zip(trees.paths(tree), found, strict=True))
+            if rows.count == 1:
+                leaves |= {path: leaves[path][None] for path in setup.squeezed & leaves.keys()}
+            leaves |= {(_STATE, n): x.movedim(axis, 0) for n, x in enumerate(state)}
+            leaves |= {(_CHOICE, n): x for n, x in enumerate(choices)}
+            leaves = {path: x.detach().to("cpu", copy=True) for path, x in leaves.items()}
+        except Exception as error:
+            return error.with_traceback(None)  # which would keep the pass's memory
+        return Answer(tree, leaves, rows.count, self._ragged, draws, watch.uses_half_precision)
+
+    def draws(self, setup: Setup, rows: Rows) -> bool:
+        """From torch's generators, from its own, or from NumPy's or Python's shared one."""
+        called: list[tuple[types.CodeType, dict[str, Any]]] = []
+
+        def note(frame: types.FrameType, event: str, _: object) -> None:
+            if event == "call":
+                called.append((frame.f_code, frame.f_globals))
+
+        before, profile = _state_of_the_shared_generators(), sys.getprofile()
+        with self._scratch(setup, rows) as (scratch, watch):
+            sys.setprofile(note)
+            try:
+                self._answer(setup, scratch, watch, rows)
+            finally:
+                sys.setprofile(profile)
+        if watch.draws or scratch.has_drawn():
+            return True
+        # Other threads draw from the shared ones too, so the pass must also have named one.
+        has_moved = before != _state_of_the_shared_generators()
+        return has_moved and any(itertools.starmap(_names_a_generator, called))
+
+    def is_restless(self, setup: Setup, rows: Rows) -> bool:
+        """Whether each pass changes a tensor, an array or a number, even if no answer shows it."""
+        contents = []
+        with self._scratch(setup, rows) as (scratch, watch):
+            for _ in range(2):
+                self._answer(setup, scratch, watch, rows)
+                contents.append(Scratch(scratch.root).values)
+        first, second = contents
+        return (
+            bool(watch.written)
+            or len(first) != len(second)
+            or not all(map(_is_equal, first, second))
+        )
+
+    def differ(
+        self,
+        pair: tuple[Values, Values],
+        again: Callable[[], tuple[Values, Values]],
+        rough: bool,
+        same_size: bool,
+    ) -> bool | None:
+        """Whether two answers differ by more than rounding. `None` says that it is only noise.
+
+        `again` gives another such pair, and is called only if they differ.
+        """
+        share, least = (_HALF_PRECISION if rough else _FULL_PRECISION)[not same_size]
+        ones, others = [pair[0]], [pair[1]]
+        suspects = {
+            x
+            for x in _comparable(*pair, rough and not same_size)
+            if _gap(*pair, x, share, least) > 0
+        }
+        if not suspects:
+            return False
+        for _ in range(_REPEATS_WITH_NOISE if self._may_be_noisy else _REPEATS):
+            one, other = again()
+            ones.append(one)
+            others.append(other)
+            for path in suspects.copy():
+                spread = max(_gap(x[0], y, path, 0, 0) for x in (ones, others) for y in x)
+                if (
+                    min(_gap(x, y, path, share, least) for x in ones for y in others)
+                    <= _NOISE * spread
+                ):
+                    suspects.remove(path)
+            if not suspects:
+                return None
+        return True
+
+
+def _comparable(one: Values, other: Values, may_flip: bool) -> set[Path]:
+    """What was chosen among counts only where both have the like.
+
+    With `may_flip`, rounding may have tipped a choice, so only the first one's odds count.
+    """
+    paths = one.keys() | other.keys()
+    choices = {x for x in paths if x[:1] == (_CHOICE,)}
+    alike = {x for x in choices & one.keys() & other.keys() if one[x].shape == other[x].shape}
+    answers = paths - choices
+    if not (may_flip and alike):
+        return answers | alike
+    exact = {x for x in answers & one.keys() & other.keys() if not one[x].is_floating_point()}
+    return answers - {x for x in exact if one[x].shape == other[x].shape} | {min(alike)}
+
+
+def _gap(ones: Values, others: Values, path: Path, share: float, least: float) -> float:
+    """The largest difference in one leaf, less what rounding explains."""
+    one, other = ones.get(path), others.get(path)
+    if one is None or other is None or one.shape != other.shape:
+        return 0 if one is other else math.inf
+    if not (one.is_floating_point() or one.is_complex()):
+        share = least = 0
+    wide = torch.complex128 if one.is_complex() else torch.float64
+    one, other = one.to(wide), other.to(wide)
+    if not (unequal := (one != other) & ~(one.isnan() & other.isnan())).any():
+        return 0
+    largest = float(one.abs().nan_to_num(0, 0, 0).max())
+    gap = float((one - other).abs()[unequal].nan_to_num(math.inf, math.inf).max())
+    return max(0, gap - share * largest - least)
+
+
+def _is_equal(one: Any, other: Any) -> bool:
+    if torch.is_tensor(one) and torch.is_tensor(other):
+        return _gap({(): one.cpu()}, {(): other.cpu()}, (), 0, 0) == 0
+    return type(one) is type(other) and np.array_equal(one, other)
+
+
+def _state_of_the_shared_generators() -> object:
+    _, key, *rest = np.random.get_state()
+    return random.getstate(), bytes(key), rest  # type: ignore[arg-type]
+
+
+def _names_a_generator(code: types.CodeType, scope: dict[str, Any]) -> bool:
+    if str(scope.get("__name__")).partition(".")[0] in ("torch", "prefetch"):
+        return False
+    named = [scope.get(name) for name in code.co_names]
+    owners = [
+        getattr(x, "__self__", x) if type(x).__name__.endswith("method") else x for x in named
+    ]
+    shared = np.random, np.random.mtrand._rand, random, random._inst  # type: ignore[attr-defined]
+    return not {"random", "_random_state"}.isdisjoint(code.co_names) or any(
+        x is y for x in owners for y in shared
+    )

@@ -1,0 +1,140 @@
+"""Looks at each operator of a pass that runs on a scratch copy.
+
+It sees whether the pass draws random numbers or reads the learner's memory. It makes each draw a
+constant, so that two passes can be compared, and afterwards undoes any write to shared tensors.
+"""
+
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from prefetch._torch.holders import memory_of
+
+# A loop that draws until it likes the outcome would never end on a constant.
+_MOST_CONSTANT_DRAWS = 256
+_MOST_CHOICES = 2
+_CHOOSERS = frozenset(["argmax", "argmin", "topk", "max"])
+_COUNTS = frozenset(["bernoulli", "bernoulli_", "poisson", "binomial", "geometric_"])
+_HALVES = torch.float16, torch.bfloat16
+
+
+class ReadsTheLearner(Exception):
+    pass
+
+
+class Watch(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, shared: set[int], foreign: set[int] | None = None) -> None:
+        """The sets are of memory, as `memory_of` names it."""
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._shared, self._foreign = shared - {0}, foreign or set()
+        self._saved: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.written: set[int] = set()  # of the shared memory
+        self.reads_the_learner = self.uses_half_precision = False
+        self.draws = 0
+        # What was drawn from or chosen among. It shows a difference that the choice itself may not.
+        self.choices: list[torch.Tensor] = []
+        if "torch._dynamo" in sys.modules:  # which must not compile this code with the model's
+            self._look = torch.compiler.disable(self._look)  # type: ignore[method-assign]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Torch's own way of doing so would import it, which takes seconds."""
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise compiled code that is met here would run eagerly from then on, everywhere."""
+        return True
+
+    def __enter__(self) -> Self:
+        # The base class would also set flags for the whole process, and so for the learner.
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+        with torch.inference_mode():  # which may write to any tensor
+            for tensor, values in reversed(self._saved.values()):
+                tensor.copy_(values)
+
+    def begin_a_pass(self) -> None:
+        self.draws, self.choices = 0, []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._look(op, args, kwargs or {})
+
+    def _look(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not isinstance(op, torch._ops.OpOverload):
+            return op(*args, **kwargs)
+        inputs = list(_tensors_in([*args, *kwargs.values()]))
+        if self._foreign and not self._foreign.isdisjoint(map(memory_of, inputs)):
+            self.reads_the_learner = True
+            raise ReadsTheLearner
+        self.uses_half_precision |= any(x.dtype in _HALVES for x in inputs)
+        name, names, defaults, written, may_draw = _facts_of(op)
+        given = {}
+        if written or may_draw:
+            given = defaults | dict(zip(names, args, strict=False)) | kwargs
+        targets = list(_tensors_in([given.get(each) for each in written]))
+        for tensor in targets:
+            self._save(tensor)
+        draws = may_draw and all(
+            given.get(x, 1) for x in ("dropout_p", "dropout", "train", "training")
+        )
+        if (draws or name in _CHOOSERS) and len(self.choices) < _MOST_CHOICES:
+            sources = [
+                x for x in inputs if x.is_floating_point() and not any(x is y for y in targets)
+            ]
+            if sources and not name.endswith("_like"):
+                self.choices.append(sources[0].clone())
+        output = op(*args, **kwargs)
+        if draws:
+            self.draws += 1
+            if torch.is_tensor(output) and self.draws <= _MOST_CONSTANT_DRAWS:
+                output.fill_(_constant(name, output, given))
+        return output
+
+    def _save(self, tensor: torch.Tensor) -> None:
+        if (memory := memory_of(tensor)) in self._shared:
+            self.written.add(memory)
+            place = tensor.data_ptr(), tensor.shape, tensor.stride()
+            if place not in self._saved:
+                self._saved[place] = tensor.detach(), tensor.clone()
+
+
+def _constant(name: str, output: torch.Tensor, given: dict[str, Any]) -> float:
+    """A value that the draw could have given."""
+    if name in _COUNTS:
+        return 1
+    if name == "_sample_dirichlet":
+        return 1 / output.shape[-1]
+    if name.startswith(("randint", "random", "uniform")):
+        return given.get("low") or given.get("from") or 0.5 * (name == "uniform_")
+    return 0.5 if output.is_floating_point() else 0
+
+
+def _tensors_in(values: list[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from (item for item in value if isinstance(item, torch.Tensor))
+
+
+@functools.cache
+def _facts_of(op: Any) -> tuple[str, list[str], dict[str, Any], list[str], bool]:
+    """Its name, its arguments' names and defaults, those that it writes to, and if it may draw."""
+    arguments = op._schema.arguments
+    return (
+        op.overloadpacket.__name__,
+        [x.name for x in arguments],
+        {x.name: x.default_value for x in arguments},
+        [x.name for x in arguments if x.alias_info and x.alias_info.is_write],
+        torch.Tag.nondeterministic_seeded in op.tags,
+    )
