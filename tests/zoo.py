@@ -316,6 +316,67 @@ class transient_buffer(nn.Linear):
 
 
 @kind
+class tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.temperature = mlp(), 0.5 + torch.rand(()).item()
+        self.greedy = bool(torch.rand(()) < 0.5)
+
+    def forward(self, x):
+        logits = self.inner(x) / self.temperature
+        return (logits * 5 if self.greedy else logits).softmax(1)
+
+
+class RunningStats:
+    def __init__(self):
+        self.mean, self.count = torch.randn(4).numpy(), np.float64(torch.rand(()) + 1)
+
+    def __call__(self, x):
+        return (x - torch.from_numpy(self.mean).to(x)) / float(self.count)
+
+
+@kind
+class plain_attributes(Wrapper):
+    def __init__(self):
+        super().__init__()
+        self.stats, self.offset = RunningStats(), torch.randn(4)
+        self.config = types.SimpleNamespace(gains={"out": torch.rand(4).tolist()}, clip=(-9, 9))
+        self.helpers = [nn.Linear(4, 4)]  # which is in no state dict
+        self.prior = torch.distributions.Normal(torch.randn(4), 1.0)
+
+    def forward(self, x):
+        y = self.inner(self.helpers[0](self.stats(x) + self.offset)) + self.prior.log_prob(x)
+        return y.clamp(*self.config.clip) * x.new_tensor(self.config.gains["out"])
+
+
+@kind
+class growing_bank(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("bank", torch.randn(torch.randint(2, 20, ()), 4), persistent=False)
+
+    def forward(self, x):
+        return (super().forward(x)[:, None] - self.bank).square().sum(2).amin(1)
+
+
+@kind
+def any_activation():
+    return nn.Sequential(nn.Linear(4, 4), [nn.ReLU, nn.Tanh, nn.ELU][torch.randint(3, ())]())
+
+
+@kind
+class mixed_dtypes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.backbone, self.head = nn.Embedding(2, 4).bfloat16(), nn.Linear(4, 4)
+        self.register_buffer("origin", 1e9 + torch.rand(4, dtype=torch.float64))
+
+    def forward(self, x):
+        seen = self.backbone((x[:, 0] > 0).long()).float()
+        return self.head(x + seen), x + self.origin - 1e9
+
+
+@kind
 class extra_state(nn.Linear):
     def __init__(self):
         super().__init__(4, 4)

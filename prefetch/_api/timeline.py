@@ -120,6 +120,12 @@ class Timeline:
 
     def wanted(self) -> ChunkRequest | None:
         """The request that this step should make. It counts once it is passed to `ask`."""
+        if (
+            self._delay is not None
+            and self._stand_in is None
+            and any(map(self.needs, self.requests))
+        ):
+            return None  # until that has landed, so that its lateness can't change what is asked
         first, refill = self._fresh.copy(), ~self._fresh
         refilling = False
         for request in self.requests:

@@ -44,6 +44,7 @@ ALL: dict[str, dict[str, Any]] = {
     "ragged": _SWITCH,
     "methods": _LIST | {"nargs": "+"},
     "threads": {"type": int},
+    "check": {"action": argparse.BooleanOptionalAction, "help": "on by default"},
 }
 # Those that say what the model needs, and so are not for `tune` to change.
 OF_THE_MODEL = "device", "dtype", "autocast", "pad", "pad_side", "unpad", "ragged"

@@ -339,7 +339,7 @@ class Core:
                 evicted = self._scheduler.start_version(self.version + 1)  # noqa: F841 (freed outside)
             version = self.version_cell[0] = self.version
         updated = bool(update)
-        if type(step.operation) in (Update, Freeze, Warmup) and not step.fault:
+        if isinstance(step.operation, (Update, Freeze, Warmup)) and not step.fault:
             step.value = self._first_times(step.value or [])
         step.operation = GetStats()  # so that the reply can say that the weights' memory is free
         del update

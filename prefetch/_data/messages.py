@@ -90,7 +90,12 @@ class Update(Message, frozen=True):
     weights: dict[str, Weight]
     packed: dict[str, Packed] = {}
     learner: Learner | list[Any] | None = None  # version 1 of the protocol has a list
-    earlier: tuple["Update", ...] = ()  # to be loaded first, by a replica that has restarted
+
+
+class Replay(Update, frozen=True):
+    """For a replica that has restarted: an update, after those before it that still count."""
+
+    earlier: tuple[Update, ...] = ()
 
 
 class Freeze(Message, frozen=True):

@@ -21,6 +21,7 @@ from prefetch._data.messages import (
     Info,
     Learner,
     Operation,
+    Replay,
     Reply,
     Update,
     Warmup,
@@ -41,7 +42,7 @@ class Registry:
         self._version = 0  # that every replica has
         self._newest = 0  # one ahead while an update is on its way to them
         self._promised_until = 0.0
-        self._total: Update | None = None  # what the updates so far add up to
+        self._total: Replay | None = None  # what the updates so far add up to
         self._warmups: list[Warmup] = []
         self._leases = Leases()
         self._closed = False
@@ -101,7 +102,7 @@ class Registry:
             warnings = {x: None for each in outcomes if isinstance(each, list) for x in each}
             return Reply(0, version=self._version, value=list(warnings))
 
-    async def _added(self, update: Update) -> Update | Fault:
+    async def _added(self, update: Update) -> Replay | Fault:
         """What the updates would add up to with this one."""
         # A lazy weight takes any shape, but only once.
         if self._entries is None or Entry("dense", None) in self._entries.values():
@@ -113,7 +114,8 @@ class Registry:
         except ValueError as error:
             return Fault.of(error)
         before = [*self._total.earlier, replace(self._total, earlier=())] if self._total else []
-        return replace(update, earlier=tuple(x for x in before if not self._replaces(fit, x)))
+        earlier = tuple(old for old in before if not self._replaces(fit, old))
+        return Replay(update.strict, update.weights, update.packed, update.learner, earlier)
 
     def _replaces(self, new: Update, old: Update) -> bool:
         """Whether a restarted replica can do without the old update."""

@@ -19,7 +19,7 @@ from prefetch._data.memo import make_room
 from prefetch._data.options import Options
 from prefetch._data.padding import Cuts, Lengths, Padder
 from prefetch._data.rows import Rows
-from prefetch._data.rules import ALONE, Replan
+from prefetch._data.rules import ALONE, NOT_IN_PARTS, Replan
 from prefetch._system.pool import Pool
 from prefetch._torch import memory, outputs, tensors
 from prefetch._torch.checks import Checks, Findings, Piece
@@ -91,7 +91,8 @@ class Batches:
         except Replan:
             raise
         except MisalignedError:
-            if first.alone or steps:
+            may_take_it = len(batch) == 1 or any(x.request and x.request.batched for x in batch)
+            if first.alone or steps or not may_take_it:
                 raise
             raise Replan(ALONE, lasting=False) from None  # a batched call gets it as it is
         except Exception as error:
@@ -158,13 +159,11 @@ class Batches:
         return tuple(map(round_up, longest)) if is_mixed else longest
 
     def _cuts(self, learnt: Cuts | None, output: Layout, asked: Layout, padded: Lengths) -> Cuts:
-        if learnt is None:
-            return padding.cuts_by_name(
-                self._options.unpad, output, padded, not self._options.methods
-            )
-        if not padding.cuts_fit(learnt, output, padded):
+        if learnt is not None and padding.cuts_fit(learnt, output, padded):
+            return learnt
+        if learnt is not None and not (self.found.rules.unpadded or self.found.rules.alone):
             raise self.checks.forbid_padding(self.found, asked)
-        return learnt
+        return padding.cuts_by_name(self._options.unpad, output, padded, not self._options.methods)
 
     def _unpadded(
         self, parts: list[Rows], lengths: list[Lengths], cuts: dict[Lengths, Cuts], output: Output
@@ -220,6 +219,8 @@ class Batches:
         as_it_is = bool(
             request and request.batched and request.rows.count == rows and not request.first
         )
+        if request and request.first and (found.rules.alone or self.checks.stateful):
+            raise Refused(NOT_IN_PARTS)
         if found.complaint and not as_it_is:
             raise ValueError(found.complaint)
         return self.eagerly(parts[0], as_it_is)

@@ -223,7 +223,7 @@ class Checks:
             found.casts = found.casts if found.fitted else self._candidates(layout, found)[-1]
             return False
         if pair and rows is row and memory.is_exhausted(errors[0]):
-            if call is None or call.count > 1:
+            if (call is None or call.count > 1) and not (found.step or found.rules.alone):
                 raise Replan(SINGLE_ROWS, lasting=False)
             return True
         found.examined, found.paired, found.witness = True, pair is not None, row

@@ -148,6 +148,7 @@ class Description:
             if (code := _generated_code(module)) is not None:
                 node.kind, node.code = "generated", xxhash.xxh3_64_hexdigest(code.encode())
                 attributes = {k: x for k, x in attributes.items() if torch.is_tensor(x)}
+                attributes["training"] = module.training
             else:
                 self._describe_tables(module, node, path)
         self._describe_attributes(node, attributes, path)
@@ -343,6 +344,8 @@ class _Summariser(cloudpickle.Pickler):  # type: ignore[misc]
             return str(value.__name__)
         if kind is types.FunctionType:
             return self._function(value)
+        if issubclass(kind, (torch.jit.ScriptFunction, torch.jit.ScriptModule)):
+            return str(value.code)
         if kind in (torch.Tensor, nn.Parameter):
             dense = value.detach().to_dense() if not value.is_quantized else value.dequantize()
             data = dense.cpu().contiguous().view(-1).view(torch.uint8).numpy()

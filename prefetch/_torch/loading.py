@@ -17,7 +17,7 @@ from prefetch._data import fitting, packing, weights
 from prefetch._data.errors import BrokenError
 from prefetch._data.fitting import Entry
 from prefetch._data.layout import STORAGE, Array
-from prefetch._data.messages import Learner, Update
+from prefetch._data.messages import Learner, Replay, Update
 from prefetch._data.weights import Weight
 from prefetch._system import program
 from prefetch._torch import modes, tensors
@@ -67,7 +67,9 @@ def load(model: Model, update: Update) -> bool:
 
     Raises `ValueError` before anything has changed, or else `BrokenError`.
     """
-    restructured = [load(model, each) for each in update.earlier]
+    restructured = [
+        load(model, each) for each in (update.earlier if type(update) is Replay else ())
+    ]
     module, key, device = model.updatable(), model.options.key, model.device
     if isinstance(module, torch.jit.ScriptModule) and not module._c.hasattr("training"):
         raise ValueError(_FROZEN)

@@ -37,6 +37,7 @@ class Scratch:
         """Memory that is `foreign` stays where it is, so that a pass can be seen to read it."""
         self.shared: set[int] = set()  # the memory of tensors
         self.values: list[Any] = []  # the copied tensors and arrays, and the numeric attributes
+        self.views_foreign_memory = False  # through an array, which no dispatch mode sees
         self._generators: list[tuple[Any, str]] = []
         self._foreign = foreign or set()
         self._made: dict[int, Any] = {}
@@ -71,10 +72,7 @@ class Scratch:
             is_same = all(x is y for x, y in zip(items, value, strict=False))
             return value if is_same else tuple.__new__(kind, [*items, *value[_MOST_ITEMS:]])
         if kind is np.ndarray:
-            if value.nbytes > _LARGEST_ARRAY or isinstance(value.base, torch.Tensor):
-                return value
-            self.values.append(made := value.copy())
-            return made
+            return self._array(value)
         if kind is types.FunctionType:
             return self._function(value)
         if kind is types.MethodType:
@@ -127,6 +125,16 @@ class Scratch:
             vars(made).update(vars(tensor))
             return made
         return tensor
+
+    def _array(self, array: Any) -> Any:
+        owner = array
+        while type(owner) is np.ndarray:
+            owner = owner.base
+        self.views_foreign_memory |= memory_of(owner) in self._foreign
+        if array.nbytes > _LARGEST_ARRAY:
+            return array
+        self.values.append(made := array.copy())
+        return made
 
     def _generator(self, generator: Any) -> Any:
         """Seeded anew, so that its noise is not taken for a difference between two passes."""
@@ -189,9 +197,10 @@ class Scratch:
         ):
             return value
         attributes = dict(getattr(value, "__dict__", {}))
-        if holders.REDIRECTED in vars(kind):  # a view of the engine's copy
+        if holders.REDIRECTED in vars(kind):  # a view, whose class leads to the engine's copy
             attributes |= vars(kind)[holders.REDIRECTED]
-            kind = kind.__base__ if kind.__base__ is not object else types.SimpleNamespace  # type: ignore[assignment]
+            kind = next(base for base in kind.__mro__ if holders.REDIRECTED not in vars(base))
+            kind = types.SimpleNamespace if kind is object else kind
         slots = {
             name: getattr(value, name) for name in copyreg._slotnames(kind) if hasattr(value, name)
         }

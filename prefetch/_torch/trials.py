@@ -93,7 +93,7 @@ class Trials:
             watch = Watch(scratch.shared, foreign)
             with watch if setup.watched else contextlib.nullcontext():
                 yield scratch, watch
-        if watch.reads_the_learner:
+        if watch.reads_the_learner or scratch.views_foreign_memory:
             raise Refused(_READS_THE_LEARNER)
 
     def _answer(
@@ -149,9 +149,11 @@ class Trials:
     def is_restless(self, setup: Setup, rows: Rows) -> bool:
         """Whether each pass changes a tensor, an array or a number, even if no answer shows it."""
         contents = []
-        with self._scratch(setup, rows) as (scratch, watch):
-            for _ in range(2):
-                self._answer(setup, scratch, watch, rows)
+        for passes in 1, 2:
+            with self._scratch(setup, rows) as (scratch, watch):
+                for _ in range(passes):
+                    self._answer(setup, scratch, watch, rows)
+            with self._lock:
                 contents.append(Scratch(scratch.root).values)
         first, second = contents
         return (

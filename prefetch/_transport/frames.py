@@ -196,7 +196,7 @@ def is_sound(message: Any) -> bool:
         case Command(_, Update() as update) | Command(_, Freeze(_, _, Update() as update)):
             more = update.learner.tensors if isinstance(update.learner, Learner) else {}
             weights = *update.weights.values(), *more.values()
-            return not update.earlier and all(weight.is_sound() for weight in weights)
+            return all(weight.is_sound() for weight in weights)
     return True
 
 

@@ -202,21 +202,28 @@ def test_padding_applies_to_each_method_where_its_leaves_are(start, side):
     engine = start(Probe(), methods=methods, pad={"ids": 0}, unpad=True, pad_side=side)
     result = engine.proxy().last(ids=[1, 2, 3], scale=2)
     assert result["ids"].tolist() == [1, 2, 3] and result["wide"].shape == (16,)
-    assert result["ends"].tolist() == ([0, 6] if side == "left" else [2, 0])
-    assert engine.proxy().first({"ids": [5]}) == (0 if side == "left" else 5)
+    assert result["ends"].tolist() == [2, 6]
+    assert engine.proxy().first({"ids": [5]}) == 5
     assert_array_equal(engine.infer(sample(1)), sample(1))
 
 
-def test_a_padded_sample_without_its_mask_warns_once():
-    model, pad = lambda ids, mask=None: ids[:, 0], {"ids": 0, "mask": 0}
-    with prefetch.Engine(model, methods={"other": model}, pad=pad, device="cpu") as engine:
-        with pytest.warns(RuntimeWarning, match=r"lacks \['mask'\]") as caught:
-            assert [engine.proxy()(ids=[n]) for n in (1, 2)] == [1, 2]
-        assert len(caught) == 1
+def test_a_sample_without_its_mask_is_not_padded():
+    def model(ids, mask=None):
+        return (ids * (1 if mask is None else mask)).sum(1) / (
+            ids.shape[1] if mask is None else mask.sum(1)
+        )
+
+    options = {"methods": {"other": model}, "pad": {"ids": 0, "mask": 0}, "device": "cpu"}
+    with prefetch.Engine(model, **options) as engine:
+        engine.warmup(prefetch.args(ids=[2, 4], mask=[1, 1]))
+        with pytest.warns(RuntimeWarning, match="another answer when padded"):
+            engine.warmup(prefetch.args(ids=[2, 4]))
+        assert engine.infer_many([prefetch.args(ids=[3] * n) for n in (1, 5)]) == [3, 3]
 
 
 def test_pad_names_a_lone_argument_by_its_place():
-    with prefetch.Engine(lambda x, k=1: x.sum(1) * k, pad={"0": 1}, device="cpu") as engine:
+    options = {"pad": {"0": 1}, "check": False, "device": "cpu"}
+    with prefetch.Engine(lambda x, k=1: x.sum(1) * k, **options) as engine:
         assert [engine.proxy()([0]), engine.proxy()([0], 2)] == [15, 30]
 
 
@@ -237,8 +244,8 @@ def test_what_one_constant_shows_of_the_batch_axis_does_not_hold_for_another():
 
     with prefetch.Engine(model, device="cpu") as engine:
         engine.proxy(batched=True)(rows(1, 2), False)
-        with pytest.raises(prefetch.ModelError, match="not the first axis"):
-            engine.proxy(batched=True)(rows(1, 2), True)
+        with pytest.raises(prefetch.ModelError, match="movedim"):
+            engine.infer_many([prefetch.args(sample(n), True) for n in (1, 2)])
 
 
 class Actor:

@@ -13,6 +13,7 @@ from tests.support import PATIENCE, Probe, rows, sample, until
 @pytest.mark.conformance
 def test_one_bad_sample_fails_alone_and_cheaply(start, gate):
     engine = start(Probe(gate))
+    engine.infer(rows(1, 2), batched=True)  # for the checks
     for poison, kind, text in [
         (support.RAISE, "KeyError", "a bad sample"),
         (support.EXIT, "SystemExit", "3"),
@@ -30,21 +31,22 @@ def test_one_bad_sample_fails_alone_and_cheaply(start, gate):
         assert error.kind == kind and text in error.message and kind in error.traceback
         assert kind in str(error) and text in str(error)
         assert all(future.result()[0] == value for value, future in futures.items())
-        assert len(gate.batches) == 1 + 2 * 6
+        assert len(gate.batches) == 1 + 2 * 6 + (poison == support.WRONG_ROWS)
 
 
 def test_a_model_that_always_raises_costs_under_two_passes_a_call(start, gate):
     engine = start(Probe(gate))
+    engine.infer(rows(1, 2), batched=True)  # for the checks
     gate.occupy(engine)
     futures = [engine.submit(sample(support.RAISE)) for _ in range(20)]
     until(lambda: engine.stats().pending == 21)
     gate.open()
     assert len({id(future.exception(PATIENCE)) for future in futures}) == 20
-    assert len(gate.batches) == 1 + 39
+    assert len(gate.batches) == 2 + 39
 
 
 def test_an_output_may_change_between_calls_but_not_within_one(start):
-    engine = start(Probe(), max_batch=2)
+    engine = start(Probe(), max_batch=2, check=False)
     assert set(engine.infer(sample(support.OTHER_STRUCTURE))) == {"y"}
     with pytest.raises(prefetch.ModelError, match="changed within one call"):
         engine.infer(rows(1, 2, support.OTHER_STRUCTURE), batched=True)
@@ -52,9 +54,9 @@ def test_an_output_may_change_between_calls_but_not_within_one(start):
 
 
 def test_unusable_outputs_are_named(start):
-    outputs = [None, {"a": "text"}, torch.tensor(1.0), [torch.ones(1), object()]]
+    outputs = [None, {"a": "text"}, torch.ones(3), [torch.ones(1), object()]]
     engine = start(torch.nn.Identity(), forward=lambda _, which: outputs[which[0]])
-    texts = ["no array", r"output\['a'\] is a str", "no batch axis", r"output\[1\]"]
+    texts = ["no array", r"output\['a'\] is a str", "has 3 rows", r"output\[1\]"]
     for which, text in enumerate(texts):
         with pytest.raises(prefetch.ModelError, match=text):
             engine.infer(which)

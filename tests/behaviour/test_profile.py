@@ -9,7 +9,7 @@ from tests.support import Probe, sample
 
 @pytest.mark.conformance
 def test_one_trace_holds_the_waits_the_batches_and_the_operators(start, tmp_path):
-    start(Probe(), example=sample(0))
+    start(Probe(), example=sample(0), check=False)
     (engine,) = start.engines
     with engine.profile(tmp_path / "trace.json"), concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert [y[0] for y in pool.map(engine.infer, map(sample, range(20)))] == list(range(20))

@@ -50,17 +50,19 @@ def test_a_state_whose_batch_axis_is_second_is_never_dealt_out(gate, layers, cal
             assert caught.value.kind == "ValueError"
 
 
-def test_a_first_batch_whose_size_matches_by_chance_is_refused_each_time(start):
-    engine = start(lstm())
-    for _ in range(2):
-        with pytest.raises(prefetch.ModelError, match=r"output\[1\]\[0\].*movedim\(1, 0\)"):
-            engine.infer(X[:2], batched=True)
+@pytest.mark.parametrize("rows", [1, 2, 5])
+def test_a_batched_call_gets_an_output_with_another_batch_axis_as_it_is(start, rows):
+    engine, x = start(lstm(), max_batch=4, cache="1MB"), torch.from_numpy(X[:rows])
+    with torch.no_grad():
+        for _ in range(2):
+            torch.testing.assert_close(engine.infer(x, batched=True), lstm()(x))
+        torch.testing.assert_close(list(engine.stream([x] * 9, batched=True)), [lstm()(x)] * 9)
 
 
 @pytest.mark.parametrize("max_batch", [2, 64])
 def test_an_example_shows_the_axis_at_the_start(max_batch):
-    with pytest.raises(prefetch.ModelError, match="movedim"):
-        prefetch.Engine(lstm(), example=X[0], max_batch=max_batch)
+    with pytest.warns(RuntimeWarning, match="runs alone.*movedim.*session"):
+        prefetch.Engine(lstm(), example=X[0], max_batch=max_batch).close()
 
 
 def test_a_constant_leaf_is_not_found_by_halving(gate):
@@ -68,14 +70,6 @@ def test_a_constant_leaf_is_not_found_by_halving(gate):
         for future in in_one_batch(engine, gate, X):
             with pytest.raises(prefetch.ModelError, match=r"output\[1\]"):
                 future.result()
-
-
-def test_a_square_output_is_settled_by_one_more_pass():
-    sizes = []
-    with prefetch.Engine(lambda x: sizes.append(len(x)) or x * 2, device="cpu") as engine:
-        for _ in range(3):
-            assert_array_equal(engine.infer(X[:5], batched=True), X[:5] * 2)
-    assert sizes == [5, 2, 5, 5]
 
 
 def test_a_sample_that_spoils_the_row_count_fails_alone(gate):
@@ -100,12 +94,12 @@ def one_box_each(x):
 
 @pytest.mark.parametrize("model", [detector, one_box_each])
 @pytest.mark.parametrize("rows", [1, 2, 3])
-def test_a_list_that_follows_the_rows_is_refused(model, rows):
-    with (
-        prefetch.Engine(model, device="cpu") as engine,
-        pytest.raises(prefetch.ModelError, match="ragged=True"),
-    ):
-        engine.infer(np.full((rows, 4), rows, np.float32), batched=True)
+def test_a_list_that_follows_the_rows_is_not_dealt_out(model, rows):
+    x = torch.full((rows, 4), float(rows))
+    with prefetch.Engine(model, device="cpu") as engine:
+        torch.testing.assert_close(engine.infer(x, batched=True), model(x))
+        with pytest.raises(prefetch.ModelError, match="ragged=True"):
+            engine.infer_many(x)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3])
@@ -167,25 +161,35 @@ def test_unpad_leaves_a_feature_axis_of_the_padded_length_alone(lengths, cache):
 
 
 @pytest.mark.parametrize(
-    ("model", "lengths", "expected"),
+    "model",
     [
-        (lambda x: nn.functional.pad(x, (0, -x.shape[1] % 2)), [6, 15, 20], [6, 15, 20]),
-        (lambda x: nn.functional.pad(x, (0, -x.shape[1] % 16)), [5, 30], [5, 30]),
-        (lambda x: x[:, :16], [20, 5], [16, 5]),
+        lambda x: nn.functional.pad(x, (0, -x.shape[1] % 2)),
+        lambda x: nn.functional.pad(x, (0, -x.shape[1] % 16)),
+        lambda x: x[:, :16],
+        lambda x: x[:, ::2],
+        lambda x: x[:, None] * x[..., None],
     ],
-    ids=["strided", "in windows", "truncating"],
+    ids=["to even", "in windows", "truncating", "strided", "pairs"],
 )
-def test_unpad_cuts_what_follows_the_length_only_roughly(model, lengths, expected):
-    with prefetch.Engine(model, pad=0, unpad=True, device="cpu") as engine:
-        assert [len(engine.infer(np.ones(length))) for length in lengths] == expected
+@pytest.mark.parametrize("unpad", [False, True])
+def test_an_output_that_follows_the_length_in_any_way_has_its_own_shape(model, unpad):
+    samples = [torch.rand(length) for length in (15, 16, 6, 5, 30, 20, 17, 24)]
+    with prefetch.Engine(model, pad=0, unpad=unpad, device="cpu") as engine:
+        for chosen in samples[:2], samples, samples[::-1]:
+            expected = [model(x[None])[0] for x in chosen]
+            torch.testing.assert_close(engine.infer_many(chosen), expected)
 
 
-def test_unpad_warns_where_it_can_not_tell():
-    with (
-        prefetch.Engine(nn.Linear(16, 16), pad=0, unpad=True) as engine,
-        pytest.warns(RuntimeWarning, match="Name the outputs to cut"),
-    ):
-        assert engine.infer(np.ones(5)).shape == (5,)
+def test_padding_stays_for_a_model_that_needs_it():
+    def in_eights(x):
+        return {"tokens": x.unflatten(1, (-1, 8)).flatten(1), "pooled": x[:, :1].expand(-1, 16)}
+
+    with prefetch.Engine(nn.Linear(16, 16), pad=0, unpad=True) as engine:
+        assert [engine.infer(np.ones(n)).shape for n in (5, 16, 7)] == [(5,), (16,), (7,)]
+    with prefetch.Engine(in_eights, pad=0, unpad=True, device="cpu") as engine:
+        for lengths in [8], [5], [13, 3, 8], [20]:
+            results = engine.infer_many([np.ones(n) for n in lengths])
+            assert [tuple(map(len, x.values())) for x in results] == [(n, 16) for n in lengths]
 
 
 @pytest.mark.parametrize(
@@ -269,14 +273,14 @@ def one_at_a_time(x):
     return x * x[:, 0].item()
 
 
-def test_a_model_that_works_only_on_single_rows_warns_once(start, gate):
-    engine = start(Gated(gate, one_at_a_time))
+def test_a_model_that_works_only_on_single_rows_warns_once(start):
+    engine = start(one_at_a_time)
     with pytest.warns(RuntimeWarning, match="fails on every batch.*max_batch=1") as caught:
         for _ in range(2):
-            futures = in_one_batch(engine, gate, [sample(n, 1) for n in range(8)])
-            results = [future.result() for future in futures]
+            results = engine.infer(np.arange(8)[:, None], batched=True)
         until(lambda: engine.stats() and caught.list)
     assert len(caught) == 1 and [result[0] for result in results] == [n * n for n in range(8)]
+    assert engine.stats().failed_passes == 0
 
 
 @pytest.mark.filterwarnings("error:prefetch")

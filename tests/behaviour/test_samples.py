@@ -18,7 +18,7 @@ GRID = np.arange(12, dtype=np.float32).reshape(3, 4)
 
 @pytest.fixture(scope="module")
 def echo(start_once):
-    return start_once(lambda x: x, max_batch=8)
+    return start_once(lambda x: x, max_batch=8, dtype=torch.float32)
 
 
 def same(got, expected):
@@ -153,9 +153,13 @@ def test_bad_input_is_refused_by_name(echo, name):
     assert echo.infer(1) == 1
 
 
-def test_rows_must_agree(echo):
-    with pytest.raises(prefetch.InputError, match=r"sample\['b'\] has 3 rows"):
-        echo.infer({"a": np.ones(2), "b": np.ones(3)}, batched=True)
+@pytest.mark.filterwarnings("ignore:prefetch. the model is given leaves that differ")
+def test_a_batch_whose_leaves_differ_in_rows_goes_whole(echo):
+    uneven = {"a": GRID, "b": np.arange(30), "c": np.int64(3)}
+    same(echo.infer(uneven, batched=True), uneven)
+    for keeps_rows in echo.chunks(batched=True), echo.session(GRID, batched=True):
+        with pytest.raises(prefetch.InputError, match="differ in their number of rows"):
+            keeps_rows.step(uneven)
     with pytest.raises(prefetch.InputError, match="no batch axis"):
         echo.infer(1.0, batched=True)
 

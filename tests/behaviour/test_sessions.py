@@ -72,7 +72,7 @@ def test_a_batched_session_resets_by_mask(start, max_batch):
 
 
 def test_sessions_share_a_batch_and_one_that_fails_advances_no_other_twice(start, gate):
-    engine = start(Summing(gate))
+    engine = start(Summing(gate), check=False)
     sessions = [engine.session(sample(10 * n)) for n in range(5)]
     with concurrent.futures.ThreadPoolExecutor(5) as pool:
         gate.shut()
@@ -182,7 +182,7 @@ def test_two_rows_of_two_layers_are_not_taken_for_each_other():
     with prefetch.Engine(Lstm(), device="cpu") as engine:
         with pytest.raises(prefetch.ModelError, match=r"as \(rows, 2, 3\).*axis="):
             engine.session(state, batched=True).step(x)
-        with pytest.warns(RuntimeWarning, match="The first is taken for the batch axis"):
+        with pytest.raises(ValueError, match=r"either could be.*movedim\(0, 1\)"):
             engine.session(state, batched=True, axis=1).step(x)
 
 
@@ -205,10 +205,23 @@ def test_a_model_that_does_not_fit_its_state(model, message):
         engine.session({"h": sample(0)}).step(sample(1))
 
 
-def test_a_recurrent_layer_with_an_example_is_told_to_leave_it_out():
+def test_the_advice_for_a_state_with_its_rows_at_either_axis_works():
+    def forward(gru, x, state):
+        y, new_state = gru(x, state.movedim(0, 1).contiguous())
+        return y, new_state.movedim(1, 0)
+
+    gru, x = nn.GRU(4, 3, num_layers=2, batch_first=True), torch.randn(2, 1, 4)
+    with prefetch.Engine(gru, forward=forward, device="cpu") as engine, torch.no_grad():
+        session = engine.session(state := torch.randn(2, 2, 3), batched=True)
+        assert_allclose(session.step(x), gru(x, state.movedim(0, 1).contiguous())[0], atol=1e-6)
+
+
+def test_a_recurrent_layer_with_an_example_is_told_of_sessions():
     gru, x = torch.nn.GRU(4, 3, num_layers=2, batch_first=True), np.ones((1, 4))
-    with pytest.raises(prefetch.ModelError, match=r"sessions.*no example="):
-        prefetch.Engine(gru, example=x, device="cpu")
+    with pytest.warns(RuntimeWarning, match=r"session, with axis=1"):
+        engine = prefetch.Engine(gru, example=x, device="cpu")
+    with engine:
+        assert engine.session(np.zeros((2, 3)), axis=1).step(x).shape == (1, 3)
 
 
 def test_a_state_that_can_not_be_used():
@@ -250,12 +263,12 @@ def test_a_ragged_model_has_sessions_at_every_batch_size():
             assert list(map(len, session.step(rows(2, 1, 0)[:count]))) == [2, 1, 0][:count]
 
 
-def test_reading_a_state_whose_rows_could_be_on_two_axes_warns():
+def test_reading_a_state_whose_rows_could_be_on_two_axes_raises():
     with prefetch.Engine(nn.GRU(2, 3, num_layers=2, batch_first=True), device="cpu") as engine:
         session = engine.session(np.zeros((2, 2, 3)), batched=True, axis=1)
         session.step(rows(1, 2)[:, None])
-        with pytest.warns(RuntimeWarning, match="first is taken for the batch"):
-            assert session.state.shape == (2, 2, 3)
+        with pytest.raises(ValueError, match="either could be"):
+            _ = session.state
 
 
 def test_a_closed_session_lets_go_of_its_frozen_weights(gate):

@@ -261,7 +261,7 @@ def test_a_source_that_stalls_strands_nothing_that_it_gave(start):
 
 
 def test_a_bad_element_fails_alone_in_a_run_that_meets_an_update(start, gate):
-    engine = start(Probe(gate), max_batch=8)
+    engine = start(Probe(gate), max_batch=8, check=False)
     gate.occupy(engine)
     values = [1, 2, support.RAISE, 4, 5, 6, 7, 8]
     stream, direct = engine.stream(map(sample, values)), engine.submit(sample(50))

@@ -1,4 +1,4 @@
-"""What leads to the module is redirected to the copy, or reported. All else stays shared."""
+"""What leads to the module is redirected to the copy, or refused. All else stays shared."""
 
 import collections
 import dataclasses
@@ -59,13 +59,19 @@ ROUTES = {
         pytest.param("view", True, marks=pytest.mark.slow),
     ],
 )
-def test_a_way_that_can_not_be_redirected_warns_and_refuses_updates(route, isolate):
+def test_a_pass_that_reads_the_learner_is_refused(route, isolate):
     forward = ROUTES[route](model := summing(1))
-    with pytest.warns(RuntimeWarning, match="forward=.*can't be updated"):
-        engine = prefetch.Engine(model, forward=forward, isolate=isolate, device="cpu")
-    with engine, pytest.raises(RuntimeError, match="can't be updated"):
-        assert engine.infer(sample(1)) == 2
-        engine.update(summing(3))
+    with prefetch.Engine(model, forward=forward, isolate=isolate, device="cpu") as engine:
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match=r"reads the learner's.*copy=False"):
+                engine.infer(sample(1))
+
+
+def test_a_refused_pass_leaves_the_learners_statistics_alone():
+    pool = collections.deque([nn.BatchNorm1d(2)])
+    with pytest.raises(RuntimeError, match="reads the learner's"):
+        prefetch.Engine(pool[0], forward=lambda _, x: pool[0](x), example=sample(9), device="cpu")
+    assert pool[0].num_batches_tracked == 0 and not pool[0].running_mean.any()
 
 
 def test_a_config_or_a_pool_that_holds_the_module_stays_the_programs():
@@ -98,10 +104,8 @@ def test_a_function_that_assigns_a_global_keeps_the_programs():
     with prefetch.Engine(model, forward=scope["forward"], device="cpu") as engine:
         assert (engine.infer(sample(1)), scope["steps"]) == (2, 1)
     exec(COUNTING.format("head(x)"), scope)
-    with pytest.warns(RuntimeWarning, match="live weights"):
-        engine = prefetch.Engine(model, forward=scope["forward"], device="cpu")
-    with engine:
-        assert (engine.infer(sample(1)), scope["steps"]) == (4, 2)
+    with pytest.raises(RuntimeError, match="reads the learner's"):
+        prefetch.Engine(model, forward=scope["forward"], example=sample(1), device="cpu")
 
 
 @needs_torchscript

@@ -62,8 +62,8 @@ def test_copy_false_adopts_the_module():
 @pytest.mark.parametrize(
     ("own", "option", "seen"),
     [
-        (torch.float64, "auto", torch.float64),
-        (torch.bfloat16, "auto", torch.bfloat16),
+        (torch.float64, "auto", torch.float16),
+        (torch.float32, torch.bfloat16, torch.bfloat16),
         (torch.float32, torch.float64, torch.float64),
         (torch.float32, None, torch.float16),
     ],

@@ -1,14 +1,11 @@
-"""After `update(learner)`, an engine answers as the learner does, or says that it can't."""
+"""After `update(learner)`, an engine answers as the learner does, or has refused it whole."""
 
-import concurrent.futures
 import decimal
 import threading
-import types
 
 import numpy as np
 import pytest
 import torch
-from numpy.testing import assert_array_equal
 from tensordict import TensorDict
 from torch import nn
 
@@ -124,43 +121,30 @@ def test_only_the_owner_may_send_state_that_is_not_plain(start):
         owner.update(learner)
 
 
-def test_a_plain_tensor_that_differs_warns_once(start):
-    model, learner = Probe(), Probe()
-    model.mask, learner.mask = torch.ones(2), torch.ones(2)
-    engine = start(model)
-    engine.update(learner)
-    learner.mask[0] = 0
-    with pytest.warns(RuntimeWarning, match="'mask', which the learner has with other") as caught:
-        assert [engine.update(learner), engine.update(learner)] == [2, 3]
-    assert [warning.filename for warning in caught] == [__file__]
-
-
-@pytest.mark.parametrize(("theirs", "message"), [(None, "lacks"), (3, "has in another shape")])
-def test_a_transient_buffer_that_is_missing_or_resized_warns(theirs, message):
-    model, learner = Probe(), Probe()
-    model.register_buffer("table", torch.ones(2), persistent=False)
-    if theirs:
-        learner.register_buffer("table", torch.ones(theirs), persistent=False)
-    learner.load_state_dict(weights(3))
-    with prefetch.Engine(model) as engine:
-        with pytest.warns(RuntimeWarning, match=f"'table', which the learner {message}"):
-            engine.update(learner)
-        assert_array_equal(engine.infer(sample(1)), sample(3))
+@needs_torchscript
+def test_a_frozen_script_takes_no_update(start):
+    freeze = lambda: torch.jit.freeze(torch.jit.script(zoo.mlp().eval()))  # noqa: E731
+    engine = start(freeze())
+    with pytest.raises(ValueError, match="needs a new engine"):
+        engine.update(freeze())
+    assert engine.version == 0
 
 
 @needs_torchscript
-def test_an_update_of_a_frozen_script_says_that_it_loads_nothing(start):
-    freeze = lambda: torch.jit.freeze(torch.jit.script(zoo.mlp().eval()))  # noqa: E731
-    with pytest.warns(RuntimeWarning, match="loads nothing"):
-        start(freeze()).update(freeze())
+def test_a_script_takes_the_attributes_of_its_eager_twin_but_no_other_layers(start):
+    engine = start(torch.jit.script(zoo.build("tempered", 0)))
+    for seed, form in (1, torch.jit.script), (2, lambda x: x):
+        engine.update(form(learner := zoo.build("tempered", seed)))
+        check(engine, learner)
+    learner.inner[1] = nn.ReLU()
+    for form in torch.jit.script, lambda x: x:
+        with pytest.raises(ValueError, match="a ReLU where the model has a Tanh"):
+            engine.update(form(learner))
 
 
-def test_an_update_that_loads_nothing_says_so(start):
-    engine = start(Probe())
-    with pytest.warns(RuntimeWarning, match="loads nothing"):
-        engine.update({}, strict=False)
+def test_an_update_with_none_of_the_models_names_is_refused(start):
     with pytest.raises(ValueError, match=r"'actor.scale' is not in the model"):
-        engine.update({"actor.scale": torch.ones(())}, strict=False)
+        start(Probe()).update({"actor.scale": torch.ones(())}, strict=False)
 
 
 def test_a_part_of_tied_weights_loads():
@@ -170,47 +154,39 @@ def test_a_part_of_tied_weights_loads():
         check(engine, model)
 
 
-def test_two_values_for_one_tied_weight_are_named(start):
+def test_two_values_for_one_tied_weight_are_refused(start):
     engine = start(zoo.build("tied", 0))
     diverged = zoo.build("tied", 1)
     diverged[0].weight.data[0, 0] = torch.nan
-    engine.update(diverged)  # with no warning, though NaN differs from itself
+    engine.update(diverged)  # though NaN differs from itself
     untied = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     untied[1].weight.data.copy_(untied[0].weight)
     engine.update(untied)
     check(engine, untied)
     untied[1].weight.data[3, 3] += 1
-    with pytest.warns(RuntimeWarning, match=r"different values for '0.weight', '1.weight', which"):
+    with pytest.raises(ValueError, match=r"different values for '0.weight', '1.weight', which"):
         engine.update(untied)
+    assert engine.version == 2
 
 
-def test_engines_that_adopt_one_module_drop_their_caches_together():
-    model = Probe()
-    with (
-        prefetch.Engine(model, copy=False, cache="1MB") as first,
-        prefetch.Engine(model, copy=False, cache="1MB") as second,
-        concurrent.futures.ThreadPoolExecutor() as pool,
-    ):
-        assert first.infer(sample(1))[0] == second.infer(sample(1))[0] == 1
-        for updated, other, scale in (first, second, 2), (second, first, 3):
-            with pytest.warns(RuntimeWarning, match="another engine has adopted"):
-                updated.update(weights(scale))
-            assert other.infer(sample(1))[0] == scale
-        assert len(list(pool.map(lambda x: x.update(weights(4)), [first, second] * 8))) == 16
-        second.close()
-        first.update(weights(5))
-        assert first.infer(sample(1))[0] == 5
+def test_a_module_is_adopted_by_one_engine_at_a_time():
+    model = nn.Sequential(Probe())
+    with prefetch.Engine(model, copy=False):
+        for again in model, model[0]:
+            with pytest.raises(ValueError, match="another engine has adopted"):
+                prefetch.Engine(again, copy=False)
+        prefetch.Engine(model).close()
+    with prefetch.Engine(model, copy=False) as engine:
+        assert engine.infer(sample(1))[0] == 1
 
 
-def test_a_copy_that_still_reaches_the_original_warns_and_refuses_updates():
+def test_a_model_that_is_its_own_copy_is_refused():
     class Sealed(Probe):
         def __deepcopy__(self, memo):
             return self
 
-    with pytest.warns(RuntimeWarning, match="still reaches the original.*factory="):
-        engine = prefetch.Engine(Sealed())
-    with engine, pytest.raises(RuntimeError, match="can't be updated"):
-        engine.update(weights(2))
+    with pytest.raises(TypeError, match=r"returns the model itself.*factory="):
+        prefetch.Engine(Sealed())
 
 
 @either
@@ -230,39 +206,15 @@ def test_each_part_loads_in_its_own_mode(wrap):
         check(engine, learner)
 
 
-def test_a_state_dict_of_a_model_that_merges_weights_warns():
+def test_a_state_dict_is_refused_only_for_weights_that_change_with_the_mode():
     with prefetch.Engine(zoo.build("table_in_eval", 0), device="cpu") as engine:
-        engine.update(zoo.build("table_in_eval", 1).state_dict())
-    engine = prefetch.Engine(model := zoo.build("merged_in_eval", 0), device="cpu")
-    with engine, pytest.warns(RuntimeWarning, match="Pass the module itself"):
-        engine.update(model.state_dict())
-
-
-HIDING_PLACES = {
-    "x.mean": lambda model, x: setattr(model, "x", types.SimpleNamespace(mean=x)),
-    "x.0": lambda model, x: setattr(model, "x", [x]),
-    "x": lambda model, x: setattr(model, "x", x.numpy()),
-    "sparse": lambda model, x: model.register_buffer("sparse", x.to_sparse(), persistent=False),
-}
-
-
-@pytest.mark.parametrize("name", HIDING_PLACES)
-def test_values_that_an_update_can_not_load_warn_only_if_they_differ(name):
-    def make(value):
-        HIDING_PLACES[name](model := Probe(), torch.full((2,), value))
-        return model
-
-    with prefetch.Engine(make(1.0), device="cpu") as engine:
-        engine.update(make(1.0))
-        with pytest.warns(RuntimeWarning, match=f"did not load '{name}'"):
-            engine.update(make(2.0))
-
-
-def test_state_that_can_not_be_read_is_no_error():
-    model = Probe()
-    model.bits = torch.zeros(2, dtype=torch.uint8).view(torch.bits8)
-    model.register_buffer("table", torch.ones(2), persistent=False)
-    with prefetch.Engine(model, device="cpu") as engine:
-        model.table = torch.empty(2, device="meta")
-        with pytest.warns(RuntimeWarning, match="did not load 'table',"):
-            assert engine.update(model) == 1
+        check(engine, zoo.build("table_in_eval", 0))
+        engine.update((learner := zoo.build("table_in_eval", 1)).state_dict())
+        check(engine, learner)
+    with prefetch.Engine(model := zoo.build("merged_in_eval", 0), device="cpu") as engine:
+        with pytest.raises(ValueError, match=r"changes 'weight' with its mode.*module itself"):
+            engine.update(zoo.build("merged_in_eval", 1).state_dict())
+        check(engine, model)
+        nn.init.normal_(model.low)
+        engine.update({"low": model.low}, strict=False)
+        check(engine, model)

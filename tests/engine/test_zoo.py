@@ -117,6 +117,7 @@ def test_random_models_options_calls_and_updates(start, seed):
 @pytest.mark.parametrize(
     "name", ["table_in_eval", "table_at_eval", "merged_in_eval", "extra_state", "transient_buffer"]
 )
+@pytest.mark.filterwarnings("ignore:prefetch. an update changed .heat")
 def test_compiled_code_sees_an_update(name):
     options = {"compile": {"backend": "aot_eager"}, "example": zoo.batch(0)[0], "max_batch": 2}
     with prefetch.Engine(zoo.build(name, 0), device="cpu", **options) as engine:

@@ -81,7 +81,7 @@ def test_constructor():
         "(model=None, *, copy=True, forward=None, example=None, device='auto', max_batch=64, "
         "max_pending=4096, cache=0, isolate=False, seed=None, dtype='auto', autocast=None, "
         "compile=False, cuda_graphs=False, pad=None, unpad=False, threads=None, "
-        "factory=None, ragged=False, methods=(), pad_side='right')"
+        "factory=None, ragged=False, methods=(), pad_side='right', check=True)"
     )
 
 

@@ -51,13 +51,15 @@ def test_the_recorded_client_gets_the_recorded_answers():
                     assert essence(wire.next_reply(sock)) == expected.pop(message[1])
     assert not expected and len(rest) > 10
     assert welcome[2:4] == recorded_welcome[2:4]
-    assert (welcome[1] | {"identity": 0}).items() >= (recorded_welcome[1] | {"identity": 0}).items()
+    # That client can do without "warnings", and casts nothing if "floats" is nil.
+    changed = {"identity": 0, "warnings": [], "floats": None}
+    assert (welcome[1] | changed).items() >= (recorded_welcome[1] | changed).items()
 
 
 def test_a_client_of_a_later_version_is_told_the_engines(server):
     with wire.dial(server.address) as sock:
         sock.sendall(wire.answer_to(greeting := wire.read(sock, 43), version=7))
-        assert (greeting[8:10], wire.read_to_the_end(sock)) == (b"\1\0", b"\4" + bytes(32))
+        assert (greeting[8:10], wire.read_to_the_end(sock)) == (b"\2\0", b"\4" + bytes(32))
 
 
 def mutated(generator, data):
@@ -122,7 +124,7 @@ def test_a_crowd_that_stalls_holds_up_nobody_and_is_sent_away(server, client, mo
         (
             b"prefetch\0\0\0" + bytes(32) + b"\4" + bytes(32),
             prefetch.BrokenError,
-            r"version 1 .* version 0",
+            r"version 2 .* version 0",
         ),
     ],
     ids=["another server", "no proof", "claims to need no secret", "an older version"],

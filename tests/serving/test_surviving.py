@@ -174,7 +174,7 @@ def test_a_new_engine_at_the_address_is_taken_as_it_is(path):
     with pytest.raises(prefetch.BrokenError):
         client.infer(sample(1))
     with (
-        prefetch.Engine(Probe().double(), pad=7, device="cpu") as second,
+        prefetch.Engine(Probe().double(), pad=7, check=False, device="cpu") as second,
         second.serve(path),
         second.frozen(),
     ):
