@@ -131,6 +131,13 @@ def check_in_process(case):
         compare(engine, case, model)
         engine.update(learner := learner_of(case))
         compare(engine, case, learner)
+    # Any false alarm of the checks would be a warning, and so an error here.
+    for options in {"cache": "1MB"}, {"autocast": torch.bfloat16}:
+        options |= {"forward": case.forward, "device": "cpu"} | (case.options or {})
+        with prefetch.Engine(model, **options) as engine:
+            engine.warmup(tree_map(lambda leaf: leaf[0], case.x))
+            engine.infer_many([tree_map(lambda leaf, n=n: leaf[n], case.x) for n in range(3)])
+            assert engine.stats().batches == 1
 
 
 class LoadsTorchvision:
@@ -187,6 +194,18 @@ def check_proxies(library, cases):
             return net(obs, deterministic=True), net.predict_values(obs), kinds
 
         check(policy, use, methods=["predict_values"])
+        check_a_clients_update(cases["PPO with gSDE"])
+
+
+def check_a_clients_update(case):
+    """The policy holds its optimiser, its spaces, its noise and its last distribution."""
+    options = {"forward": lambda policy, x: policy(x)[0], "device": "cpu"}
+    with prefetch.Engine(learner_of(case), **options) as engine, engine.client() as client:
+        client.infer(case.x[0])
+        (learner := learner_of(case)).reset_noise()
+        client.update(learner)
+        with torch.no_grad():
+            torch.testing.assert_close(client.infer(case.x, batched=True), learner(case.x)[0])
 
 
 def check_a_left_padded_decoder(model):

@@ -454,3 +454,77 @@ class structured(Wrapper):
         y = self.inner(x)
         heads = [{"logit": y[:, head]} for head in range(3)]
         return {"verdict": Verdict(y[:, 0], y), "heads": heads, "square": y[:, None] * y[..., None]}
+
+
+# ---- Kinds that an optimisation would get wrong. They take rows of any length.
+
+UNRULY = {}
+
+
+def unruly(kind):
+    UNRULY[kind.__name__] = kind
+    return kind
+
+
+class Sequences(nn.Module):
+    """With a plain attribute, and a head in another precision."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Linear(1, 4), nn.Linear(4, 2).double()
+        self.gain = 1 + torch.rand(()).item()
+
+    def forward(self, x):
+        return self.head(self.pool(self.embed(x[..., None].float()).tanh()).double()) * self.gain
+
+
+@unruly
+class unmasked_mean(Sequences):
+    def pool(self, tokens):
+        return tokens.mean(1)
+
+
+@unruly
+class causal(Sequences):
+    def pool(self, tokens):
+        return tokens.cumsum(1)
+
+
+@unruly
+class duelling(Sequences):
+    def pool(self, tokens):
+        return tokens[:, 0] - tokens[:, 0].mean()
+
+
+@unruly
+class time_first(Sequences):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(4, 4)
+
+    def pool(self, tokens):
+        return self.lstm(tokens)[0]
+
+
+@unruly
+class running_mean(Sequences):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(4))
+        self.count = 1
+
+    def pool(self, tokens):
+        self.total += tokens[:, 0].sum(0)
+        self.count += len(tokens)
+        return tokens[:, 0] - self.total / self.count
+
+
+@unruly
+class sampling(Sequences):
+    """Its noise is a leaf of its own, so that the rest can be compared."""
+
+    def pool(self, tokens):
+        return tokens[:, 0]
+
+    def forward(self, x):
+        return {"y": super().forward(x), "noise": torch.rand(len(x), dtype=torch.float64)}

@@ -141,7 +141,7 @@ class ConnectedClient(Client):
             self._unwatch()
         self._unwatch = when_collected(self, on_a_thread(stop, dispatcher))
         has_its_weights = self._updated_run in (None, dispatcher.info.identity)
-        # Made first, so that Ctrl-C leaves all three set or none. Calls need it; an update does not.
+        # Made first, so that Ctrl-C leaves all three set or none. Only calls need it.
         binding = Binding(dispatcher) if has_its_weights else None
         self._info, self._dispatcher, self._binding = dispatcher.info, dispatcher, binding
         self._watcher = watcher = _Watcher(self)

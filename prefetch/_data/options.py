@@ -93,6 +93,10 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         """What callers cast to. NumPy has no bfloat16, and "auto" is the engine's to decide."""
         return {"auto": None, "bfloat16": "float32"}.get(self.dtype or "auto", self.dtype)
 
+    def fixes_shapes(self, device: str) -> bool:
+        """Whether passes on a device of this type run code that was made for their very shapes."""
+        return self.compile is not None or (self.cuda_graphs and device == "cuda")
+
     def functions(self) -> dict[str, Any]:
         """By the method's name. The model's own call has none."""
         return {"": self.forward} | self.methods

@@ -7,7 +7,7 @@ import numpy as np
 
 from prefetch._data import tree as trees
 from prefetch._data.layout import STORAGE, Layout, Leaf, layout_of, round_up
-from prefetch._data.rows import Rows
+from prefetch._data.rows import Rows, columns
 from prefetch._data.tree import Tree, Unusable
 
 Pad = float | dict[str, float] | None
@@ -100,11 +100,13 @@ class Padder:
     def padded(self, parts: Sequence[Rows], lengths: Lengths) -> Rows:
         """The parts as one, at these lengths."""
         layout = self.layout_at(parts[0].layout, lengths)
+        if len(parts) == 1 and layout.code == parts[0].layout.code:
+            return parts[0]
         count, fills = sum([part.count for part in parts]), self._fills(parts[0].layout)
         buffers = []
         for index, (dtype, shape) in enumerate(layout.leaves):
             if index not in fills:
-                buffers.append(b"".join([part.leaves[index] for part in parts]))
+                buffers.append(b"".join(columns(parts)[index]))
                 continue
             fill: float = fills[index]
             if dtype == "bfloat16":  # which travels as its bits

@@ -313,10 +313,10 @@ class Sender:
         while unsent and unsent[0].sent == len(unsent[0].elements):
             unsent.popleft()
         is_asked, self._polled = self._polled or bool(buffer.readers), False
-        if is_asked and unsent and (batch := unsent[0]).rows:
-            if batch.first + (place := batch.sent) == buffer.handed_out():
-                rows = batch.rows if buffer.batched else batch.rows.slice(place, place + 1)
-                self._attempt(batch, rows, place + 1)
+        batch = unsent[0] if is_asked and unsent else None
+        if batch and batch.rows and batch.first + (place := batch.sent) == buffer.handed_out():
+            rows = batch.rows if buffer.batched else batch.rows.slice(place, place + 1)
+            self._attempt(batch, rows, place + 1)
         return None
 
     # ---- How far to look ahead

@@ -5,10 +5,10 @@ as `config.SCALE = arguments.scale`.
 """
 
 import functools
-import site
+import os
 import sys
-import sysconfig
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 Place = tuple[str, str, str]  # a module, a class or an object in it (or ""), and an attribute
@@ -16,11 +16,14 @@ Place = tuple[str, str, str]  # a module, a class or an object in it (or ""), an
 _MOST_ITEMS = 1000  # in one value; more is data, and no setting
 _DEEPEST = 4
 _SCALARS = type(None), bool, int, float, str
-_ELSEWHERE = "prefetch", "__main__", "__mp_main__"  # a script's globals travel with its functions
+# A script's globals travel with its functions. These libraries may be installed from their source.
+_ELSEWHERE = "__main__", "__mp_main__", "prefetch", "torch", "numpy"
 
 
 def settings() -> dict[Place, Any]:
-    return own_globals(_is_plain)
+    """Without private flags: `_loaded = True` speaks of something that does not go along."""
+    found = own_globals(_is_plain).items()
+    return {place: x for place, x in found if not (type(x) is bool and place[2].startswith("_"))}
 
 
 def is_its_own(module: str) -> bool:
@@ -63,14 +66,24 @@ def _holds_settings(kind: type, is_a_class: bool, module: str) -> bool:
 @functools.lru_cache(1)
 def _own_modules(count: int) -> frozenset[str]:
     """`count` is that of all modules, so that they are searched again only after an import."""
-    libraries = *site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")
     files = {name: _file_of(module) for name, module in sys.modules.copy().items()}
     return frozenset(
         name
         for name, file in files.items()
-        if file.endswith(".py") and not file.startswith(libraries) and "site-packages" not in file
-        if name.partition(".")[0] not in _ELSEWHERE
+        if file.endswith(".py") and (package := name.partition(".")[0]) not in _ELSEWHERE
+        if package not in sys.stdlib_module_names and not _is_installed(name, file)
     )
+
+
+def _is_installed(name: str, file: str) -> bool:
+    levels = name.count(".") + 1 + file.endswith("__init__.py")
+    return "site-packages" in file or _holds_distributions(file.rsplit(os.sep, levels)[0])
+
+
+@functools.cache
+def _holds_distributions(folder: str) -> bool:
+    """Pip leaves a `.dist-info` beside each package that it installs, wherever that is."""
+    return any(Path(folder).glob("*.dist-info"))
 
 
 def _file_of(module: Any) -> str:

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import Any
@@ -11,37 +10,35 @@ from typing import Any
 import msgspec
 import torch
 
-from prefetch._data import casting, padding, ragged
-from prefetch._data import tree as trees
+from prefetch._data import casting, ragged
 from prefetch._data.errors import BrokenError, Fault, Refused
 from prefetch._data.layout import Layout, Target, round_up
 from prefetch._data.memo import make_room
+from prefetch._data.messages import Request
 from prefetch._data.options import Options
-from prefetch._data.padding import Cuts, Lengths, Padder
+from prefetch._data.padding import Padder
 from prefetch._data.rows import Rows
 from prefetch._data.rules import ALONE, NOT_IN_PARTS, Replan
 from prefetch._system.pool import Pool
 from prefetch._torch import memory, outputs, tensors
-from prefetch._torch.checks import Checks, Findings, Piece
+from prefetch._torch.adapting import Adapter
+from prefetch._torch.checks import Checks, Piece
 from prefetch._torch.cuda import CudaPipeline
+from prefetch._torch.findings import Findings, Knowledge, Setup
 from prefetch._torch.forward import Call, Forward
 from prefetch._torch.host import HostPipeline
 from prefetch._torch.model import Model
-from prefetch._torch.outputs import Finishing, Flight, MisalignedError, Output
+from prefetch._torch.outputs import Flight, MisalignedError, Output
+from prefetch._torch.padded import Padding
 from prefetch._torch.scratch import Scratch
 from prefetch._torch.states import States
-from prefetch._torch.trials import Setup, Trials
+from prefetch._torch.trials import Trials
 from prefetch._torch.watch import Watch
 
-Steps = list[Any] | None  # one for each part, if the parts belong to sessions
+Run = Callable[[list[Rows], int], Flight]
 
 
 class Batches:
-    # Set by `load`, once the pipeline has set up the thread's stream.
-    forward: Forward
-    trials: Trials
-    checks: Checks
-
     def __init__(self, options: Options, device: torch.device, pool: Pool) -> None:
         """`pool` is for gathered inputs and for results."""
         self._options, self._device, self._pool = options, device, pool
@@ -52,13 +49,9 @@ class Batches:
             self.pipeline = HostPipeline(device, self._pass, pool)
         # cuDNN plans, compiled code and graphs all belong to a batch size, so these use only a few.
         self.fixed_sizes = device.type == "cuda" or options.compile is not None
-        self.fixed_shapes = options.compile is not None or (
-            options.cuda_graphs and device.type == "cuda"
-        )
         self.examples: dict[bytes, Rows] = {}  # a row of each warmed-up layout
         self.row_limits = memory.RowLimits()
         self.profiling = False
-        self.padder = Padder(options.pad, options.pads_left)
         self.found = Findings()  # of the batch in hand
         self._states: States | None = None  # of the batch in hand, if it has sessions
         self._stand_in: Call | None = None  # for the model, while nobody has asked for its passes
@@ -66,132 +59,129 @@ class Batches:
         self._settled: set[Target | None] = set()  # sessions whose axis has proved right
 
     def load(self, model: Model, warn: Callable[[str], None]) -> None:
-        self.forward = Forward(model, self._options)
-        self.trials = Trials(self.forward, self.pipeline.device_lock, self._options.ragged)
-        self.checks = Checks(self.forward, self.trials, self.padder, self._options, warn)
+        """Once the pipeline has set up the thread's stream."""
+        options = self._options
+        self.forward = forward = Forward(model, options)
+        self.known = known = Knowledge(options.dtype, warn)
+        self.trials = trials = Trials(forward, self.pipeline.device_lock, options.ragged)
+        self._padder = padder = Padder(options.pad, options.pads_left)
+        self._padding = Padding(known, trials, padder, options, self._device.type)
+        self._adapter = Adapter(forward, trials, padder, casts=options.dtype == "auto")
+        self._checks = Checks(known, trials, self._adapter, padder, options)
 
     def launch(self, parts: list[Rows], rows: int, batch: Sequence[Piece]) -> Flight:
         """Raises `Replan`, or else what the model raises: pass that to `diagnose`."""
-        first, layout, checks = batch[0], parts[0].layout, self.checks
+        first, layout = batch[0], parts[0].layout
         steps = [piece.session_step for piece in batch] if first.session_step else None
         if not rows:
-            return self._nothing(parts)
+            return self._nothing(layout)
         if steps and layout.target and layout.target.reads:
             self.found = Findings()
-            return self._step(parts, rows, steps, self.within_memory)
-        found = checks.cleared.get(layout)
-        if found is None or (found.witness is not None and checks.needs_company(batch)):
-            found = checks.clear(batch)
+            return self._step(parts, rows, steps, self._launch)
+        found = self.known.cleared.get(layout)
+        if found is None or (found.witness is not None and self._checks.needs_company(batch)):
+            found = self._checks.clear(batch)
         self.found = found
-        run = functools.partial(self._alone, first) if first.alone else None
+        is_plain = not (found.casts or steps or first.alone or self._options.pad is not None)
         try:
-            if found.casts or steps or run or self._options.pad is not None:
-                return self._adapted(parts, rows, steps, run)
-            return self.within_memory(parts, rows)
-        except Replan:
-            raise
-        except MisalignedError:
-            may_take_it = len(batch) == 1 or any(x.request and x.request.batched for x in batch)
-            if first.alone or steps or not may_take_it:
-                raise
-            raise Replan(ALONE, lasting=False) from None  # a batched call gets it as it is
+            flight = (
+                self.within_memory(parts, rows) if is_plain else self._adapted(batch, parts, rows)
+            )
         except Exception as error:
-            may_refit = len(batch) == 1 or not found.fitted or self._options.pad is not None
-            if not may_refit or memory.is_exhausted(error) or isinstance(error, Refused):
+            if not self._has_another_way(error, batch, parts):
                 raise
-            self.pipeline.drain()
-            if not checks.refit(found, parts, first.session_step):
-                raise
-        self._advice = ""
-        return self._adapted(parts, rows, steps, run)
+            flight = None
+        flight = flight or self._adapted(batch, parts, rows)
+        if not found.fitted and self._options.check:
+            self._checks.ran_unexamined(found, layout)
+        return flight
 
-    # ---- Padding and casts
+    def _has_another_way(self, error: Exception, batch: Sequence[Piece], parts: list[Rows]) -> bool:
+        """After a pass has failed. It may also hand the batch back."""
+        first, found = batch[0], self.found
+        if isinstance(error, MisalignedError):
+            may_take_it = len(batch) == 1 or any(x.request and x.request.batched for x in batch)
+            if may_take_it and not (first.alone or first.session_step):
+                self.pipeline.drain()
+                raise Replan(ALONE, lasting=False) from None  # a batched call gets it as it is
+            return False
+        if isinstance(error, (Replan, Refused, BrokenError)) or memory.is_exhausted(error):
+            return False
+        # A bad sample is the likelier cause, so this waits until halving has left it alone.
+        is_worth_it = len(batch) == 1 or not found.fitted or self._options.pad is not None
+        if self.known.stateful or not is_worth_it:
+            return False
+        self.pipeline.drain()
+        with found.trying(first.session_step):
+            if found_one := self._adapter.refit(found, parts):
+                self._advice = ""
+        return found_one
 
-    def _adapted(self, parts: list[Rows], rows: int, steps: Steps, alone: Any) -> Flight:
-        found, run = self.found, alone or self.within_memory
-        lengths = (
-            [self.padder.lengths(part.layout) for part in parts]
-            if self._options.pad is not None
-            else [()]
+    def _adapted(self, batch: Sequence[Piece], parts: list[Rows], rows: int) -> Flight:
+        first = batch[0]
+        steps = [piece.session_step for piece in batch] if first.session_step else None
+        # A step is never run in parts: after running out of memory, the scheduler halves it.
+        run: Run = self._launch if steps else self.within_memory
+        if first.alone:
+            run = functools.partial(self._alone, first.request)
+        if steps:
+            run = functools.partial(self._step, steps=steps, run=run)
+        if self._options.pad is None:
+            casts = self.found.casts
+            return run([casting.applied(Rows.joined(parts), casts)] if casts else parts, rows)
+        with self.found.trying(first.session_step):
+            return self._padded(parts, first.alone, run)
+
+    def _padded(self, parts: list[Rows], alone: bool, run: Run) -> Flight:
+        found = self.found
+        return self._padding.launch(
+            found, parts, alone, lambda rows: run([casting.applied(rows, found.casts)], rows.count)
         )
-        padded = self.lengths_for(lengths, bool(alone))
-        filled = {
-            own: part
-            for own, part in zip(lengths, parts, strict=False)
-            if own != padded and part.count
-        }
-        step = steps[0] if steps else None
-        cuts = {
-            own: self.checks.cuts_for(found, filled[own], padded, step) for own in sorted(filled)
-        }
-        inputs = (
-            [self.padder.padded(parts, padded)] if any(own != padded for own in lengths) else parts
-        )
-        if found.casts:
-            inputs = [casting.applied(Rows.joined(inputs), found.casts)]
-        flight = self._step(inputs, rows, steps, run) if steps else run(inputs, rows)
-        if not cuts or flight.layout.whole:
-            return flight
+
+    # ---- Warm-up
+
+    def prepared(self, example: Rows) -> Rows | None:
+        """The example as it will run, after all the checks that it allows.
+
+        `None` says that such calls run alone, so that those passes are all their warm-up.
+        """
+        found = self.found = self.known.of(example.layout)
+        with contextlib.suppress(Replan):
+            if not self._options.check:
+                self._adapter.refit(found, [example])
+            elif self._checks.examine_an_example(found, example):
+                self._padding.examine_an_example(found, example)
+            else:  # so the model itself raises its error
+                self._eagerly(casting.applied(example, found.casts))
+                self._checks.ran_unexamined(found, example.layout)
+        self.examples.setdefault(example.layout.code, example)
+        if self._device.type == "cuda" and self._options.check:
+            with self.pipeline.device_lock:  # the largest pass could not use the small ones' blocks
+                torch.cuda.empty_cache()
+        if self.known.stateful or not found.rules.shares_batches:
+            return None
+        lengths = [self._padder.lengths(example.layout)]
+        padded = self._padder.padded([example], self._padding.length_of(found, lengths, False))
+        return casting.applied(padded, found.casts)
+
+    @contextlib.contextmanager
+    def on_a_scratch_copy(self, target: Target | None) -> Iterator[None]:
+        with self.pipeline.device_lock:
+            scratch = Scratch(self.forward.call_for(target))
+        self._stand_in = scratch.root
         try:
-            known = {
-                own: self._cuts(x, flight.layout, parts[0].layout, padded)
-                for own, x in cuts.items()
-            }
-        except Exception:
-            flight.result()  # which frees its slot
-            raise
-        return Finishing(flight, functools.partial(self._unpadded, parts, lengths, known))
-
-    def lengths_for(self, lengths: list[Lengths], alone: bool) -> Lengths:
-        """As little filler as the device and the model allow."""
-        found, options = self.found, self._options
-        longest = tuple(map(max, zip(*lengths, strict=True)))
-        if alone or found.rules.unpadded:
-            return padding.usual(longest) if longest in found.refused_lengths else longest
-        # Without the checks, what `unpad` leaves in must not depend on the other calls.
-        if (
-            self.fixed_shapes
-            or found.refused_lengths
-            or not (options.check or options.unpad is True)
-        ):
-            return padding.usual(longest)
-        is_mixed = self._device.type == "cuda" and len(set(lengths)) > 1
-        return tuple(map(round_up, longest)) if is_mixed else longest
-
-    def _cuts(self, learnt: Cuts | None, output: Layout, asked: Layout, padded: Lengths) -> Cuts:
-        if learnt is not None and padding.cuts_fit(learnt, output, padded):
-            return learnt
-        if learnt is not None and not (self.found.rules.unpadded or self.found.rules.alone):
-            raise self.checks.forbid_padding(self.found, asked)
-        return padding.cuts_by_name(self._options.unpad, output, padded, not self._options.methods)
-
-    def _unpadded(
-        self, parts: list[Rows], lengths: list[Lengths], cuts: dict[Lengths, Cuts], output: Output
-    ) -> Output:
-        shares = output.rows.split([0, *itertools.accumulate(part.count for part in parts)])
-        output.each = [
-            self.padder.cut(share, cuts[own], own) if any(cuts.get(own, ())) else share
-            for share, own in zip(shares, lengths, strict=True)
-        ]
-        return output
+            with Watch(scratch.shared) if self.found.watched else contextlib.nullcontext():
+                yield
+        finally:
+            self._stand_in = None
 
     # ---- Sessions
 
-    def _step(
-        self,
-        parts: list[Rows],
-        rows: int,
-        steps: list[Any],
-        run: Callable[[list[Rows], int], Flight],
-    ) -> Flight:
-        """Never in parts: after running out of memory, the scheduler halves it by session."""
-        layout = parts[0].layout
-        target = layout.target or Target()
+    def _step(self, parts: list[Rows], rows: int, steps: list[Any], run: Run) -> Flight:
+        target = parts[0].layout.target or Target()
         states = self._states = States(steps, target.axis, self._device)
         try:
-            flight = (
-                self._launch(layout, parts, rows) if run == self.within_memory else run(parts, rows)
-            )
+            flight = run(parts, rows)
             size = self.size_for(rows) if self.fixed_sizes else rows
             if target not in self._settled and states.may_be_confused(size) and not target.reads:
                 flight = flight.result()
@@ -213,73 +203,40 @@ class Batches:
 
     # ---- Passes outside the pipeline
 
-    def _alone(self, piece: Piece, parts: list[Rows], rows: int) -> Output:
-        """A call as it is: without filler rows, and in memory that the model may keep."""
-        request, found = piece.request, self.found
-        as_it_is = bool(
-            request and request.batched and request.rows.count == rows and not request.first
-        )
-        if request and request.first and (found.rules.alone or self.checks.stateful):
+    def _alone(self, request: Request | None, parts: list[Rows], rows: int) -> Output:
+        if request and request.first and (self.found.rules.alone or self.known.stateful):
             raise Refused(NOT_IN_PARTS)
-        if found.complaint and not as_it_is:
-            raise ValueError(found.complaint)
-        return self.eagerly(parts[0], as_it_is)
+        is_whole = request and request.rows.count == rows and not request.first
+        as_it_is = bool(is_whole and request and request.batched)
+        if self.found.complaint and not as_it_is:
+            raise ValueError(self.found.complaint)
+        return self._eagerly(parts[0], as_it_is)
 
-    def eagerly(self, rows: Rows, as_it_is: bool = False) -> Output:
-        start, count = perf_counter(), rows.count
+    def _eagerly(self, rows: Rows, as_it_is: bool = False) -> Output:
+        """Without filler rows, and in memory that the model may keep."""
+        start = perf_counter()
         with self.pipeline.device_lock:
-            inputs = self.forward.inputs_from(rows)
-            output = self._output(rows.layout, inputs, count)
+            output = self._output(rows.layout, self.forward.inputs_from(rows), rows.count)
             if self._options.ragged:
-                count = len(output) if rows.layout.whole else count
+                count = len(output) if rows.layout.whole else rows.count
                 layout, found = self._flattened(output, count)
             else:
-                tree, found = outputs.leaves_of(output)
-                # A number can't be another call's, so it is this one's with or without a batch axis.
-                numbers = {
-                    x
-                    for x, leaf in zip(trees.paths(tree), found, strict=True)
-                    if not (leaf.ndim or as_it_is)
-                }
-                try:
-                    layout, found = outputs.aligned(
-                        tree, found, count, self.found.squeezed | numbers
-                    )
-                except MisalignedError:
-                    if not as_it_is:
-                        raise
-                    (layout, found), count = outputs.whole(tree, found), 1
+                layout, found = outputs.of_one_call(output, rows, self.found.squeezed, as_it_is)
             arrays = [tensors.read(tensor)[1] for tensor in found]
-        return Output(Rows.copied(layout, arrays, count, self._pool), 0, perf_counter() - start, 0)
+        result = Rows.copied(layout, arrays, len(arrays[0]), self._pool)
+        return Output(result, 0, perf_counter() - start, 0)
 
-    def _nothing(self, parts: list[Rows]) -> Output:
+    def _nothing(self, layout: Layout) -> Output:
         """The result of no rows still has the structure and shapes of one."""
-        layout = parts[0].layout
         row = self.examples.get(layout.code) or Rows(layout, 1, tuple(map(bytes, layout.sizes)))
-        found = self.found = self.checks.findings_for(layout)
+        found = self.found = self.known.of(layout)
         if not found.fitted:
-            self.checks.refit(found, [row], None)
+            self._adapter.refit(found, [row])
+        row = casting.applied(self._adapter.padded_if_needed(found, row), found.casts)
         with self.on_a_scratch_copy(layout.target):
-            output = self._adapted([row], 1, None, lambda parts, _: self.eagerly(parts[0])).result()
-        output.rows, output.each = (output.each or [output.rows])[0].slice(0, 0), None
+            output = self._eagerly(row)
+        output.rows = output.rows.slice(0, 0)
         return output
-
-    @contextlib.contextmanager
-    def on_a_scratch_copy(self, target: Target | None) -> Iterator[None]:
-        scratch = Scratch(self.forward.call_for(target))
-        with (
-            self.standing_in(scratch.root),
-            Watch(scratch.shared) if self.found.watched else contextlib.nullcontext(),
-        ):
-            yield
-
-    @contextlib.contextmanager
-    def standing_in(self, call: Call) -> Iterator[None]:
-        self._stand_in = call
-        try:
-            yield
-        finally:
-            self._stand_in = None
 
     # ---- Passes in the pipeline
 
@@ -291,8 +248,8 @@ class Batches:
         try:
             if self.profiling:
                 with torch.profiler.record_function(f"prefetch: batch of {rows}"):
-                    return self._launch(layout, parts, rows)
-            return self._launch(layout, parts, rows)
+                    return self._launch(parts, rows)
+            return self._launch(parts, rows)
         except Exception as error:
             if rows < 2 or not memory.is_exhausted(error):
                 raise
@@ -307,7 +264,7 @@ class Batches:
                 self.row_limits = before
             raise
 
-    def _launch(self, layout: Layout, parts: list[Rows], rows: int) -> Flight:
+    def _launch(self, parts: list[Rows], rows: int) -> Flight:
         size = self.size_for(rows) if self.fixed_sizes else rows
         if size > rows:
             last = next(part for part in reversed(parts) if part.count)
@@ -373,7 +330,7 @@ class Batches:
     def close(self) -> None:
         if "forward" in vars(self):
             self.forward.model.close()
-        for name in "forward", "trials", "checks", "found":
+        for name in "forward", "trials", "known", "found", "_padding", "_adapter", "_checks":
             vars(self).pop(name, None)
         self.pipeline.close()
         del self.pipeline  # which refers back to this object

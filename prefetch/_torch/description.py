@@ -265,7 +265,7 @@ def _generated_code(module: nn.Module) -> str | None:
 
 def _attributes_of_a_script(module: Any) -> dict[str, Any]:
     listed = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
-    own = {*module._parameters.keys(), *module._buffers.keys(), "_is_full_backward_hook"}  # noqa: SIM118
+    own = {*module._parameters.keys(), *module._buffers.keys(), "_is_full_backward_hook"}
     return {
         name: value
         for name, value in listed

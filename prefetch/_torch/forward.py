@@ -53,11 +53,13 @@ class Forward:
             inputs = tensors.cast(inputs, layout.casts)
         positional, named = (inputs, {}) if layout.bare else layout.arguments(inputs)
         target = layout.target
-        call = eager or (self.call_for(target) if target else self.model.calls[""])
+        call = eager
+        if call is None:
+            call = self.call_for(target) if target else self.model.calls[""]
         if states:
             state = states.gathered(size, layout.casts[len(inputs) :])
             return states.split(self._call(call, (*positional, state), named), size)
-        if self.compiled and not (eager or layout.whole or (target and target.weights)):
+        if self.compiled and eager is None and not (layout.whole or (target and target.weights)):
             compiled = self.compiled[target.method if target else ""]
             if compiled.takes(layout):
                 batch = Args(tuple(positional), named)

@@ -87,9 +87,8 @@ class Graft:
         mine = own.nodes.get(path)
         if not self._alike and path in own.modules and mine and mine.kind != node.kind:
             return own.objects[path]
-        if mine and (mine.code or node.code) and self._alike:
-            if (mine.kind, mine.code) != (node.kind, node.code):
-                raise _Unavailable(_classes(path, mine, node))
+        if self._alike and mine and mine.code and (mine.kind, mine.code) != (node.kind, node.code):
+            raise _Unavailable(_classes(path, mine, node))
         if mine is None or (
             path not in own.modules and (mine.kind, _bound(mine)) != (node.kind, _bound(node))
         ):
@@ -112,7 +111,7 @@ class Graft:
     def _new(self, path: str, node: Node) -> Any:
         if node.kind in CONTAINERS:
             is_a_deque = node.kind == "deque"
-            return collections.deque((), _bound(node)) if is_a_deque else CONTAINERS[node.kind]()
+            return collections.deque(maxlen=_bound(node)) if is_a_deque else CONTAINERS[node.kind]()
         kind = self._class_of(path, node)
         made = kind() if kind is types.SimpleNamespace else object.__new__(kind)
         if isinstance(made, nn.Module):

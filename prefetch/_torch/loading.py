@@ -85,9 +85,9 @@ def load(model: Model, update: Update) -> bool:
 
     takeover = _Takeover(model, learner, update.strict) if learner else None
     rederives = not (learner and update.strict) and modes.acts_on_its_mode(module)
-    if rederives and not learner:
-        if merged := modes.weights_that_follow_the_mode(module) & given.keys():
-            raise ValueError(_MERGES.format(fitting.listed(map(weights.plain_name, merged))))
+    merging = modes.weights_that_follow_the_mode(module) if rederives and not learner else set()
+    if merged := merging & given.keys():
+        raise ValueError(_MERGES.format(fitting.listed(map(weights.plain_name, merged))))
     # A buffer that the model has rebound under inference mode can be changed only there.
     inference = any(tensors.is_dense(x) and x.is_inference() for x in own.values())
     try:

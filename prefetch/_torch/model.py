@@ -61,7 +61,7 @@ class Model:
                 self._adopt()
             modes.put_in_eval_mode(self.module)
             self.module.to(device)
-        self.floats = self._first_float() if options.dtype == "auto" else options.dtype
+        self.floats = self._first_float()
 
     def take_functions(self, entries: dict[str, Any], digest: bytes) -> None:
         """`forward` and the `methods`, by name. The model's own call has none."""
@@ -74,7 +74,10 @@ class Model:
     def has_a_call_of_its_own(self) -> bool:
         if self.entries[""] is not None or self._model is not self.module:
             return True
-        return getattr(self._model.forward, "__func__", None) is not nn.Module.forward
+        return (
+            getattr(getattr(self._model, "forward", None), "__func__", None)
+            is not nn.Module.forward
+        )
 
     def _adopt(self) -> None:
         own = frozenset(map(id, [self.module, *_tensors_of(self.module)]))

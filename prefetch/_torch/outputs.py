@@ -137,8 +137,18 @@ def aligned(
     return layout_of(tree, tuple(described)), found
 
 
-def whole(tree: Tree, found: list[torch.Tensor]) -> tuple[Layout, list[torch.Tensor]]:
-    """An output as it is, as one row."""
+def of_one_call(
+    output: Any, call: Rows, squeezed: frozenset[Path], as_it_is: bool
+) -> tuple[Layout, list[torch.Tensor]]:
+    """With `as_it_is`, an output that has no batch axis becomes one row, which holds all of it."""
+    tree, found = leaves_of(output)
+    if not as_it_is:  # a number can't be another call's, so it is this one's
+        squeezed |= {x for x, leaf in zip(trees.paths(tree), found, strict=True) if not leaf.ndim}
+    try:
+        return aligned(tree, found, call.count, squeezed)
+    except MisalignedError:
+        if not as_it_is:
+            raise
     return aligned(trees.whole(tree), [leaf[None] for leaf in found], 1)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from prefetch._data import casting, fitting
+from prefetch._data import fitting
 from prefetch._data.errors import BrokenError, ModelError
 from prefetch._data.layout import Target, layout_of
 from prefetch._data.messages import (
@@ -134,7 +134,7 @@ class Runner:
         with pipeline.device_lock:
             warnings = self._forward.frozen.part_from_the_live_model()
             restructured = loading.load(model, update)
-        self._batches.checks.updated(restructured)
+        self._batches.known.updated(restructured)
         for compiled in self._forward.compiled.values():
             compiled.forget_sizes()
         try:
@@ -157,14 +157,14 @@ class Runner:
         """Whether there were any."""
         pipeline = self._batches.pipeline
         if is_graphed := isinstance(pipeline, CudaPipeline) and pipeline.has_graphs():
-            pipeline.drop_graphs()  # type: ignore[union-attr]
+            pipeline.drop_graphs()
         self._baked.clear()
         return is_graphed
 
     def _run_eagerly(self) -> None:
         """So that the model derives again what it has dropped."""
         batches = self._batches
-        for row in () if batches.checks.stateful else self._warmed.values():
+        for row in () if batches.known.stateful else self._warmed.values():
             with batches.pipeline.device_lock:
                 inputs = self._forward.inputs_from(row)
                 call = self._forward.call_for(row.layout.target)
@@ -195,13 +195,11 @@ class Runner:
         """Returns warnings."""
         batches, before = self._batches, self.recompiles
         try:
-            row = self._as_it_will_run(example)
-            batches.examples.setdefault(example.layout.code, example)
-            if row is None:
+            if (row := batches.prepared(example)) is None:
                 return []
             if not (self._options.check and batches.trials.is_restless(batches.found, row)):
                 return self._warm_up_the_model(row)
-            if batches.fixed_shapes:
+            if self._options.fixes_shapes(self._device.type):
                 with loading.rewinding(self._forward.model):
                     return self._warm_up_the_model(row)
             with batches.on_a_scratch_copy(row.layout.target):
@@ -211,21 +209,6 @@ class Runner:
             raise self.diagnose(error).exception() from None
         finally:
             self._warmup_compilations += self.recompiles - before
-
-    def _as_it_will_run(self, example: Rows) -> Rows | None:
-        """After the checks that one row allows. `None` says that its calls run alone, and those
-        passes are all the warm-up that they get."""
-        batches, checks, padder = self._batches, self._batches.checks, self._batches.padder
-        found = batches.found = checks.findings_for(example.layout)
-        if not self._options.check:
-            checks.refit(found, [example], None)
-        elif not checks.examine_an_example(found, example):
-            batches.eagerly(casting.applied(example, found.casts))  # for its error
-            return None
-        if checks.stateful or not found.rules.shares_batches:
-            return None
-        lengths = batches.lengths_for([padder.lengths(example.layout)], alone=False)
-        return casting.applied(padder.padded([example], lengths), found.casts)
 
     def _warm_up_the_model(self, row: Rows) -> list[str]:
         batches, layout, pipeline = self._batches, row.layout, self._batches.pipeline

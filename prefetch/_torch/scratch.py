@@ -30,6 +30,7 @@ _MOST_ITEMS, _MOST_OBJECTS, _DEEPEST = 1000, 10_000, 100
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes, torch.dtype, torch.device, range])
 _SIGNALS = frozenset(["Event", "Condition", "Semaphore", "Barrier", "Queue", "SimpleQueue"])
 _SHARED_PACKAGES = frozenset(["prefetch", "numpy", *sys.stdlib_module_names])
+_slot_names: Any = vars(copyreg)["_slotnames"]
 
 
 class Scratch:
@@ -177,7 +178,7 @@ class Scratch:
             for x, cell in old_cells.items()
             if x in held
         }
-        closure = tuple(own.get(name, cell) for name, cell in old_cells.items())
+        closure: Any = tuple(own.get(name, cell) for name, cell in old_cells.items())
         made = self._made[id(function)] = types.FunctionType(
             code, scope, function.__name__, None, closure
         )
@@ -201,9 +202,7 @@ class Scratch:
             attributes |= vars(kind)[holders.REDIRECTED]
             kind = next(base for base in kind.__mro__ if holders.REDIRECTED not in vars(base))
             kind = types.SimpleNamespace if kind is object else kind
-        slots = {
-            name: getattr(value, name) for name in copyreg._slotnames(kind) if hasattr(value, name)
-        }
+        slots = {name: getattr(value, name) for name in _slot_names(kind) if hasattr(value, name)}
         if not is_a_module:
             self._objects += 1
             held = [*attributes.values(), *slots.values()]

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import pickle
 import random
 import sys
 import types
@@ -17,10 +18,10 @@ import torch
 from prefetch._data import casting, ragged
 from prefetch._data import tree as trees
 from prefetch._data.errors import Fault, Refused
-from prefetch._data.layout import Casts
 from prefetch._data.rows import Rows
 from prefetch._data.tree import Path, Tree
 from prefetch._torch import outputs
+from prefetch._torch.findings import Setup
 from prefetch._torch.forward import Forward
 from prefetch._torch.scratch import Scratch
 from prefetch._torch.states import States
@@ -42,15 +43,6 @@ _NOISE = 4  # times the spread among equal passes, within which a difference sho
 _REPEATS, _REPEATS_WITH_NOISE = 2, 8
 
 
-class Setup(msgspec.Struct):
-    """How rows of one kind reach the model."""
-
-    casts: Casts = ()
-    squeezed: frozenset[Path] = frozenset()
-    watched: bool = True  # unless the model fails under a dispatch mode
-    step: Any = None  # of the session whose rows are being tried
-
-
 class Answer(msgspec.Struct):
     tree: Tree
     leaves: Values  # with what the pass chose among, and a session's new state
@@ -66,6 +58,14 @@ class Answer(msgspec.Struct):
         if self.ragged:
             return {path[1:]: x for path, x in self.leaves.items() if path[0] == place}
         return {path: x[place] for path, x in self.leaves.items() if x.shape[:1] == (self.rows,)}
+
+
+def leaves_of(answer: Answer | Exception) -> Values:
+    return answer.leaves if isinstance(answer, Answer) else {}
+
+
+def row_of(answer: Answer | Exception, place: int) -> Values:
+    return answer.row(place) if isinstance(answer, Answer) else {}
 
 
 class Trials:
@@ -236,8 +236,7 @@ def _is_equal(one: Any, other: Any) -> bool:
 
 
 def _state_of_the_shared_generators() -> object:
-    _, key, *rest = np.random.get_state()
-    return random.getstate(), bytes(key), rest  # type: ignore[arg-type]
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
 
 def _names_a_generator(code: types.CodeType, scope: dict[str, Any]) -> bool:
@@ -247,7 +246,7 @@ def _names_a_generator(code: types.CodeType, scope: dict[str, Any]) -> bool:
     owners = [
         getattr(x, "__self__", x) if type(x).__name__.endswith("method") else x for x in named
     ]
-    shared = np.random, np.random.mtrand._rand, random, random._inst  # type: ignore[attr-defined]
+    shared = np.random, np.random.mtrand._rand, random, random._inst
     return not {"random", "_random_state"}.isdisjoint(code.co_names) or any(
         x is y for x in owners for y in shared
     )

@@ -179,7 +179,7 @@ def pack(model: Any, options: Options) -> PickledModel:
         try:
             reducers = pickler.reducers
             pickler.dump((model, options))
-            # A module that is imported there builds a model of its own, for the engine's to replace.
+            # A module that is imported there builds a model of its own, which this replaces.
             homes = program.own_globals(reducers.is_a_part) if reducers else {}
             pickler.dump((homes, list(reducers.twins) if reducers else []))
         except Exception as error:

@@ -361,3 +361,46 @@ def test_a_method_that_returns_a_distribution_is_told_what_to_return():
         pytest.raises(prefetch.ModelError, match=r"is a Categorical.*its parameters or a sample"),
     ):
         engine.proxy().policy(np.ones(2))
+
+
+class WithoutForward(torch.nn.Module):
+    temperature = 1.0
+
+    def act(self, obs):
+        return obs.softmax(1) / self.temperature
+
+    def compare(self, one, other):
+        return one > other
+
+
+@pytest.mark.conformance
+def test_an_example_is_for_the_methods_of_a_module_without_forward(start):
+    engine = start(WithoutForward(), methods=["compare", "act"], example=sample(0))
+    assert engine.proxy().act(sample(1)).tolist() == [0.5, 0.5]
+    with pytest.raises(prefetch.InputError, match=r"batched=True"):
+        engine.proxy().act(rows(1, 2))
+    start.engines[0].warmup(rows(1, 2), method="act")
+    assert engine.proxy().act(rows(1, 2)).shape == (2, 2)
+    with pytest.raises(AttributeError, match=r"update\(\)"):
+        engine.proxy().temperature = 0.1
+
+
+def test_an_example_that_no_method_takes_raises():
+    with pytest.raises(prefetch.ModelError, match="missing 1 required"):
+        prefetch.Engine(WithoutForward(), methods=["compare"], example=sample(0))
+
+
+def test_a_dataclass_attribute_that_would_fall_back_to_its_default_is_refused():
+    @dataclasses.dataclass
+    class Frame:
+        pixels: object
+        scale = 1.0
+
+        def __post_init__(self):
+            self.scale = 255.0
+
+    with prefetch.Engine(lambda x: Frame(x)) as engine:
+        with pytest.raises(prefetch.InputError, match=r"\['scale'\].*init=False"):
+            engine.infer(Frame(sample(1)))
+        with pytest.raises(prefetch.ModelError, match=r"\['scale'\].*init=False"):
+            engine.infer(sample(1))

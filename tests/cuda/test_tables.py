@@ -5,7 +5,16 @@ import torch
 from numpy.testing import assert_array_equal
 
 import prefetch
-from tests.cuda.support import GRAPHED, Tagged, distinct, gpu_only, prove_graphs, schedules, standin
+from tests.cuda.support import (
+    GRAPHED,
+    MAX_BATCH,
+    Tagged,
+    distinct,
+    gpu_only,
+    prove_graphs,
+    schedules,
+    standin,
+)
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error:prefetch")]
 passes = []
@@ -87,12 +96,12 @@ def test_tied_weights_load_from_the_device(isolate, monkeypatch):
 
 
 @gpu_only
-def test_two_values_on_the_device_for_one_tied_weight_are_named():
+def test_two_values_on_the_device_for_one_tied_weight_are_refused():
     learner = Tagged(1, "cuda")
     learner.twin = Tagged(2, "cuda").tag
     with (
         prefetch.Engine(tied(), **GRAPHED) as engine,
-        pytest.warns(RuntimeWarning, match="different values for 'tag', 'twin'"),
+        pytest.raises(ValueError, match="different values for 'tag', 'twin'"),
     ):
         engine.update(learner)
 
@@ -101,7 +110,7 @@ def test_ragged_results_leave_the_device():
     def model(x):
         return [row[: place + 1].clone() for place, row in enumerate(x)]
 
-    with prefetch.Engine(model, ragged=True, **GRAPHED) as engine:
+    with prefetch.Engine(model, ragged=True, check=False, **GRAPHED) as engine:
         for seed in schedules():
             results = engine.infer(inputs := distinct(seed, 3), batched=True)
             assert [row.tolist() for row in results] == [
@@ -109,9 +118,44 @@ def test_ragged_results_leave_the_device():
             ]
 
 
-def test_a_batch_axis_that_is_second_is_refused():
-    with (
-        prefetch.Engine(lambda x: x[None].expand(2, -1, -1).clone()) as engine,
-        pytest.raises(prefetch.ModelError, match="movedim"),
-    ):
-        engine.infer(distinct(0, 2), batched=True)
+@pytest.mark.filterwarnings("ignore:prefetch. the model has an output without")
+def test_a_call_whose_output_has_no_batch_axis_runs_whole_and_without_filler():
+    with prefetch.Engine(lambda x: x[None].expand(2, -1, -1).clone(), **GRAPHED) as engine:
+        for seed in schedules():
+            inputs = distinct(seed, 5 + 4 * seed)
+            assert_array_equal(engine.infer(inputs, batched=True), [inputs, inputs])
+        with pytest.raises(prefetch.ModelError, match="movedim"):
+            engine.infer(inputs[0])
+
+
+class Offset(Tagged):
+    """A graph has its `row` built in, and holds its plain `table` by address."""
+
+    row, steps = 0, 0
+
+    def __init__(self, tag=0.0):
+        super().__init__()
+        self.table = torch.full((MAX_BATCH, 2), float(tag)).to("cuda")
+
+    def forward(self, x):
+        passes.append(len(x))
+        self.last_input = x.clone()
+        return {"x": x[:, self.row].clone(), "tag": self.table[: len(x)].clone()}
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_graphs_never_answer_with_an_attributes_old_value(isolate):
+    learner, inputs = Offset(), distinct(0, 3)
+    with prefetch.Engine(learner, isolate=isolate, **GRAPHED) as engine:
+        prove_graphs(engine)
+        for seed in schedules():  # none of which the graphs have built in
+            learner = Offset(seed + 1)
+            learner(torch.ones(5, 4).to("cuda"))
+            learner.steps = seed
+            engine.update(learner)
+            passes.clear()
+            assert (engine.infer(inputs, batched=True)["tag"] == seed + 1).all() and not passes
+        learner.row = 2
+        with pytest.warns(RuntimeWarning, match="changed 'row', which the CUDA graphs"):
+            engine.update(learner)
+        assert_array_equal(engine.infer(inputs, batched=True)["x"], inputs[:, 2])

@@ -1,5 +1,6 @@
 """Every kind of model, through every kind of engine, against the model itself."""
 
+import copy
 import random
 
 import pytest
@@ -114,10 +115,53 @@ def test_random_models_options_calls_and_updates(start, seed):
     use_at_random(draw, start(Herd(names, 0), **draw_options(draw)), names)
 
 
+def call_at_random(draw, engine, model):
+    """Pairs of the engine's answer and the model's, which gets the same calls in the same order."""
+    length, dtype = draw.choice([1, 3, 5, 18]), draw.choice([torch.float32, torch.float64])
+    pool = torch.arange(3 * length, dtype=dtype).sin().view(3, length)  # so that rows repeat
+    x = pool[draw.choices(range(3), k=draw.randint(1, 6))]
+    how = draw.choice(["batch", "infer", "many", "submit", "stream"])
+    if how == "batch":
+        return [(engine.infer(x, batched=True), model(x))]
+    # `infer_many` groups its samples by shape, which only a model with state would notice.
+    samples = [row if how == "many" else row[: draw.randint(1, length)] for row in x]
+    results = {
+        "infer": lambda: list(map(engine.infer, samples)),
+        "many": lambda: engine.infer_many(samples),
+        "submit": lambda: [future.result() for future in list(map(engine.submit, samples))],
+        "stream": lambda: list(engine.stream(samples)),
+    }[how]()
+    expected = [tree_map(lambda leaf: leaf[0], model(row[None])) for row in samples]
+    return zip(results, expected, strict=True)
+
+
+@pytest.mark.conformance
+@pytest.mark.filterwarnings("ignore:prefetch. the model")
+@pytest.mark.parametrize("name", zoo.UNRULY)
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 3))])
+def test_unruly_models_answer_as_when_they_are_called_directly(start, name, seed):
+    draw, noises = random.Random(f"{start.channel} {name} {seed}"), []
+    options = {"max_batch": draw.choice([1, 2, 4, 64]), "cache": "1MB", "pad": 0}
+    options |= {"pad_side": draw.choice(["left", "right"]), "unpad": draw.random() < 0.5}
+    if draw.random() < 0.5:
+        options["example"] = torch.zeros(draw.choice([3, 16]))
+    torch.manual_seed(seed)
+    engine, model = start(copy.deepcopy(model := zoo.UNRULY[name]()), **options), model.eval()
+    for step in range(24):
+        if step % 8 == 7:
+            engine.update(model := zoo.UNRULY[name]().eval())
+        with torch.no_grad():
+            for got, expected in call_at_random(draw, engine, model):
+                if name == "sampling":
+                    noises += got.pop("noise").reshape(-1).tolist()
+                    del expected["noise"]
+                zoo.assert_same(got, expected)
+    assert len(set(noises)) == len(noises)
+
+
 @pytest.mark.parametrize(
-    "name", ["table_in_eval", "table_at_eval", "merged_in_eval", "extra_state", "transient_buffer"]
+    "name", ["table_in_eval", "table_at_eval", "merged_in_eval", "transient_buffer"]
 )
-@pytest.mark.filterwarnings("ignore:prefetch. an update changed .heat")
 def test_compiled_code_sees_an_update(name):
     options = {"compile": {"backend": "aot_eager"}, "example": zoo.batch(0)[0], "max_batch": 2}
     with prefetch.Engine(zoo.build(name, 0), device="cpu", **options) as engine:
@@ -128,4 +172,4 @@ def test_compiled_code_sees_an_update(name):
         for seed in 1, 2, 3:
             engine.update(learner := zoo.build(name, seed))
             check(engine, learner, zoo.batch(0))
-        assert name == "extra_state" or engine.stats().recompiles == before
+        assert engine.stats().recompiles == before

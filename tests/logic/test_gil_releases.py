@@ -25,7 +25,7 @@ RELEASES = """
     standin.set_seed(0)
     with prefetch.Engine(echo, **GRAPHED) as engine:
         prove_graphs(engine)
-        engine.infer(np.zeros((160, 4)), batched=True)  # so the thread never waits for a caller
+        engine.infer(np.zeros((160, 4), np.float32), batched=True)  # so it never waits for a caller
     print(max(np.diff(counts)))
 """
 

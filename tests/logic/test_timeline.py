@@ -123,3 +123,11 @@ def test_a_model_that_stays_slower_is_soon_asked_earlier():
     for _ in range(600):
         loop.step()
     assert loop.timeline.expected_delay() == 9 and max(loop.waited) < 300
+
+
+@pytest.mark.parametrize("latency", [1, 5])
+def test_auto_asks_once_a_fifth_has_been_played(latency):
+    loop = Loop(Timeline(1, None, None, 1.0), 30, [latency] * 50)
+    for _ in range(30):
+        loop.step()
+    assert loop.asked == [0, 6, 12, 18, 24]

@@ -1,0 +1,87 @@
+"""What one replica has found out about its model, for each kind of call."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from prefetch._data import casting
+from prefetch._data.layout import Casts, Layout
+from prefetch._data.memo import make_room
+from prefetch._data.padding import Cuts, Lengths
+from prefetch._data.rows import Rows
+from prefetch._data.rules import FREE, Rules
+from prefetch._data.tree import Path
+
+
+class Setup(msgspec.Struct):
+    """How rows of one kind reach the model."""
+
+    casts: Casts = ()
+    squeezed: frozenset[Path] = frozenset()  # the output's leaves that drop a single row's axis
+    watched: bool = True  # unless the model fails under a dispatch mode
+    step: Any = None  # of the session whose rows are being tried
+
+    def dtypes_of(self, layout: Layout) -> list[str]:
+        """One for each place in `casts`."""
+        state = self.step.given.layout.leaves if self.step else ()
+        return [leaf.dtype for leaf in (*layout.leaves, *state)]
+
+
+class Findings(Setup):
+    rules: Rules = FREE
+    fitted: bool = False  # the model has been seen to take it with these casts
+    examined: bool = False  # on its first row
+    paired: bool = False  # two copies of that row have been tried together
+    fewest_rows: int = 1  # that the model takes
+    witness: Rows | None = None  # that row, until another has been tried beside it
+    blind: bool = False  # those two got the same answer, as from a head that starts at zero
+    complaint: str = ""  # why a row's share of the output can't be told
+    drawless: set[object] = msgspec.field(default_factory=set)  # the constants that were watched
+    refused_lengths: set[Lengths] = msgspec.field(default_factory=set)  # unless they are padded
+    # By which leaves have filler, and as much as which others: the most that has been tried, and
+    # what to cut. `None` leaves that to `unpad`.
+    cuts: dict[object, tuple[int, Cuts | None]] = msgspec.field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def trying(self, step: Any) -> Iterator[None]:
+        """The step is not kept, since it holds its session's state."""
+        before, self.step = self.step, step
+        try:
+            yield
+        finally:
+            self.step = before
+
+
+class Knowledge:
+    def __init__(self, dtype: str | None, warn: Callable[[str], None]) -> None:
+        self._dtype, self._warn = dtype, warn
+        self._kinds: dict[bytes, Findings] = {}
+        self.stateful = False
+        self.cleared: dict[Layout, Findings] = {}  # whose batches can break no rule
+
+    def of(self, layout: Layout, step: Any = None) -> Findings:
+        if (found := self._kinds.get(layout.kind)) is None:
+            make_room(self._kinds)
+            found = self._kinds[layout.kind] = Findings()
+            if self._dtype == "bfloat16":  # callers have made every cast that NumPy can make
+                found.casts = casting.to(Setup(step=step).dtypes_of(layout), "bfloat16")
+        return found
+
+    def restrict(self, found: Findings, layout: Layout, why: str, **rules: bool) -> None:
+        """`why` goes on from the model as its subject."""
+        found.rules = msgspec.structs.replace(found.rules, **rules)
+        self.stateful |= found.rules.stateful
+        self.cleared.clear()
+        method = layout.target.method if layout.target else ""
+        subject = f"the method {method!r}" if method else "the model"
+        self._warn(f"prefetch: {subject} {why}")
+
+    def updated(self, restructured: bool) -> None:
+        """A new epsilon may make a model draw, and a new flag or layer may make it do anything."""
+        for found in self._kinds.values():
+            found.drawless.clear()
+            if restructured or found.blind:
+                found.examined, found.blind, found.cuts = False, False, {}
+        self.cleared.clear()

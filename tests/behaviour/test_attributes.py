@@ -1,0 +1,294 @@
+"""An update carries all that the answer depends on, and not only the weights."""
+
+import copy
+import decimal
+import importlib
+import sys
+import textwrap
+import threading
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import prefetch
+from tests import zoo
+from tests.support import SECRET, output_of, python, until
+
+pytestmark = pytest.mark.filterwarnings("error:prefetch. (?!.*GIL)")
+X = zoo.batch(0)
+
+
+def check(handle, model):
+    zoo.assert_same(handle.infer(torch.from_numpy(X), batched=True), zoo.answer(model, X))
+
+
+CHANGES = {
+    "a number": lambda m: setattr(m.config, "clip", (-0.1, 0.1)),
+    "a list": lambda m: m.config.gains["out"].reverse(),
+    "a tensor": lambda m: m.offset.add_(1),
+    "an array": lambda m: m.stats.mean.fill(3),
+    "a large array": lambda m: setattr(m.stats, "mean", np.ones((70_000, 4))[5]),
+    "a new helper": lambda m: setattr(m, "stats", zoo.RunningStats()),
+    "an unregistered module": lambda m: m.helpers[0].bias.data.add_(1),
+    "a distribution": lambda m: setattr(m, "prior", torch.distributions.Laplace(m.offset, 2.0)),
+    "another layer": lambda m: m.inner.__setitem__(1, nn.Softplus(3)),
+    "one more layer": lambda m: m.inner.append(nn.Sigmoid()),
+    "one layer fewer": lambda m: m.inner.pop(-1),
+}
+
+
+@pytest.mark.conformance
+def test_plain_data_arrives_wherever_it_is(start):
+    engine = start(learner := zoo.build("plain_attributes", 0), cache="1MB")
+    for change in CHANGES.values():
+        before, frozen = copy.deepcopy(learner), engine.frozen()
+        change(learner)
+        with engine.frozen(learner) as ahead:
+            check(ahead, learner)
+        check(engine, before)
+        engine.update(learner)
+        check(engine, learner)
+        check(frozen, before)
+
+
+def test_an_update_is_a_snapshot_and_a_state_dict_carries_no_attributes(start):
+    engine = start(first := zoo.build("plain_attributes", 0))
+    learner = copy.deepcopy(first)
+    engine.update(learner)
+    for change in CHANGES.values():
+        change(learner)
+    check(engine, first)
+    engine.update(learner.state_dict())
+    check(engine, first)
+
+
+@pytest.mark.conformance
+def test_only_the_owner_sends_what_is_no_data(start):
+    class Scaled(zoo.Wrapper):
+        scale = decimal.Decimal(1)
+
+        def forward(self, x):
+            return self.inner(x) * float(self.scale)
+
+    start(model := Scaled())
+    owner, learner = start.engines[0], copy.deepcopy(model)
+    changes = {
+        "'scale', a Decimal": lambda: setattr(learner, "scale", decimal.Decimal(3)),
+        "hooks": lambda: learner.register_forward_hook(lambda _, x, y: y + learner.inner(*x)),
+        "a Hook": lambda: learner.inner.register_forward_hook(Hook()),
+    }
+    with owner.client() as client:
+        for message, change in changes.items():
+            change()
+            with pytest.raises(ValueError, match=f"{message}.*owner, or pass a state dict"):
+                client.update(learner)
+            owner.update(learner)
+            check(client, learner)
+            zoo.scramble(learner)
+            client.update(learner)
+            check(client, learner)
+
+
+class Hook(zoo.RunningStats):
+    def __call__(self, module, args, output):
+        return super().__call__(output)
+
+
+class Agent(nn.Linear):
+    """As many a DQN: it holds its optimiser, its replay buffer and its log."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.optimiser, self.replay = torch.optim.Adam(self.parameters()), Untouchable()
+        self.rng, self.device = np.random.default_rng(0), "cpu"
+
+    def remember(self, step):
+        self.replay.append(step)
+
+    def noise(self, x):
+        return x * 0 + self.rng.normal()
+
+
+class Untouchable(list):
+    def __iter__(self):
+        assert not self, "an update has read the replay buffer"
+        return super().__iter__()
+
+
+def test_what_no_pass_reads_stays_behind(start):
+    engine = start(Agent(), methods=["noise"])
+    (learner := Agent()).remember(X)
+    learner.log = threading.Lock()
+    noises = set()
+    for _ in range(3):
+        engine.update(learner)
+        noises.add(float(engine.proxy().noise(np.float64(1))))
+    check(engine, learner)
+    assert len(noises) == 3  # with the learner's generator, each update would repeat the draws
+
+
+def test_an_attribute_that_is_named_only_by_a_helper_or_a_string_is_read(start):
+    def table_of(module):
+        return module.first.values
+
+    class Indirect(nn.Module):
+        def __init__(self, value):
+            super().__init__()
+            self.which = "chosen"
+            for name in "first", "bank_0", "chosen", "by_forward":
+                setattr(self, name, types.SimpleNamespace(values=torch.full((4,), value)))
+
+        def forward(self, x):
+            others = getattr(self, f"bank_{len(x) // 9}"), getattr(self, self.which)
+            return x + table_of(self) + sum(other.values for other in others)
+
+    engine = start(Indirect(1.0), forward=lambda model, x: model(x) + model.by_forward.values)
+    engine.update(Indirect(2.0))
+    assert engine.infer(np.zeros(4)).tolist() == [8] * 4
+
+
+def test_a_table_that_was_derived_from_the_old_weights_goes(start):
+    class Lazy(nn.Linear):
+        def forward(self, x):
+            if not hasattr(self, "table"):
+                self.table = self.weight.exp()
+            return x @ self.table
+
+    engine = start(Lazy(4, 4))
+    engine.infer(X[0])
+    engine.update(learner := Lazy(4, 4))
+    check(engine, learner)
+
+
+def test_a_learner_with_more_heads_gives_what_the_two_have_in_common(start):
+    engine, learner = start(zoo.build("tempered", 0)), zoo.build("tempered", 1)
+    learner.critic = nn.Linear(4, 1)
+    engine.update(learner, strict=False)
+    check(engine, learner)
+
+
+def test_an_adopted_module_is_changed_in_place():
+    model, learner = zoo.build("plain_attributes", 0), zoo.build("plain_attributes", 1)
+    with prefetch.Engine(model, copy=False) as engine:
+        engine.update(learner)
+        check(engine, learner)
+        zoo.assert_same(zoo.answer(model, X), zoo.answer(learner, X))
+
+
+def test_a_module_in_eval_mode_keeps_its_layers_modes(start):
+    def answers():
+        return len({engine.infer(X[0]).tobytes() for _ in range(9)})
+
+    (learner := zoo.mlp().eval())[2].train()
+    engine = start(learner)
+    seen = [answers() > 1]
+    for change in learner.train, learner.eval, learner[2].train:
+        change()
+        engine.update(learner)
+        seen.append(answers() > 1)
+    assert seen == [True, False, False, True]
+
+
+def test_compiled_code_never_answers_with_an_old_number():
+    options = {"compile": {"backend": "aot_eager"}, "example": X[0], "max_batch": 3}
+    with prefetch.Engine(learner := zoo.build("tempered", 0), device="cpu", **options) as engine:
+        learner.steps = 1000  # which no pass reads
+        engine.update(learner)
+        learner.temperature = 0.1
+        with pytest.warns(RuntimeWarning, match="changed 'temperature'.*in a buffer"):
+            engine.update(learner)
+        check(engine, learner)
+
+
+# ---- The program around the model
+
+SETTINGS = """
+import types, torch
+SCALE, OPTIONS = 1.0, types.SimpleNamespace(shift=0.0)
+class Net(torch.nn.Linear):
+    power = 1
+    def forward(self, x):
+        return (super().forward(x / SCALE) + OPTIONS.shift) ** self.power
+"""
+
+
+@pytest.mark.parametrize(
+    "start", ["isolated", pytest.param("ray", marks=pytest.mark.ray)], indirect=True
+)
+@pytest.mark.quick_on("isolated", "ray")
+def test_another_process_follows_the_programs_settings_and_closures(start, tmp_path, monkeypatch):
+    (tmp_path / "my_settings.py").write_text(SETTINGS)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "my_settings", raising=False)
+    settings, gains = importlib.import_module("my_settings"), [1.0]
+    settings.SCALE, first = 255.0, settings.Net(4, 4)
+    engine = start(first, forward=lambda _, x: first(x) * gains[0])
+    check(engine, first)
+    settings.SCALE, settings.OPTIONS.shift, settings.Net.power, gains[0] = 2.0, 1.0, 2, -1.0
+    engine.update(learner := settings.Net(4, 4))
+    zoo.assert_same(-engine.infer(torch.from_numpy(X), batched=True), zoo.answer(learner, X))
+
+
+STARTS_AT_IMPORT = """
+import os, torch, prefetch
+os.environ["DEPTH"] = os.environ.get("DEPTH", "") + "x"
+assert len(os.environ["DEPTH"]) < 3, "the fuse"
+class Double(torch.nn.Module):
+    def forward(self, x):
+        return 2 * x
+def build():
+    import service
+    return Double()
+engine = prefetch.Engine({}, isolate=True)
+"""
+
+
+def test_a_module_that_starts_an_engine_at_import_is_not_imported_again(tmp_path):
+    (tmp_path / "service.py").write_text(STARTS_AT_IMPORT.format("Double()"))
+    code = "import service as s; s.engine.update(s.Double()); print(s.engine.infer(21))"
+    assert output_of(python(code, cwd=tmp_path)) == "42\n"
+
+
+@pytest.mark.slow
+def test_a_factory_that_imports_such_a_module_is_stopped(tmp_path):
+    (tmp_path / "service.py").write_text(STARTS_AT_IMPORT.format("factory=build"))
+    code = """
+        try:
+            import service
+        except Exception as error:
+            print(error)
+    """
+    assert "starts another such engine" in output_of(python(textwrap.dedent(code), cwd=tmp_path))
+
+
+# ---- Clients of a named address
+
+
+def test_a_key_belongs_to_its_connection():
+    with prefetch.Engine(lambda x: x * 2, cache="1MB") as engine:
+        address = engine.serve("tcp://127.0.0.1:0", secret=SECRET).address
+        for value in 1, 5:
+            with prefetch.connect(address, secret=SECRET) as client:
+                answers = [client.infer(value, key=0), client.infer(9, key=0), client.infer(7)]
+                assert answers == [2 * value, 2 * value, 14]
+        assert engine.stats().hits == 3
+
+
+def test_a_client_whose_update_was_lost_in_a_restart_must_update_again(tmp_path):
+    model, learner, path = zoo.mlp(), zoo.mlp(), tmp_path / "engine"
+    with prefetch.Engine(model) as engine:
+        engine.serve(path, allow_update=True)
+        trainer, actor = prefetch.connect(path), prefetch.connect(path)
+        trainer.update(learner)
+    with prefetch.Engine(model) as engine, trainer, actor:
+        until(lambda: "reconnecting" in repr(trainer) and "reconnecting" in repr(actor))
+        engine.serve(path, allow_update=True)
+        until(lambda: "reconnecting" not in repr(trainer) + repr(actor))
+        check(actor, model)
+        with pytest.raises(prefetch.BrokenError, match="lost this client's last update"):
+            trainer.infer(X[0])
+        trainer.update(learner)
+        check(trainer, learner)
