@@ -7,7 +7,7 @@ pooled block. Neither changes once it is filled.
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import msgspec
@@ -119,12 +119,11 @@ class Rows(msgspec.Struct, frozen=True, array_like=True, gc=False):
         ]
         return Rows(self.layout, len(places), tuple(leaves))
 
-    def first_unlike(self, row: "Rows") -> "Rows | None":
-        """The first row that differs from this one, which has the same layout."""
-        if all(map(_is_a_repetition, self.leaves, row.leaves)):
-            return None
-        singles = (self.slice(place, place + 1).singles()[0] for place in range(self.count))
-        return next((single for single in singles if single.leaves != row.leaves), None)
+    def unlike(self, row: "Rows") -> Iterator["Rows"]:
+        """Each row that differs from this one, which has the same layout."""
+        if not all(map(_is_a_repetition, self.leaves, row.leaves)):
+            singles = (self.slice(place, place + 1).singles()[0] for place in range(self.count))
+            yield from (single for single in singles if single.leaves != row.leaves)
 
     def repeated(self, times: int) -> "Rows":
         return Rows(self.layout, self.count * times, tuple([bytes(x) * times for x in self.leaves]))

@@ -9,7 +9,7 @@ axis. That rows don't depend on each other shows only when a second, different o
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -242,12 +242,17 @@ class Checks:
 
     def _compare_with_another(self, found: Findings, row: Rows, others: list[Rows]) -> None:
         row, witness = row.singles()[0], found.witness or row
-        if (other := self._unlike(row, [witness, *others])) is None:
-            # Copies of one row may share a batch, once that has been tried for this very row.
-            is_new = witness.layout.code != row.layout.code
-            if is_new and not self._examine(found, row, None, must_pair=True):
-                raise Replan(ALONE, lasting=False)
-            return
+        for other in self._unlike(row, [witness, *others]):
+            if found.witness is None or not found.rules.shares_batches:
+                return
+            if _hash_of(row, other) not in found.blind:
+                self._compare(found, row, other)
+        # Copies of one row may share a batch, once that has been tried for this very row.
+        is_new = found.witness and witness.layout.code != row.layout.code
+        if is_new and not self._examine(found, row, None, must_pair=True):
+            raise Replan(ALONE, lasting=False)
+
+    def _compare(self, found: Findings, row: Rows, other: Rows) -> None:
         lengths = tuple(map(max, *[self._adapter.length_for(found, x) for x in (row, other)]))
         one, two = (self._padder.padded([x], lengths) for x in (row, other))
         batches = Rows.joined([one, two]), one.repeated(2), two.repeated(2)
@@ -256,7 +261,7 @@ class Checks:
         if len(good) < len(answers):
             is_short = any(isinstance(x, Exception) and memory.is_exhausted(x) for x in answers)
             raise Replan(SINGLE_ROWS if is_short else ALONE, lasting=False)
-        found.witness, both = None, good[0]
+        witness, found.witness, both = found.witness, None, good[0]
         if self._keeps_state(found, both, last, *batches):
             return
         for place in 0, 1:
@@ -264,18 +269,21 @@ class Checks:
             if self._differ(found, (batches[0], beside_itself), (both, answer), (place, place)):
                 return
         ones, twos = both.row(0), both.row(1)
-        found.blind = all(path in twos and torch.equal(x, twos[path]) for path, x in ones.items())
+        if all(path in twos and torch.equal(x, twos[path]) for path, x in ones.items()):
+            found.blind.add(_hash_of(row, other))
+            found.pairs_left -= 1
+            found.witness = witness if found.pairs_left > 0 else None
+        else:
+            found.blind.clear()
 
-    def _unlike(self, row: Rows, candidates: Iterable[Rows]) -> Rows | None:
-        """A row that differs from this one, and could share its batch."""
+    def _unlike(self, row: Rows, candidates: Iterable[Rows]) -> Iterator[Rows]:
+        """The rows that differ from this one, and could share its batch."""
         layout, usual = row.layout, self._padder.usual_layout
         for rows in {id(each): each for each in candidates if each.count}.values():
             if rows.layout.code == layout.code:
-                if other := rows.first_unlike(row):
-                    return other
+                yield from rows.unlike(row)
             elif usual(rows.layout).code == usual(layout).code:
-                return rows.slice(0, 1)
-        return None
+                yield rows.slice(0, 1).singles()[0]
 
 
 def _batch_axis_problem(found: Findings, pair: Answer, single: Answer | Exception) -> str | None:
@@ -297,6 +305,10 @@ def _batch_axis_problem(found: Findings, pair: Answer, single: Answer | Exceptio
         elif one[1:] != two.shape[1:]:
             return f"the shape of {trees.spell('output', path)} depends on the number of rows."
     return None
+
+
+def _hash_of(*rows: Rows) -> int:
+    return hash(frozenset(row.leaves for row in rows))
 
 
 def _is_a_whole_call(piece: Piece) -> bool:

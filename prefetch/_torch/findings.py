@@ -14,6 +14,8 @@ from prefetch._data.rows import Rows
 from prefetch._data.rules import FREE, Rules
 from prefetch._data.tree import Path
 
+_MOST_BLIND_PAIRS = 6
+
 
 class Setup(msgspec.Struct):
     """How rows of one kind reach the model."""
@@ -29,20 +31,27 @@ class Setup(msgspec.Struct):
         return [leaf.dtype for leaf in (*layout.leaves, *state)]
 
 
+class PaddingTrials(msgspec.Struct):
+    filler: int = 0  # the most that has been tried
+    rows: set[int] = msgspec.field(default_factory=set)  # the hashes of those that were
+    cuts: Cuts | None = None  # `None` leaves them to `unpad`
+
+
 class Findings(Setup):
     rules: Rules = FREE
     fitted: bool = False  # the model has been seen to take it with these casts
     examined: bool = False  # on its first row
     paired: bool = False  # two copies of that row have been tried together
     fewest_rows: int = 1  # that the model takes
-    witness: Rows | None = None  # that row, until another has been tried beside it
-    blind: bool = False  # those two got the same answer, as from a head that starts at zero
+    witness: Rows | None = None  # that row, for as long as others are to be tried beside it
+    # The hashes of the pairs whose two rows got the same answer, and so showed nothing.
+    blind: set[int] = msgspec.field(default_factory=set)
+    pairs_left: int = _MOST_BLIND_PAIRS
     complaint: str = ""  # why a row's share of the output can't be told
     drawless: set[object] = msgspec.field(default_factory=set)  # the constants that were watched
     refused_lengths: set[Lengths] = msgspec.field(default_factory=set)  # unless they are padded
-    # By which leaves have filler, and as much as which others: the most that has been tried, and
-    # what to cut. `None` leaves that to `unpad`.
-    cuts: dict[object, tuple[int, Cuts | None]] = msgspec.field(default_factory=dict)
+    # By which leaves have filler, and as much as which others.
+    paddings: dict[object, PaddingTrials] = msgspec.field(default_factory=dict)
 
     @contextlib.contextmanager
     def trying(self, step: Any) -> Iterator[None]:
@@ -82,6 +91,7 @@ class Knowledge:
         """A new epsilon may make a model draw, and a new flag or layer may make it do anything."""
         for found in self._kinds.values():
             found.drawless.clear()
-            if restructured or found.blind:
-                found.examined, found.blind, found.cuts = False, False, {}
+            if restructured or found.blind:  # as with a head that starts at zero
+                found.examined, found.blind, found.paddings = False, set(), {}
+                found.pairs_left = _MOST_BLIND_PAIRS if restructured else 1
         self.cleared.clear()

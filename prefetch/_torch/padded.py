@@ -15,7 +15,7 @@ from prefetch._data.padding import Cuts, Lengths, Padder
 from prefetch._data.rows import Rows
 from prefetch._data.rules import ALONE, Replan
 from prefetch._torch import memory
-from prefetch._torch.findings import Findings, Knowledge
+from prefetch._torch.findings import Findings, Knowledge, PaddingTrials
 from prefetch._torch.outputs import Finishing, Flight, Output
 from prefetch._torch.trials import Answer, Trials, Values, row_of
 
@@ -106,12 +106,18 @@ class Padding:
         pairs, is_refused = list(zip(own, padded, strict=True)), own in found.refused_lengths
         pattern = is_refused, *[pairs.index(pair) if pair[0] != pair[1] else None for pair in pairs]
         filler = max(whole - part for part, whole in pairs)
-        tried, cuts = found.cuts.get(pattern, (0, None))
-        if filler > 2 * tried:  # a little filler may not show where more does
+        tried = found.paddings.setdefault(pattern, PaddingTrials())
+        # A little filler may not show where more does, and none shows in an example of zeros.
+        is_new = (
+            len(tried.rows) < 2 and hash(rows.slice(0, 1).singles()[0].leaves) not in tried.rows
+        )
+        if is_new or filler > 2 * tried.filler:
+            row = rows.slice(0, 1).singles()[0]
             compare = self._cuts_at_two_lengths if is_refused else self._compare_with_unpadded
-            cuts = compare(found, rows.slice(0, 1).repeated(found.fewest_rows), own, padded)
-            found.cuts[pattern] = filler, cuts
-        return cuts
+            tried.cuts = compare(found, row.repeated(found.fewest_rows), own, padded)
+            tried.filler = max(filler, tried.filler)
+            tried.rows.add(hash(row.leaves))
+        return tried.cuts
 
     def _compare_with_unpadded(
         self, found: Findings, rows: Rows, own: Lengths, padded: Lengths

@@ -37,7 +37,8 @@ _READS_THE_LEARNER = Fault(
 )
 # As a share of a leaf's largest value, and at the least. The first pair is for passes of one size,
 # which use the same kernels.
-_FULL_PRECISION = (1e-4, 1e-6), (5e-3, 1e-5)
+_FULL_PRECISION = (1e-4, 1e-6), (2e-4, 1e-5)
+_TF32 = (1e-4, 1e-6), (5e-3, 1e-5)  # in which a GPU's convolutions run by default
 _HALF_PRECISION = (2e-2, 1e-2), (6e-2, 3e-2)
 _NOISE = 4  # times the spread among equal passes, within which a difference shows nothing
 _REPEATS, _REPEATS_WITH_NOISE = 2, 8
@@ -72,6 +73,7 @@ class Trials:
     def __init__(self, forward: Forward, lock: AbstractContextManager[None], ragged: bool) -> None:
         self._forward, self._lock, self._ragged = forward, lock, ragged
         self._may_be_noisy = False
+        self._usual_precision = _FULL_PRECISION if forward.model.device.type == "cpu" else _TF32
 
     def run(self, setup: Setup, *batches: Rows) -> list[Answer | Exception]:
         """One after another on a new copy. If the first fails, all get its error."""
@@ -173,7 +175,7 @@ class Trials:
 
         `again` gives another such pair, and is called only if they differ.
         """
-        share, least = (_HALF_PRECISION if rough else _FULL_PRECISION)[not same_size]
+        share, least = (_HALF_PRECISION if rough else self._usual_precision)[not same_size]
         ones, others = [pair[0]], [pair[1]]
         suspects = {
             x

@@ -62,6 +62,16 @@ def test_equal_rows_do_not_pass_for_proof(cache, max_batch):
         assert_close(engine.infer(late, batched=True), centred(late))
 
 
+def test_rows_that_get_the_same_answer_do_not_pass_for_proof():
+    def model(x):
+        return centred(x[:, :1])
+
+    x = X[:3].clone()
+    x[1, 0] = x[0, 0]
+    with prefetch.Engine(model) as engine:
+        assert_close(engine.infer_many(x), one_by_one(model, x))
+
+
 def test_mixing_that_a_choice_or_a_draw_hides_is_found():
     def choose(x):
         return (x + 1e-2 * x.mean(0)).argmax(1)

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import warnings
 
 import pytest
 import torch
@@ -118,7 +119,7 @@ def test_random_models_options_calls_and_updates(start, seed):
 def call_at_random(draw, engine, model):
     """Pairs of the engine's answer and the model's, which gets the same calls in the same order."""
     length, dtype = draw.choice([1, 3, 5, 18]), draw.choice([torch.float32, torch.float64])
-    pool = torch.arange(3 * length, dtype=dtype).sin().view(3, length)  # so that rows repeat
+    pool = torch.arange(1, 3 * length + 1, dtype=dtype).sin().view(3, length)  # so that rows repeat
     x = pool[draw.choices(range(3), k=draw.randint(1, 6))]
     how = draw.choice(["batch", "infer", "many", "submit", "stream"])
     if how == "batch":
@@ -136,10 +137,10 @@ def call_at_random(draw, engine, model):
 
 
 @pytest.mark.conformance
-@pytest.mark.filterwarnings("ignore:prefetch. the model")
 @pytest.mark.parametrize("name", zoo.UNRULY)
 @pytest.mark.parametrize("seed", [0, *map(slow, range(1, 3))])
 def test_unruly_models_answer_as_when_they_are_called_directly(start, name, seed):
+    warnings.filterwarnings("ignore", "prefetch: the model")
     draw, noises = random.Random(f"{start.channel} {name} {seed}"), []
     options = {"max_batch": draw.choice([1, 2, 4, 64]), "cache": "1MB", "pad": 0}
     options |= {"pad_side": draw.choice(["left", "right"]), "unpad": draw.random() < 0.5}
