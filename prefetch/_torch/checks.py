@@ -12,8 +12,6 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
-import torch
-
 from prefetch._data import tree as trees
 from prefetch._data.errors import Fault, Refused
 from prefetch._data.layout import Layout
@@ -268,8 +266,7 @@ class Checks:
             beside_itself, answer = batches[1 + place], good[1 + place]
             if self._differ(found, (batches[0], beside_itself), (both, answer), (place, place)):
                 return
-        ones, twos = both.row(0), both.row(1)
-        if all(path in twos and torch.equal(x, twos[path]) for path, x in ones.items()):
+        if self._trials.are_alike(both.row(0), both.row(1), both.is_rough):
             found.blind.add(_hash_of(row, other))
             found.pairs_left -= 1
             found.witness = witness if found.pairs_left > 0 else None

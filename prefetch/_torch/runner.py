@@ -221,7 +221,11 @@ class Runner:
             compiled.warm(layout)
         if graphs and self._options.cuda_graphs:
             take_workspace()  # cut from a pass's block later, it would keep all of that block
-        outputs = self._run_every_size(row)
+        outputs, baked = self._run_every_size(row), None
+        if compiled or (graphs and self._options.cuda_graphs):
+            # Before the capture, after which an eager pass would need memory of its own.
+            self._warmed[layout.code] = row
+            baked = Baked(self._forward.model, self._run_eagerly)
         if graphs and compiled and compiled.records_graphs:
             with graphs.device_lock.exclusive():
                 for _ in range(2):  # torch records on a later run than the one that compiles
@@ -231,9 +235,8 @@ class Runner:
         elif graphs and self._options.cuda_graphs and not graphs.has_graphs(layout):
             most = batches.row_limits.limits.get(layout.code, self._options.max_batch)
             warnings = graphs.capture(row, {n: outputs[n] for n in outputs if n <= most})
-        if compiled or (graphs and graphs.has_graphs(layout)):
-            self._warmed[layout.code] = row
-            self._baked.append(Baked(self._forward.model, self._run_eagerly))
+        if baked and (compiled or (graphs and graphs.has_graphs(layout))):
+            self._baked.append(baked)
         return warnings
 
     def _run_every_size(self, row: Rows) -> dict[int, Output]:

@@ -164,6 +164,10 @@ class Trials:
             or not all(map(_is_equal, first, second))
         )
 
+    def are_alike(self, one: Values, other: Values, rough: bool) -> bool:
+        share, least = (_HALF_PRECISION if rough else self._usual_precision)[0]
+        return not any(_gap(one, other, x, share, least) for x in _comparable(one, other, False))
+
     def differ(
         self,
         pair: tuple[Values, Values],

@@ -30,19 +30,22 @@ def reserved():
 
 @pytest.mark.parametrize("width", [4, 40_000])
 @pytest.mark.parametrize("graphs", [False, True])
-def test_an_engine_reserves_little_more_than_its_largest_pass(graphs, width):
+@pytest.mark.parametrize("check", [False, True])
+def test_an_engine_reserves_little_more_than_its_largest_pass(graphs, width, check):
     options = GRAPHED | {"cuda_graphs": graphs, "example": np.ones(width, np.float32)}
     prefetch.Engine(torch.clone, **options).close()  # cuBLAS's workspaces are the process's
     before = reserved()
     torch.cuda.reset_peak_memory_stats()
-    with prefetch.Engine(hungry, **options) as engine:
+    with prefetch.Engine(hungry, check=check, **options) as engine:
         for rows in range(1, MAX_BATCH + 1):
             engine.infer(distinct(0, rows, width), batched=True)
         peak = torch.cuda.max_memory_reserved() - before
     # On these, what `capture_begin` allocates for itself adds the allocator's smallest segment.
     adds_one = "2.12" <= torch.__version__ < "2.14" or torch.__version__ >= "2.16"
     torchs_own = 2 * MIB if graphs and adds_one else 0
-    assert LARGEST_PASS <= peak <= 1.3 * LARGEST_PASS + torchs_own
+    # Beside the graphs' own memory, the checks run two rows eagerly, and not just one.
+    second_row = LARGEST_PASS // MAX_BATCH if graphs and check else 0
+    assert LARGEST_PASS <= peak <= 1.3 * LARGEST_PASS + torchs_own + second_row
     assert torch.cuda.memory_reserved() == before
 
 

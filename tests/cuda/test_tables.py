@@ -118,9 +118,10 @@ def test_ragged_results_leave_the_device():
             ]
 
 
-@pytest.mark.filterwarnings("ignore:prefetch. the model has an output without")
 def test_a_call_whose_output_has_no_batch_axis_runs_whole_and_without_filler():
-    with prefetch.Engine(lambda x: x[None].expand(2, -1, -1).clone(), **GRAPHED) as engine:
+    with pytest.warns(RuntimeWarning, match="runs alone"):
+        engine = prefetch.Engine(lambda x: x[None].cpu().repeat(2, 1, 1).to("cuda"), **GRAPHED)
+    with engine:
         for seed in schedules():
             inputs = distinct(seed, 5 + 4 * seed)
             assert_array_equal(engine.infer(inputs, batched=True), [inputs, inputs])
@@ -135,12 +136,12 @@ class Offset(Tagged):
 
     def __init__(self, tag=0.0):
         super().__init__()
-        self.table = torch.full((MAX_BATCH, 2), float(tag)).to("cuda")
+        self.table = (tag + torch.arange(3.0))[:, None].repeat(1, MAX_BATCH).to("cuda")
 
     def forward(self, x):
         passes.append(len(x))
         self.last_input = x.clone()
-        return {"x": x[:, self.row].clone(), "tag": self.table[: len(x)].clone()}
+        return {"x": x.clone(), "tag": self.table[self.row, : len(x)].clone()}
 
 
 @pytest.mark.parametrize("isolate", [False, True])
@@ -158,4 +159,4 @@ def test_graphs_never_answer_with_an_attributes_old_value(isolate):
         learner.row = 2
         with pytest.warns(RuntimeWarning, match="changed 'row', which the CUDA graphs"):
             engine.update(learner)
-        assert_array_equal(engine.infer(inputs, batched=True)["x"], inputs[:, 2])
+        assert_array_equal(engine.infer(inputs, batched=True)["tag"], [seed + 3] * 3)
