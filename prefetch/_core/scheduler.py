@@ -92,10 +92,11 @@ class Scheduler:
                 self._hint(request, sent)
         elif asker not in self._open:  # or else the peer broke the protocol, and waits in vain
             self._requests += rows.count
-            if rules is FREE and not request.keys and rows.count == 1:  # as `_enter` would
-                self._pending += 1
+            if rules is FREE and not request.keys and rows.count <= self._max_batch:
+                self._pending += rows.count  # and so on, as `_enter` would
                 self._open[asker] = piece = Piece(rows, request.priority, sent, asker)
                 piece.session_step, piece.request = session_step, request
+                piece.divisible = request.independent and rows.count > 1
                 self.queues.add(piece)
             else:
                 self._enter(asker, request, sent, session_step, rules)

@@ -26,7 +26,7 @@ else:
 # Up to this, a copy takes less time than getting the GIL back from a busy thread.
 _MOST_UNDER_THE_GIL = 4 << 20
 _SMALL_ROW = 4 << 10  # bytes; quicker copied than cut out as a view
-_LEAVES = operator.attrgetter("leaves")
+_LEAVES, _CODE = operator.attrgetter("leaves"), operator.attrgetter("layout.code")
 _ndarray = np.ndarray
 
 
@@ -121,7 +121,7 @@ class Rows(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     def unlike(self, row: "Rows") -> Iterator["Rows"]:
         """Each row that differs from this one, which has the same layout."""
-        if not all(map(_is_a_repetition, self.leaves, row.leaves)):
+        if not are_copies([self], row):
             singles = (self.slice(place, place + 1).singles()[0] for place in range(self.count))
             yield from (single for single in singles if single.leaves != row.leaves)
 
@@ -132,6 +132,17 @@ class Rows(msgspec.Struct, frozen=True, array_like=True, gc=False):
 @functools.lru_cache(1024)
 def _opaque(size: int) -> np.dtype[np.void]:
     return np.dtype((np.void, size))
+
+
+def are_copies(parts: Sequence[Rows], row: Rows) -> bool:
+    """Whether all their rows equal this one. It is quick for many small parts, too."""
+    if set(map(_CODE, parts)) != {row.layout.code}:
+        return False
+    for cell, column in zip(row.leaves, columns(parts), strict=True):
+        buffers = [b"".join(column)] if len(cell) < _SMALL_ROW else column
+        if not all(map(_is_a_repetition, buffers, itertools.repeat(cell))):
+            return False
+    return True
 
 
 def _is_a_repetition(buffer: Any, cell: Any) -> bool:

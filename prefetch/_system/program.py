@@ -15,6 +15,7 @@ Place = tuple[str, str, str]  # a module, a class or an object in it (or ""), an
 
 _MOST_ITEMS = 1000  # in one value; more is data, and no setting
 _DEEPEST = 4
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _SCALARS = type(None), bool, int, float, str
 # A script's globals travel with its functions. These libraries may be installed from their source.
 _ELSEWHERE = "__main__", "__mp_main__", "prefetch", "torch", "numpy"
@@ -70,8 +71,8 @@ def _own_modules(count: int) -> frozenset[str]:
     return frozenset(
         name
         for name, file in files.items()
-        if file.endswith(".py") and (package := name.partition(".")[0]) not in _ELSEWHERE
-        if package not in sys.stdlib_module_names and not _is_installed(name, file)
+        if file.endswith(".py") and name.partition(".")[0] not in _ELSEWHERE
+        if not file.startswith(_STANDARD_LIBRARY) and not _is_installed(name, file)
     )
 
 

@@ -79,7 +79,9 @@ class Batches:
             self.found = Findings()
             return self._step(parts, rows, steps, self._launch)
         found = self.known.cleared.get(layout)
-        if found is None or (found.witness is not None and self._checks.needs_company(batch)):
+        if found is None or (
+            found.witness and self._checks.is_overdue(found.witness, batch, parts)
+        ):
             found = self._checks.clear(batch)
         self.found = found
         is_plain = not (found.casts or steps or first.alone or self._options.pad is not None)

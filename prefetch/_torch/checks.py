@@ -19,7 +19,7 @@ from prefetch._data.memo import make_room
 from prefetch._data.messages import Request
 from prefetch._data.options import Options
 from prefetch._data.padding import Padder
-from prefetch._data.rows import Rows
+from prefetch._data.rows import Rows, are_copies
 from prefetch._data.rules import ALONE, FREE, IN_ORDER, SINGLE_ROWS, Replan, Rules
 from prefetch._torch import memory, outputs
 from prefetch._torch.adapting import Adapter
@@ -96,7 +96,15 @@ class Checks:
             known.cleared[first.rows.layout] = found
         return found
 
-    def needs_company(self, batch: Sequence[Piece]) -> bool:
+    def is_overdue(self, witness: Rows, batch: Sequence[Piece], parts: list[Rows]) -> bool:
+        """For a kind that has had only one row so far: whether this batch must wait for a check."""
+        if not self._needs_company(batch):
+            return False
+        # Only these can be parts of a call whose other rows have gone elsewhere.
+        may_be_cut = self._options.processes > 1 or batch[0].session_step
+        return bool(may_be_cut) or not are_copies(parts, witness)
+
+    def _needs_company(self, batch: Sequence[Piece]) -> bool:
         """Whether the batch rests on rows being independent. A lone call of one row does not."""
         piece, request = batch[0], batch[0].request
         if len(batch) > 1 or piece.keys or request is None or self._options.cuda_graphs:
@@ -128,7 +136,7 @@ class Checks:
                 return
         if first.alone or self._known.stateful or not found.rules.shares_batches:
             return
-        if found.witness is not None and found.paired and self.needs_company(batch):
+        if found.witness is not None and found.paired and self._needs_company(batch):
             # The calls' other rows too, so that none is begun that will have to begin again.
             requests = [piece.request for piece in batch if piece.request]
             others = [x.rows for x in requests] + [x.first for x in requests if x.first]

@@ -26,9 +26,16 @@ _ALWAYS = frozenset(["__call__", "__getattr__", "__getitem__", "__wrapped__", "f
 class Holders:
     def __init__(self, parts: Iterable[Any], ends: Callable[[Any], bool] = lambda _: False) -> None:
         """The search does not go on through a value that `ends`."""
-        self._parts = {id(part): part for part in parts}
-        self._memory = {memory_of(part) for part in self._parts.values()} - {0}
-        self._ends = ends
+        self._given, self._ends = parts, ends
+
+    # Found on first need, since most updates have nothing to search.
+    @functools.cached_property
+    def _parts(self) -> dict[int, Any]:
+        return {id(part): part for part in self._given}
+
+    @functools.cached_property
+    def _memory(self) -> set[int]:
+        return set(map(memory_of, self._parts.values())) - {0}
 
     def is_a_part(self, value: Any) -> bool:
         return id(value) in self._parts

@@ -40,13 +40,17 @@ _FROZEN = "a frozen TorchScript module has its weights in its code, and needs a 
 _OLD_CLIENT = (
     "this client is too old to send a module's attributes; upgrade it, or pass a state dict"
 )
+_QUANTISATION = "torch.ao.quantization."
 _decode = msgspec.msgpack.Decoder(dict[str, Node]).decode
 
 
 def entries_of(module: nn.Module, state: dict[str, Any] | None = None) -> dict[str, Entry]:
-    entries, owners = {}, dict(module.named_modules())
+    entries, owners = {}, module.named_modules()
+    observers = {x for x, owner in owners if type(owner).__module__.startswith(_QUANTISATION)}
     for name, value in (module.state_dict() if state is None else state).items():
-        if nn.parameter.is_lazy(value) or _is_an_observers(owners, name, value):
+        # Quantisation's statistics take the shape of what they load.
+        is_a_statistic = name.rpartition(".")[0] in observers and torch.is_tensor(value)
+        if nn.parameter.is_lazy(value) or is_a_statistic:
             entry = Entry("dense", None)
         elif weights.is_dense(name, value):
             entry = Entry("dense", tuple(value.shape))
@@ -54,12 +58,6 @@ def entries_of(module: nn.Module, state: dict[str, Any] | None = None) -> dict[s
             entry = Entry("packed", packing.shape_of(name, value))
         entries[weights.plain_name(name)] = entry
     return entries
-
-
-def _is_an_observers(owners: dict[str, nn.Module], name: str, value: Any) -> bool:
-    """Quantisation's statistics take the shape of what they load."""
-    package = type(owners.get(name.rpartition(".")[0])).__module__
-    return package.startswith("torch.ao.quantization.") and torch.is_tensor(value)
 
 
 def load(model: Model, update: Update) -> bool:
