@@ -21,9 +21,9 @@ def main() -> None:
     print("| loop | steps that waited | missed ticks | return |\n| --- | --: | --: | --: |")
     with start(device="cpu", isolate=True) as isolated, start(device="cpu") as in_process:
         loops = {
-            "`isolate=True`, `refill_at=0.8`": partial(isolated.chunks, refill_at=0.8),
-            '`isolate=True`, `refill_at="auto"`': isolated.chunks,
-            "in-process, `refill_at=0.8`": partial(in_process.chunks, refill_at=0.8),
+            "`isolate=True`": isolated.chunks,
+            "in-process": in_process.chunks,
+            "`isolate=True`, `refill_at=10`": partial(isolated.chunks, refill_at=10),
         }
         for steps in 30, 15, 6:
             name = f"blocking, a new chunk every {steps} steps"

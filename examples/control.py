@@ -27,8 +27,6 @@ from pendulum import HORIZON, TICK, trained_policy
 import prefetch
 
 SHOVE_EVERY = 500  # ticks
-# "auto" asks just early enough never to wait. A balancing pendulum needs fresher plans than that.
-REFILL_AT = 0.8
 
 
 @dataclasses.dataclass
@@ -132,7 +130,7 @@ def main() -> None:
     given = parser.parse_args()
     with prefetch.connect(given.connect, wait=60) if given.connect else own(given.latency) as e:
         runs = {"blocking": control(partial(Blocking, e), given.ticks)}
-        runs["prefetched"] = control(partial(e.chunks, refill_at=REFILL_AT), given.ticks)
+        runs["prefetched"] = control(e.chunks, given.ticks)
     for name, run in runs.items():
         print(
             f"{name:>10}: {run.waits} steps waited, {len(run.missed)} of {run.ticks} ticks missed, "

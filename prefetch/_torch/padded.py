@@ -71,6 +71,8 @@ class Padding:
         own = self._padder.lengths(row.layout)
         if own == padding.usual(own) or found.rules.unpadded or not found.rules.shares_batches:
             return
+        if self._device != "cpu" and not self._options.fixes_shapes(self._device):
+            return  # it may never be run so long, and there a position out of range is fatal
         longer = self._padder.padded([row], padding.usual(own)).repeated(found.fewest_rows)
         if isinstance(
             self._trials.run(found, longer)[0], Answer

@@ -89,6 +89,10 @@ class States:
                 tree, found = trees.flatten(state, sample=True)
             except Unusable as problem:
                 raise ValueError(problem.describe("the new state")) from None
+            # As from stable-baselines3's `predict`.
+            found = [
+                torch.from_numpy(x).to(self._device) if type(x) is np.ndarray else x for x in found
+            ]
         shapes = [getattr(leaf, "shape", None) if torch.is_tensor(leaf) else leaf for leaf in found]
         wanted = [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for x in given.leaves]
         rearranged = tree != given.tree and _skeleton(tree) != _skeleton(given.tree)

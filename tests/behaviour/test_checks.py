@@ -138,6 +138,21 @@ def test_an_argument_that_all_rows_share(start):
         assert_close(engine.proxy(batched=True)(images, labels), images @ labels.T)
 
 
+def test_a_recurrent_predict_is_told_of_sessions_and_works_in_one():
+    def predict(lstm, obs, state=None):
+        """As stable-baselines3's, whose state is arrays with the rows at axis 1."""
+        y, state = lstm(obs[None], state)
+        return y[0].numpy(), tuple(leaf.numpy() for leaf in state)
+
+    lstm, zeros = nn.LSTM(4, 3), torch.zeros(1, 3)
+    with prefetch.Engine(lstm, forward=predict, device="cpu") as engine:
+        with pytest.warns(RuntimeWarning, match="belongs in a session, with axis=1") as caught:
+            engine.warmup(X[0])
+        assert "ragged" not in str(caught[0].message)
+        with engine.session((zeros, zeros), axis=1) as session:
+            assert_close(torch.stack([session.step(x) for x in X]), lstm(X)[0])
+
+
 # ---- State inside the model
 
 
