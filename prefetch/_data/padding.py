@@ -74,9 +74,10 @@ class Padder:
 
     def __init__(self, pad: Pad, left: bool) -> None:
         self._pad, self._left = pad, left
-        self._fills = functools.lru_cache(1024)(self._find_fills)
-        self.layout_at = functools.lru_cache(4096)(self._layout_at)
-        self.lengths = functools.lru_cache(1024)(self._lengths)
+        kept = 0 if pad is None else 1024
+        self._fills = functools.lru_cache(kept)(self._find_fills)
+        self.layout_at = functools.lru_cache(4 * kept)(self._layout_at)
+        self.lengths = functools.lru_cache(kept)(self._lengths)
 
     def _find_fills(self, layout: Layout) -> dict[int, float]:
         try:

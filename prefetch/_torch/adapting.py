@@ -36,7 +36,7 @@ class Adapter:
         lengths = dict.fromkeys([own, padding.usual(own)])
         answers: list[Answer | Exception] = []
         for watched, length, casts in itertools.product([True, False], lengths, candidates):
-            setup = Setup(casts, found.squeezed, watched, found.step)
+            setup = Setup(casts, found.squeezed, watched, found.step, found.choices)
             padded = [self._padder.padded([rows], length) for rows in batches]
             answers = self._trials.run(setup, *padded)
             if isinstance(answers[0], Exception):

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from prefetch._data import tree as trees
 from prefetch._data.errors import Fault, Refused
-from prefetch._data.layout import Layout
+from prefetch._data.layout import Layout, Target
 from prefetch._data.memo import make_room
 from prefetch._data.messages import Request
 from prefetch._data.options import Options
@@ -23,7 +23,7 @@ from prefetch._data.rows import Rows, are_copies
 from prefetch._data.rules import ALONE, FREE, IN_ORDER, SINGLE_ROWS, Replan, Rules
 from prefetch._torch import memory, outputs
 from prefetch._torch.adapting import Adapter
-from prefetch._torch.findings import Findings, Knowledge
+from prefetch._torch.findings import Findings, Knowledge, Setup
 from prefetch._torch.outputs import RAGGED_FIX, STATE_FIX, MisalignedError
 from prefetch._torch.trials import Answer, Trials, Values, leaves_of, row_of
 
@@ -58,6 +58,7 @@ _DRAWS = (
 _STATE_IN_MANY_PROCESSES = Fault(
     "RuntimeError", "the model keeps state, which replicas can't share; pass replicas=1"
 )
+_MOST_METHODS_TRIED = 8
 
 
 class Piece(Protocol):
@@ -92,7 +93,7 @@ class Checks:
             self._runs_in_order = rules.stateful
             raise Replan(rules)
         if rules is FREE and (found.examined or not self._options.check):
-            make_room(known.cleared)
+            make_room(known.cleared, 256)
             known.cleared[first.rows.layout] = found
         return found
 
@@ -134,6 +135,8 @@ class Checks:
                 if first.keys or not is_whole:  # so that each call gets its own error
                     raise Replan(ALONE, lasting=False)
                 return
+        if not (self._known.stateful or found.rules.shares_batches):
+            self._follow_a_lone_kind(found, row.singles()[0])
         if first.alone or self._known.stateful or not found.rules.shares_batches:
             return
         if found.witness is not None and found.paired and self._needs_company(batch):
@@ -153,15 +156,19 @@ class Checks:
             found.drawless.add(constants)
 
     def _keeps_state(
-        self, found: Findings, first: Answer, last: Answer | Exception, *batches: Rows
+        self,
+        found: Findings,
+        first: Answer,
+        last: Answer | Exception,
+        calls: list[tuple[Setup, Rows]],
     ) -> bool:
-        """The two answers are for the first of the batches: before the others, and after them."""
+        """The two answers are for the first of the calls and the last, which are the same."""
 
         def again() -> tuple[Values, Values]:
-            answers = self._trials.run(found, *batches, batches[0])
+            answers = self._trials.run_each(calls)
             return leaves_of(answers[0]), leaves_of(answers[-1])
 
-        pair, layout = (first.leaves, leaves_of(last)), batches[0].layout
+        pair, layout = (first.leaves, leaves_of(last)), calls[0][1].layout
         differ = self._trials.differ(pair, again, first.is_rough, same_size=True)
         if differ:
             self._known.restrict(found, layout, _KEEPS_STATE, alone=True, stateful=True)
@@ -197,7 +204,7 @@ class Checks:
         pair = row.repeated(2) if may_pair else None
         errors: list[Exception] = []
         for rows in filter(None, [pair, row, call if call and call.count > 1 else None]):
-            first, *later = self._adapter.fit(found, rows, rows, *([row] if rows is pair else []))
+            first, second = self._adapter.fit(found, rows, rows)
             if isinstance(first, Answer):
                 break
             errors.append(first)
@@ -211,7 +218,7 @@ class Checks:
         found.examined, found.paired, found.witness = True, pair is not None, row
         restrict = functools.partial(self._known.restrict, found, layout)
         padded = functools.partial(self._adapter.padded_if_needed, found)
-        is_stateless = not self._keeps_state(found, first, later[0], padded(rows))
+        is_stateless = not self._keeps_state(found, first, second, [(found, padded(rows))] * 2)
         if is_stateless and layout.whole:
             restrict(_UNEVEN, alone=True)
         elif is_stateless and errors and rows.count > 1:
@@ -221,65 +228,102 @@ class Checks:
         elif errors:
             found.witness = None  # its calls are cut into single rows anyway
         if rows is pair:
-            self._compare_with_itself(found, padded(row), first, later[1])
+            self._compare_with_itself(found, padded(row), first)
+        if options.methods and not (found.step or self._known.stateful):
+            self._compare_with_other_methods(found, padded(rows))
         return True
 
-    def _compare_with_itself(
-        self, found: Findings, row: Rows, pair: Answer, single: Answer | Exception
-    ) -> None:
+    def _compare_with_itself(self, found: Findings, row: Rows, pair: Answer) -> None:
         """A row twice in one batch, and alone."""
+        (single,), twice = self._trials.run(found, row), row.repeated(2)
         found.fewest_rows = 1 if isinstance(single, Answer) else 2
+        # A choice between two critics has two places for any number of rows.
+        by_row = single.choices_by_row() if isinstance(single, Answer) else frozenset()
+        found.choices = by_row & pair.choices_by_row()
+        pair.keep_choices(found.choices)
         problem = None if pair.ragged else _batch_axis_problem(found, pair, single)
         if found.rules.alone:
             return
         if problem:
             self._known.restrict(found, row.layout, _NO_BATCH_AXIS + problem, alone=True)
             return
-        twice = row.repeated(2)
-        if not self._differ(found, (twice, twice), (pair, pair), (0, 1)) and isinstance(
-            single, Answer
-        ):
+        follows_its_place = self._differ(found, (twice, twice), (pair, pair), (0, 1))
+        if isinstance(single, Answer) and not follows_its_place:
             for path in found.squeezed:
                 if single.leaves[path].ndim < pair.leaves[path].ndim:
                     single.leaves[path] = single.leaves[path][None]
             self._differ(found, (twice, row), (pair, single), (0, 0))
+
+    def _compare_with_other_methods(self, found: Findings, rows: Rows) -> None:
+        """One method may set what another reads, such as a goal."""
+        target, is_restless = rows.layout.target or Target(), self._trials.is_restless(found, rows)
+        for other, theirs, they_are_restless in self._known.samples()[-_MOST_METHODS_TRIED:]:
+            their_target = theirs.layout.target or Target()
+            if their_target.weights == target.weights and their_target.method != target.method:
+                own_call, their_call = (found, rows), (other, theirs)
+                if is_restless:
+                    self._look_for_state(found, [their_call, own_call, their_call])
+                if they_are_restless:
+                    self._look_for_state(found, [own_call, their_call, own_call])
+        found.sample = rows, is_restless
+
+    def _look_for_state(self, found: Findings, calls: list[tuple[Setup, Rows]]) -> None:
+        """The first of the calls is also the last."""
+        first, *_, last = self._trials.run_each(calls)
+        if isinstance(first, Answer) and isinstance(last, Answer) and not self._known.stateful:
+            self._keeps_state(found, first, last, calls)
 
     # ---- The second row
 
     def _compare_with_another(self, found: Findings, row: Rows, others: list[Rows]) -> None:
         row, witness = row.singles()[0], found.witness or row
         for other in self._unlike(row, [witness, *others]):
-            if found.witness is None or not found.rules.shares_batches:
+            if found.witness is None or self._known.stateful or not found.rules.shares_batches:
                 return
             if _hash_of(row, other) not in found.blind:
                 self._compare(found, row, other)
-        # Copies of one row may share a batch, once that has been tried for this very row.
-        is_new = found.witness and witness.layout.code != row.layout.code
-        if is_new and not self._examine(found, row, None, must_pair=True):
-            raise Replan(ALONE, lasting=False)
+        if found.witness and witness.layout.code != row.layout.code:
+            found.witness = row  # a second one of these shapes is now the likelier
 
     def _compare(self, found: Findings, row: Rows, other: Rows) -> None:
         lengths = tuple(map(max, *[self._adapter.length_for(found, x) for x in (row, other)]))
         one, two = (self._padder.padded([x], lengths) for x in (row, other))
         batches = Rows.joined([one, two]), one.repeated(2), two.repeated(2)
-        *answers, last = self._trials.run(found, *batches, batches[0])
+        calls: list[tuple[Setup, Rows]] = [(found, rows) for rows in (*batches, batches[0])]
+        *answers, last = self._trials.run_each(calls)
         good = [answer for answer in answers if isinstance(answer, Answer)]
         if len(good) < len(answers):
+            # State that single rows have left may not fit two.
+            self._look_for_state(found, [(found, one), (found, two), (found, one)])
+            if self._known.stateful:
+                return
             is_short = any(isinstance(x, Exception) and memory.is_exhausted(x) for x in answers)
             raise Replan(SINGLE_ROWS if is_short else ALONE, lasting=False)
         witness, found.witness, both = found.witness, None, good[0]
-        if self._keeps_state(found, both, last, *batches):
+        if self._keeps_state(found, both, last, calls):
             return
         for place in 0, 1:
             beside_itself, answer = batches[1 + place], good[1 + place]
             if self._differ(found, (batches[0], beside_itself), (both, answer), (place, place)):
                 return
+        # A branch that starts small shows only in the last bits, and one at zero not at all.
+        is_faint = not self._trials.are_equal(both.row(0), good[1].row(0))
+        found.is_in_doubt = (
+            is_faint or self._trials.model_for(row.layout.target).has_weights_of_zero()
+        )
         if self._trials.are_alike(both.row(0), both.row(1), both.is_rough):
             found.blind.add(_hash_of(row, other))
             found.pairs_left -= 1
             found.witness = witness if found.pairs_left > 0 else None
         else:
             found.blind.clear()
+
+    def _follow_a_lone_kind(self, found: Findings, row: Rows) -> None:
+        """Its calls run alone already. But state that copies of one row hide must be known too."""
+        if found.witness and (other := next(self._unlike(row, [found.witness]), None)):
+            rows = [self._adapter.padded_if_needed(found, x) for x in (row, other, row)]
+            found.witness = None
+            self._look_for_state(found, [(found, x.repeated(found.fewest_rows)) for x in rows])
 
     def _unlike(self, row: Rows, candidates: Iterable[Rows]) -> Iterator[Rows]:
         """The rows that differ from this one, and could share its batch."""

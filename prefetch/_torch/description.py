@@ -10,7 +10,7 @@ a node holds is a scalar, or a list that starts with a tag:
     ["kept"]                what the engine keeps its own of: see `_is_the_engines_own`
     ["unread"]              what no pass can read, and is too large to take along anyway
 
-and the tags of `_value` for tuples, weak references, methods and large ints.
+and the tags of `_value` for tuples, weak references, methods, dtypes and large ints.
 """
 
 import collections
@@ -83,8 +83,10 @@ class Description:
             pass
 
     def reach(self) -> Reach:
-        functions = [x for x in self.others.values() if type(x) is types.FunctionType]
-        return reach_of(self.classes().values(), functions, self._names)
+        # A string attribute may be the name of another attribute, or of a method.
+        texts = [x for node in self.nodes.values() for x in node.slots.values() if type(x) is str]
+        names = self._names.union(filter(str.isidentifier, texts))
+        return reach_of(self.classes().values(), self.others.values(), names)
 
     def classes(self) -> dict[str, type]:
         """Of the nodes that are no containers, by path."""
@@ -105,9 +107,7 @@ class Description:
         found = False
         for entry in waiting:
             slots, key, value, path = entry
-            name = key.rpartition(".")[2]
-            # A string attribute may be another attribute's name.
-            if reach.includes(name) or name in slots.values():
+            if reach.includes(key.rpartition(".")[2]):
                 slots[key], found = self._value(value, path), True
             else:
                 self._unread.append(entry)
@@ -196,7 +196,10 @@ class Description:
             how = holders.weak_like(value).__name__
             return ["weak", how, self._value(holders.target_of(value), f"{path}()")]
         if holders.is_a_method_by_name(value):
+            self._names.add(value.__name__)
             return ["method", value.__name__, self._value(value.__self__, f"{path}.__self__")]
+        if kind is torch.dtype:
+            return ["dtype", str(value).removeprefix("torch.")]
         if _is_the_engines_own(value):
             return KEPT
         if form := self._form_of(value):
@@ -275,7 +278,7 @@ def _attributes_of_a_script(module: Any) -> dict[str, Any]:
 
 def _is_small(value: Any, depth: int) -> bool:
     """Whether it is data that costs less to carry than to find out if a pass reads it."""
-    if type(value) in SCALARS or _is_the_engines_own(value):
+    if type(value) in SCALARS or type(value) is torch.dtype or _is_the_engines_own(value):
         return True
     if type(value) in (np.ndarray, torch.Tensor) or isinstance(value, np.number):
         is_dense = not torch.is_tensor(value) or tensors.is_dense(value)
@@ -289,9 +292,12 @@ def _is_small(value: Any, depth: int) -> bool:
 
 
 def _is_the_engines_own(value: Any) -> bool:
-    """Its device and precision are the engine's choice, and a learner's generator would have it
-    repeat its draws after each update. The state dict carries packed weights."""
-    return issubclass(type(value), (torch.device, torch.dtype, torch.ScriptObject, *GENERATORS))
+    """Its device is the engine's choice, and a learner's generator would have it
+    repeat its draws after each update. The state dict carries packed weights, and an optimiser
+    is tied to its own parameters."""
+    return issubclass(
+        type(value), (torch.device, torch.ScriptObject, torch.optim.Optimizer, *GENERATORS)
+    )
 
 
 @functools.lru_cache(1024)
@@ -340,6 +346,8 @@ class _Summariser(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if id(value) in self._parts or kind is str:  # equal strings may or may not be one object
             return self._parts.get(id(value), ascii(value) if kind is str else "")
+        if value is None or kind is torch.device:  # which the engine's `to` may have filled in
+            return "no device"
         if issubclass(kind, (type, types.ModuleType)):
             return str(value.__name__)
         if kind is types.FunctionType:

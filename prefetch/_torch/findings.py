@@ -24,6 +24,7 @@ class Setup(msgspec.Struct):
     squeezed: frozenset[Path] = frozenset()  # the output's leaves that drop a single row's axis
     watched: bool = True  # unless the model fails under a dispatch mode
     step: Any = None  # of the session whose rows are being tried
+    choices: frozenset[Path] | None = None  # those that are made for each row, once that is known
 
     def dtypes_of(self, layout: Layout) -> list[str]:
         """One for each place in `casts`."""
@@ -47,6 +48,9 @@ class Findings(Setup):
     # The hashes of the pairs whose two rows got the same answer, and so showed nothing.
     blind: set[int] = msgspec.field(default_factory=set)
     pairs_left: int = _MOST_BLIND_PAIRS
+    is_in_doubt: bool = False  # whether other weights might show what these do not
+    # For an engine with methods: a first call as it ran, and whether it is restless.
+    sample: tuple[Rows, bool] | None = None
     complaint: str = ""  # why a row's share of the output can't be told
     drawless: set[object] = msgspec.field(default_factory=set)  # the constants that were watched
     refused_lengths: set[Lengths] = msgspec.field(default_factory=set)  # unless they are padded
@@ -67,6 +71,7 @@ class Knowledge:
     def __init__(self, dtype: str | None, warn: Callable[[str], None]) -> None:
         self._dtype, self._warn = dtype, warn
         self._kinds: dict[bytes, Findings] = {}
+        self._updates = 0
         self.stateful = False
         self.cleared: dict[Layout, Findings] = {}  # whose batches can break no rule
 
@@ -77,6 +82,9 @@ class Knowledge:
             if self._dtype == "bfloat16":  # callers have made every cast that NumPy can make
                 found.casts = casting.to(Setup(step=step).dtypes_of(layout), "bfloat16")
         return found
+
+    def samples(self) -> list[tuple[Findings, Rows, bool]]:
+        return [(found, *found.sample) for found in self._kinds.values() if found.sample]
 
     def restrict(self, found: Findings, layout: Layout, why: str, **rules: bool) -> None:
         """`why` goes on from the model as its subject."""
@@ -89,9 +97,12 @@ class Knowledge:
 
     def updated(self, restructured: bool) -> None:
         """A new epsilon may make a model draw, and a new flag or layer may make it do anything."""
+        self._updates += 1
+        is_time = self._updates.bit_count() == 1  # so ever more rarely, if the doubt stays
         for found in self._kinds.values():
             found.drawless.clear()
-            if restructured or found.blind:  # as with a head that starts at zero
-                found.examined, found.blind, found.paddings = False, set(), {}
+            if restructured or (is_time and (found.is_in_doubt or found.blind)):
+                found.examined, found.is_in_doubt, found.choices = False, False, None
+                found.blind, found.paddings = set(), {}
                 found.pairs_left = _MOST_BLIND_PAIRS if restructured else 1
         self.cleared.clear()

@@ -44,11 +44,12 @@ class Graft:
         code: Code | None,
         device: torch.device,
         alike: bool,
+        same_precision: bool = True,
     ) -> None:
         """`alike` says that both have the same state. Otherwise the learner is only a relative,
         such as the eager twin of a scripted model, and gives what the two have in common."""
         self._own, self._nodes, self._tensors = own, nodes, tensors
-        self._code, self._device = code, device
+        self._code, self._device, self._same_precision = code, device, same_precision
         self._writes: list[Callable[[], object]] = []
         self._made: dict[str, Any] = {}
         self.restructures = False  # whether more than numbers and weights change
@@ -201,6 +202,8 @@ class Graft:
         match given:
             case ["int", digits]:
                 return int(digits, 16)
+            case ["dtype", name] if isinstance(dtype := vars(torch).get(name), torch.dtype):
+                return dtype if self._same_precision or old is _MISSING else old
             case ["node", path]:
                 return self._object(path)
             case ["state", path] if path in self._own.state:
@@ -246,6 +249,8 @@ class Graft:
                 return self._own.others[place]
         if sent is not _MISSING:
             return sent
+        if self._code and old is not _MISSING:  # the owner sends only what has changed, and can go
+            return old
         # What a pass assigns may only be left over from the learner's last one.
         if _name(path) in self._own.reach().assigned and not callable(old):
             return old

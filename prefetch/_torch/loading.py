@@ -79,9 +79,12 @@ def load(model: Model, update: Update) -> bool:
     given = {names[name]: _as_tensor(value) for name, value in update.weights.items()}
     if untied := _untied(own, given):
         raise ValueError(_TIED.format(fitting.listed(map(weights.plain_name, untied))))
+    dense = list(given)
     given |= {names[n]: packing.unpack(n, x, key, device) for n, x in update.packed.items()}
 
-    takeover = _Takeover(model, learner, update.strict) if learner else None
+    # A factory may have made the engine's model in half precision, and its dtype attributes too.
+    same_precision = all(given[name].dtype == own[name].dtype for name in dense)
+    takeover = _Takeover(model, learner, update.strict, same_precision) if learner else None
     rederives = not (learner and update.strict) and modes.acts_on_its_mode(module)
     merging = modes.weights_that_follow_the_mode(module) if rederives and not learner else set()
     if merged := merging & given.keys():
@@ -111,19 +114,25 @@ def rewinding(model: Model) -> Iterator[None]:
     before = Description(module, model.entry_names)
     saved = {path: torch.as_tensor(copy.deepcopy(x)) for path, x in before.tensors.items()}
     buffers = {name: x.clone() for name, x in module.named_buffers() if tensors.is_dense(x)}
-    yield
-    now, code = Description(module, model.entry_names), Code(before.classes(), before.others)
-    Graft(now, before.nodes, saved, code, model.device, alike=True).apply()
-    with torch.inference_mode():  # which may write to any tensor
-        for name, buffer in module.named_buffers():
-            if name in buffers and buffers[name].shape == buffer.shape and 0 not in buffer.stride():
-                buffer.copy_(buffers[name])
+    try:
+        yield
+    finally:
+        now, code = Description(module, model.entry_names), Code(before.classes(), before.others)
+        Graft(now, before.nodes, saved, code, model.device, alike=True).apply()
+        with torch.inference_mode():  # which may write to any tensor
+            for name, buffer in module.named_buffers():
+                if (
+                    name in buffers
+                    and buffers[name].shape == buffer.shape
+                    and 0 not in buffer.stride()
+                ):
+                    buffer.copy_(buffers[name])
 
 
 class _Takeover:
     """All that the model takes over from a learner beside its state dict."""
 
-    def __init__(self, model: Model, learner: Learner, alike: bool) -> None:
+    def __init__(self, model: Model, learner: Learner, alike: bool, same_precision: bool) -> None:
         """Changes nothing yet, and raises `ValueError` if it could not."""
         self._model, self._learner = model, learner
         self._functions: dict[str, Any] | None = None
@@ -144,7 +153,7 @@ class _Takeover:
             nodes = _decode(learner.nodes)
             # Their names may match only because one has a wrapper of the user's own around it.
             alike &= all(path.rpartition(".")[0] in nodes for path in own.state)
-            self._graft = Graft(own, nodes, given, code, model.device, alike)
+            self._graft = Graft(own, nodes, given, code, model.device, alike, same_precision)
         except (ValueError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:

@@ -99,6 +99,12 @@ class Model:
         own = set(map(memory_of, _tensors_of(self.module)))
         return set(map(memory_of, self._foreign.values())) - own - {0}
 
+    def has_weights_of_zero(self) -> bool:
+        """A branch that starts at zero shows in no answer yet."""
+        named = () if self.module is None else self.module.named_parameters()
+        weights = [x for name, x in named if "bias" not in name and tensors.is_dense(x)]
+        return any(x.numel() and not x.detach().reshape(-1)[-64:].cpu().any() for x in weights)
+
     def copied(self) -> "Model":
         """For a frozen handle, with the weights as they are now."""
         methods = {name: self.entries[name] for name in self.options.methods}

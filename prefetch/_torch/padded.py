@@ -23,6 +23,11 @@ _SHOWS = (
     "gives another answer when padded, so only samples of equal lengths share a batch. Pass it a "
     "mask that `pad` names too; and if it is padded on the left, its position_ids."
 )
+_CHANGES_SHAPES = (
+    "has an output that can't be cut back once it is padded, so only samples of equal lengths "
+    "share a batch. Return only what has the sample's length or a fixed one, such as the new "
+    "tokens from `generate`."
+)
 
 
 class Padding:
@@ -87,7 +92,7 @@ class Padding:
         if learnt is not None and padding.cuts_fit(learnt, output, padded):
             return learnt
         if learnt is not None and not (found.rules.unpadded or found.rules.alone):
-            raise self._forbid(found, asked)
+            raise self._forbid(found, asked, _CHANGES_SHAPES)
         return padding.cuts_by_name(self._options.unpad, output, padded, not self._options.methods)
 
     def _unpadded(
@@ -135,7 +140,7 @@ class Padding:
         if isinstance(filled, Exception):
             raise self._forbid(found, rows.layout)
         if (cuts := _cuts_between(plain, filled, own, padded)) is None:
-            raise self._forbid(found, rows.layout)
+            raise self._forbid(found, rows.layout, _CHANGES_SHAPES)
 
         def cut(answer: Answer | Exception) -> Values:
             values = row_of(answer, 0)
@@ -173,8 +178,8 @@ class Padding:
                 return _cuts_between(one, two, other, padded)
         return None
 
-    def _forbid(self, found: Findings, layout: Layout) -> Replan:
-        self._known.restrict(found, layout, _SHOWS, unpadded=True)
+    def _forbid(self, found: Findings, layout: Layout, why: str = _SHOWS) -> Replan:
+        self._known.restrict(found, layout, why, unpadded=True)
         return Replan(found.rules)
 
 

@@ -5,6 +5,7 @@ An update leaves the others out, since a learner may also hold an optimiser or a
 
 import dis
 import functools
+import itertools
 import sys
 import types
 from collections.abc import Iterable, Iterator
@@ -13,8 +14,10 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from prefetch._data.memo import make_room
+from prefetch._system import program
 from prefetch._torch.holders import cells_of, names_in
 
+_ANY = "*"  # among names: the program's own code asks for an attribute whose name it is given
 _ALWAYS = frozenset(["forward", "train", "eval"])
 # Python calls every other special method without naming it.
 _NOT_IN_A_PASS = frozenset(
@@ -35,7 +38,7 @@ class Reach(NamedTuple):
     prefixes: tuple[str, ...]  # as in `getattr(self, f"mask_{n}")`
 
     def includes(self, name: str) -> bool:
-        return name in self.names or name.startswith(self.prefixes)
+        return _ANY in self.names or name in self.names or name.startswith(self.prefixes)
 
     def may_do_without(self, name: str) -> bool:
         return name in self.assigned or name in self.texts
@@ -44,9 +47,17 @@ class Reach(NamedTuple):
 _known: dict[object, Reach] = {}
 
 
-def reach_of(classes: Iterable[type], functions: Iterable[Any], names: Iterable[str]) -> Reach:
-    """Of a pass that may run the functions, and the methods of these classes that are named."""
-    classes, functions, names = set(classes), list(functions), _ALWAYS.union(names)
+def reach_of(classes: Iterable[type], callables: Iterable[Any], names: Iterable[str]) -> Reach:
+    """Of a pass that may call the callables, and the methods of these classes that are named."""
+    callables = list(callables)
+    while inner := [x for x in callables if type(x) in (functools.partial, types.MethodType)]:
+        callables = [x for x in callables if not any(x is each for each in inner)]
+        for each in inner:
+            is_partial = type(each) is functools.partial
+            callables += [each.func, *each.args] if is_partial else [each.__func__, each.__self__]
+    functions = [x for x in callables if type(x) is types.FunctionType]
+    objects = [type(x) for x in callables if _is_followed(type(x))]
+    classes, names = {*classes, *objects}, _ALWAYS.union(names)
     # Not by the classes and functions themselves, which may keep a learner alive.
     key = (
         frozenset((id(kind), kind.__qualname__) for kind in classes),
@@ -64,7 +75,7 @@ def _search(classes: set[type], unread: list[Any], names: set[str]) -> Reach:
     assigned: set[str] = set()
     texts: set[str] = set()
     prefixes: set[str] = set()
-    while unread := unread + [x for x in _members(classes, names) if id(x) not in seen]:
+    while unread := unread + [x for x in _members(classes, names, prefixes) if id(x) not in seen]:
         while unread:
             if id(value := unread.pop()) in seen:
                 continue
@@ -80,14 +91,17 @@ def _search(classes: set[type], unread: list[Any], names: set[str]) -> Reach:
                 texts |= own_texts
                 if "getattr" in names_in(value.__code__):
                     prefixes |= {text for text in own_texts if text.isidentifier() and text != "_"}
+                    if program.is_its_own(value.__module__) and _asks_by_a_variable(value.__code__):
+                        names.add(_ANY)
     return Reach(frozenset(names), frozenset(assigned), frozenset(texts), tuple(prefixes))
 
 
-def _members(classes: set[type], names: set[str]) -> Iterator[Any]:
+def _members(classes: set[type], names: set[str], prefixes: set[str]) -> Iterator[Any]:
+    reach = Reach(frozenset(names), frozenset(), frozenset(), tuple(prefixes))
     for owner in {base for kind in classes for base in kind.__mro__} - {nn.Module, object}:
         for name, member in list(vars(owner).items()):
             is_special = name.startswith("__") and name.endswith("__")
-            if name not in _NOT_IN_A_PASS and (is_special or name in names):
+            if name not in _NOT_IN_A_PASS and (is_special or reach.includes(name)):
                 yield from _functions_among([member])
 
 
@@ -97,7 +111,7 @@ def _called_by(value: Any) -> list[Any]:
     if type(value) is not types.FunctionType:
         inner = [getattr(value, name, None) for name in ("func", "__func__")]
         return list(_functions_among(inner))
-    found = list(cells_of(value).values())
+    found = [*cells_of(value).values(), *(value.__defaults__ or ())]
     if _is_followed(value):
         names, scope = names_in(value.__code__), value.__globals__
         named = [scope[name] for name in names if name in scope]
@@ -132,11 +146,22 @@ def _assigned_and_texts(code: types.CodeType) -> tuple[frozenset[str], frozenset
     return frozenset(assigned), frozenset(texts)
 
 
+def _asks_by_a_variable(code: types.CodeType) -> bool:
+    """Whether it calls `getattr` with a name that does not start with a constant."""
+    steps = list(dis.get_instructions(code))
+    for place in [n for n, step in enumerate(steps) if step.argval == "getattr"]:
+        call = itertools.takewhile(lambda step: "CALL" not in step.opname, steps[place:])
+        if not any(step.opname == "LOAD_CONST" and type(step.argval) is str for step in call):
+            return True
+    inner = [x for x in code.co_consts if isinstance(x, types.CodeType)]
+    return any(map(_asks_by_a_variable, inner))
+
+
 def entry_names(model: Any, entries: Iterable[Any]) -> tuple[str, ...]:
     """The names in `forward` and `methods`, with which a learner in any process begins."""
-    entries = [model, *entries]
+    entries = list(entries)
     names = {name for entry in entries if isinstance(entry, str) for name in entry.split(".")}
-    objects = [x for x in entries[1:] if callable(x) and not issubclass(type(x), _WRAPPERS)]
-    owners = [x.__self__ for x in entries[1:] if isinstance(x, types.MethodType)]
-    classes = set(map(type, objects + owners))
-    return tuple(sorted(_search(classes, list(_functions_among(entries)), names).names))
+    # The model's own class is searched with the learner's others.
+    own = [model.__func__] if isinstance(model, types.MethodType) else []
+    names |= {function.__name__ for function in own if hasattr(function, "__name__")}
+    return tuple(sorted(reach_of((), [*own, *filter(callable, entries)], names).names))

@@ -1,5 +1,6 @@
 """A replica as its worker sees it: it is loaded, and performs operations between two batches."""
 
+import contextlib
 import logging
 import random
 import time
@@ -36,6 +37,7 @@ from prefetch._torch.model import Model
 from prefetch._torch.outputs import Output
 from prefetch._torch.placement import usable_device
 from prefetch._torch.profiler import Profiler
+from prefetch._torch.scratch import Scratch
 from prefetch._torch.threads import limit_this_thread
 
 _log = logging.getLogger("prefetch")
@@ -199,11 +201,13 @@ class Runner:
                 return []
             if not (self._options.check and batches.trials.is_restless(batches.found, row)):
                 return self._warm_up_the_model(row)
-            if self._options.fixes_shapes(self._device.type):
-                with loading.rewinding(self._forward.model):
+            is_compiled = Scratch(self._forward.call_for(row.layout.target)).has_compiled_parts
+            if is_compiled or self._options.fixes_shapes(self._device.type):  # which a copy is not
+                # It fails if what one size has left does not fit the next.
+                with contextlib.suppress(RuntimeError), loading.rewinding(self._forward.model):
                     return self._warm_up_the_model(row)
-            with batches.on_a_scratch_copy(row.layout.target):
-                self._run_every_size(row)
+                batches.pipeline.drain()
+            self._run_every_size(row, on_a_copy=True)
             return []
         except BaseException as error:
             raise self.diagnose(error).exception() from None
@@ -239,7 +243,7 @@ class Runner:
             self._baked.append(baked)
         return warnings
 
-    def _run_every_size(self, row: Rows) -> dict[int, Output]:
+    def _run_every_size(self, row: Rows, on_a_copy: bool = False) -> dict[int, Output]:
         largest = self._options.max_batch
         sizes = {1, min(2, largest), max(1, largest // 4), largest}
         if self._batches.fixed_sizes:
@@ -248,7 +252,9 @@ class Runner:
         # Torch's CUDA allocator can split a cached block for a smaller pass, but not grow one.
         for size in sorted(sizes, reverse=self._device.type == "cuda"):
             start = time.monotonic()
-            outputs[size] = self._batches.within_memory([row] * size, size).result()
+            copy = self._batches.on_a_scratch_copy(row.layout.target)
+            with copy if on_a_copy else contextlib.nullcontext():
+                outputs[size] = self._batches.within_memory([row] * size, size).result()
             took = time.monotonic() - start
             message = "warm-up on %s: batch size %d took %.1f s (%d of %d)"
             level = logging.INFO if took > 0.5 else logging.DEBUG

@@ -38,6 +38,8 @@ class Scratch:
         """Memory that is `foreign` stays where it is, so that a pass can be seen to read it."""
         self.shared: set[int] = set()  # the memory of tensors
         self.values: list[Any] = []  # the copied tensors and arrays, and the numeric attributes
+        self.memory: set[int] = set()  # of all the original's tensors, and of their arrays
+        self.has_compiled_parts = False
         self.views_foreign_memory = False  # through an array, which no dispatch mode sees
         self._generators: list[tuple[Any, str]] = []
         self._foreign = foreign or set()
@@ -116,6 +118,7 @@ class Scratch:
     def _tensor(self, tensor: Any) -> Any:
         if nn.parameter.is_lazy(tensor):
             return deep_copy(tensor, {})
+        self.memory.add(memory_of(tensor))
         is_plain = type(tensor) is torch.Tensor and tensors.is_dense(tensor)
         if is_plain and tensor.nbytes <= _LARGEST_TENSOR and memory_of(tensor) not in self._foreign:
             self.values.append(made := tensor.detach().clone())
@@ -131,6 +134,7 @@ class Scratch:
         owner = array
         while type(owner) is np.ndarray:
             owner = owner.base
+        self.memory.add(memory_of(owner))
         self.views_foreign_memory |= memory_of(owner) in self._foreign
         if array.nbytes > _LARGEST_ARRAY:
             return array
@@ -151,6 +155,7 @@ class Scratch:
         """TorchScript keeps its attributes where only `deepcopy` reaches them."""
         if not self._foreign.isdisjoint(map(memory_of, module.parameters())):
             return module
+        self.has_compiled_parts = True
         made = self._made[id(module)] = copy.deepcopy(module)
         hooks = holders.python_hooks(module)
         holders.add_hooks(made, {place: self._copied(table) for place, table in hooks.items()})
@@ -160,6 +165,7 @@ class Scratch:
     def _function(self, function: Any) -> Any:
         """A compiled one gives way to its original, since the copy would be compiled anew."""
         if compiled := holders.compiled_parts(function):
+            self.has_compiled_parts = True
             return self._copied(compiled[1])
         cells, named = holders.cells_of(function), _own_globals(function)
         writes = named is not None and holders.globals_in(function.__code__, "STORE_GLOBAL")

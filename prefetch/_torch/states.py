@@ -89,10 +89,7 @@ class States:
                 tree, found = trees.flatten(state, sample=True)
             except Unusable as problem:
                 raise ValueError(problem.describe("the new state")) from None
-            # As from stable-baselines3's `predict`.
-            found = [
-                torch.from_numpy(x).to(self._device) if type(x) is np.ndarray else x for x in found
-            ]
+            found = list(map(self._as_a_tensor, found))
         shapes = [getattr(leaf, "shape", None) if torch.is_tensor(leaf) else leaf for leaf in found]
         wanted = [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for x in given.leaves]
         rearranged = tree != given.tree and _skeleton(tree) != _skeleton(given.tree)
@@ -105,6 +102,10 @@ class States:
             names = f" named {[trees.dotted(x) for x in trees.paths(tree)]}" * rearranged
             raise ValueError(f"the new state must be like the old, but it has leaves {got}{names}")
         return y, found
+
+    def _as_a_tensor(self, leaf: Any) -> Any:
+        """Stable-baselines3's `predict` returns its state as arrays."""
+        return torch.from_numpy(leaf).to(self._device) if type(leaf) is np.ndarray else leaf
 
     def keep(self, found: list[torch.Tensor], size: int) -> None:
         """Each session gets memory of its own: a view would keep the whole batch's alive."""

@@ -49,8 +49,16 @@ class Answer(msgspec.Struct):
     leaves: Values  # with what the pass chose among, and a session's new state
     rows: int
     ragged: bool
-    draws: bool
     is_rough: bool  # computed in half precision
+
+    def keep_choices(self, wanted: frozenset[Path]) -> None:
+        unwanted = {x for x in self.leaves if x[:1] == (_CHOICE,)} - wanted
+        self.leaves = {path: x for path, x in self.leaves.items() if path not in unwanted}
+
+    def choices_by_row(self) -> frozenset[Path]:
+        """Those whose first axis has as many places as there were rows, perhaps by chance."""
+        found = {path for path, x in self.leaves.items() if x.shape[:1] == (self.rows,)}
+        return frozenset(path for path in found if path[:1] == (_CHOICE,))
 
     def outputs(self) -> Values:
         return {path: self.leaves[path] for path in trees.paths(self.tree)}
@@ -72,28 +80,34 @@ def row_of(answer: Answer | Exception, place: int) -> Values:
 class Trials:
     def __init__(self, forward: Forward, lock: AbstractContextManager[None], ragged: bool) -> None:
         self._forward, self._lock, self._ragged = forward, lock, ragged
+        self.model_for = forward.model_for
         self._may_be_noisy = False
         self._usual_precision = _FULL_PRECISION if forward.model.device.type == "cpu" else _TF32
 
     def run(self, setup: Setup, *batches: Rows) -> list[Answer | Exception]:
         """One after another on a new copy. If the first fails, all get its error."""
+        return self.run_each([(setup, rows) for rows in batches])
+
+    def run_each(self, calls: list[tuple[Setup, Rows]]) -> list[Answer | Exception]:
+        """The same for calls of several methods."""
         answers: list[Answer | Exception] = []
         before = _state_of_the_shared_generators()
-        with self._scratch(setup, batches[0]) as (scratch, watch):
-            for rows in batches:
+        with self._scratch(calls) as (scratch, watch):
+            for setup, rows in calls:
                 failed = answers and isinstance(answers[0], Exception)
                 answers.append(answers[0] if failed else self._answer(setup, scratch, watch, rows))
         self._may_be_noisy = scratch.has_drawn() or before != _state_of_the_shared_generators()
         return answers
 
     @contextlib.contextmanager
-    def _scratch(self, setup: Setup, rows: Rows) -> Iterator[tuple[Scratch, Watch]]:
-        target = rows.layout.target
-        foreign = self._forward.model_for(target).foreign_memory()
+    def _scratch(self, calls: list[tuple[Setup, Rows]]) -> Iterator[tuple[Scratch, Watch]]:
+        """Its root has what to call for each target."""
+        targets = [rows.layout.target for _, rows in calls]
+        foreign = self._forward.model_for(targets[0]).foreign_memory()
         with self._lock:
-            scratch = Scratch(self._forward.call_for(target), foreign)
+            scratch = Scratch({x: self._forward.call_for(x) for x in targets}, foreign)
             watch = Watch(scratch.shared, foreign)
-            with watch if setup.watched else contextlib.nullcontext():
+            with watch if all(setup.watched for setup, _ in calls) else contextlib.nullcontext():
                 yield scratch, watch
         if watch.reads_the_learner or scratch.views_foreign_memory:
             raise Refused(_READS_THE_LEARNER)
@@ -102,18 +116,14 @@ class Trials:
         self, setup: Setup, scratch: Scratch, watch: Watch, rows: Rows
     ) -> Answer | Exception:
         forward, rows = self._forward, casting.applied(rows, setup.casts)
-        axis = rows.layout.target.axis if rows.layout.target else 0
+        target = rows.layout.target
+        axis = target.axis if target else 0
         states = setup.step and States([setup.step], axis, forward.model.device, alike=True)
-        watch.begin_a_pass()
         try:
-            inputs = forward.inputs_from(rows)
-            output, state = (
-                forward.output(rows.layout, inputs, rows.count, states, scratch.root),
-                [],
-            )
-            if states:
-                output, state = output
-            choices, draws = watch.choices.copy(), watch.draws > 0
+            watch.begin_a_pass(inputs := forward.inputs_from(rows))
+            output = forward.output(rows.layout, inputs, rows.count, states, scratch.root[target])
+            output, state = output if states else (output, [])
+            choices = watch.choices.copy()
             if self._ragged:
                 ragged.pack(output, len(output) if rows.layout.whole else rows.count)
             tree, found = outputs.leaves_of(output, least=not self._ragged)
@@ -125,7 +135,10 @@ class Trials:
             leaves = {path: x.detach().to("cpu", copy=True) for path, x in leaves.items()}
         except Exception as error:
             return error.with_traceback(None)  # which would keep the pass's memory
-        return Answer(tree, leaves, rows.count, self._ragged, draws, watch.uses_half_precision)
+        answer = Answer(tree, leaves, rows.count, self._ragged, watch.uses_half_precision)
+        if setup.choices is not None:
+            answer.keep_choices(setup.choices)
+        return answer
 
     def draws(self, setup: Setup, rows: Rows) -> bool:
         """From torch's generators, from its own, or from NumPy's or Python's shared one."""
@@ -136,7 +149,7 @@ class Trials:
                 called.append((frame.f_code, frame.f_globals))
 
         before, profile = _state_of_the_shared_generators(), sys.getprofile()
-        with self._scratch(setup, rows) as (scratch, watch):
+        with self._scratch([(setup, rows)]) as (scratch, watch):
             sys.setprofile(note)
             try:
                 self._answer(setup, scratch, watch, rows)
@@ -149,24 +162,28 @@ class Trials:
         return has_moved and any(itertools.starmap(_names_a_generator, called))
 
     def is_restless(self, setup: Setup, rows: Rows) -> bool:
-        """Whether each pass changes a tensor, an array or a number, even if no answer shows it."""
+        """Whether a pass keeps something of its input, or each one changes a tensor or a number.
+
+        No answer need show that. A table that the first pass derives from the weights is neither.
+        """
         contents = []
         for passes in 1, 2:
-            with self._scratch(setup, rows) as (scratch, watch):
+            with self._scratch([(setup, rows)]) as (scratch, watch):
                 for _ in range(passes):
                     self._answer(setup, scratch, watch, rows)
             with self._lock:
-                contents.append(Scratch(scratch.root).values)
-        first, second = contents
-        return (
-            bool(watch.written)
-            or len(first) != len(second)
-            or not all(map(_is_equal, first, second))
-        )
+                contents.append(after := Scratch(scratch.root))
+            if watch.written or not watch.from_the_input.isdisjoint(after.memory):
+                return True
+        first, second = (each.values for each in contents)
+        return len(first) != len(second) or not all(map(_is_equal, first, second))
 
     def are_alike(self, one: Values, other: Values, rough: bool) -> bool:
         share, least = (_HALF_PRECISION if rough else self._usual_precision)[0]
         return not any(_gap(one, other, x, share, least) for x in _comparable(one, other, False))
+
+    def are_equal(self, one: Values, other: Values) -> bool:
+        return not any(_gap(one, other, path, 0, 0) for path in _comparable(one, other, False))
 
     def differ(
         self,

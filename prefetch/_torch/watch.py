@@ -1,6 +1,7 @@
 """Looks at each operator of a pass that runs on a scratch copy.
 
-It sees whether the pass draws random numbers or reads the learner's memory. It makes each draw a
+It sees whether the pass draws random numbers or reads the learner's memory, and what it computes
+from its input. It makes each draw a
 constant, so that two passes can be compared, and afterwards undoes any write to shared tensors.
 """
 
@@ -35,6 +36,7 @@ class Watch(TorchDispatchMode):
         self._shared, self._foreign = shared - {0}, foreign or set()
         self._saved: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
         self.written: set[int] = set()  # of the shared memory
+        self.from_the_input: set[int] = set()  # the memory of what has been computed from it
         self.reads_the_learner = self.uses_half_precision = False
         self.draws = 0
         # What was drawn from or chosen among. It shows a difference that the choice itself may not.
@@ -63,7 +65,8 @@ class Watch(TorchDispatchMode):
             for tensor, values in reversed(self._saved.values()):
                 tensor.copy_(values)
 
-    def begin_a_pass(self) -> None:
+    def begin_a_pass(self, inputs: list[torch.Tensor]) -> None:
+        self.from_the_input |= set(map(memory_of, inputs)) - {0}
         self.draws, self.choices = 0, []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -94,6 +97,11 @@ class Watch(TorchDispatchMode):
             if sources and not name.endswith("_like"):
                 self.choices.append(sources[0].clone())
         output = op(*args, **kwargs)
+        results = set(map(memory_of, [*_tensors_in([output]), *targets])) - {0}
+        if self.from_the_input.isdisjoint(map(memory_of, inputs)):
+            self.from_the_input -= results  # the memory may have been used again
+        else:
+            self.from_the_input |= results
         if draws:
             self.draws += 1
             if torch.is_tensor(output) and self.draws <= _MOST_CONSTANT_DRAWS:

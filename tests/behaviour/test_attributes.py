@@ -2,6 +2,7 @@
 
 import copy
 import decimal
+import functools
 import importlib
 import sys
 import textwrap
@@ -148,6 +149,41 @@ def test_an_attribute_that_is_named_only_by_a_helper_or_a_string_is_read(start):
     engine = start(Indirect(1.0), forward=lambda model, x: model(x) + model.by_forward.values)
     engine.update(Indirect(2.0))
     assert engine.infer(np.zeros(4)).tolist() == [8] * 4
+
+
+class Dispatching(nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        self.stats, self.mode, self.out = zoo.RunningStats(), "normalised", torch.float32
+        if way == "hook":
+            self.register_forward_pre_hook(self.before)
+        ways = {"method": self.as_normalised, "table": {"x": self.as_normalised}}
+        self.way = (ways | {"partial": functools.partial(self.as_normalised)}).get(way, way)
+
+    def as_normalised(self, x):
+        return self.stats(x)
+
+    def before(self, _, args):
+        return self.as_normalised(*args)
+
+    def forward(self, x):
+        if self.way == "prefix":
+            return getattr(self, f"as_{self.mode}")(x)
+        call = self.way["x"] if type(self.way) is dict else self.way
+        return (call(x) if callable(call) else x).to(self.out)
+
+
+@pytest.mark.parametrize("way", ["method", "table", "partial", "hook", "prefix", "argument"])
+def test_an_attribute_whose_reader_is_reached_indirectly_is_read(start, way):
+    def by_argument(model, x, name="as_normalised".upper()):  # noqa: B008
+        return getattr(model, name.lower())(x)
+
+    forward = by_argument if way == "argument" else None
+    engine, learner = start(Dispatching(way), forward=forward), Dispatching(way)
+    learner.out = torch.float64
+    engine.update(learner)
+    x = torch.from_numpy(X)
+    zoo.assert_same(engine.infer(x, batched=True), (forward or nn.Module.__call__)(learner, x))
 
 
 def test_a_table_that_was_derived_from_the_old_weights_goes(start):

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import prefetch
 from tests import zoo
-from tests.support import Probe, is_a_check, sample, until
+from tests.support import Probe, is_a_check, sample, until, weights
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:prefetch. the (model|method)"),
@@ -100,6 +100,22 @@ def test_mixing_that_only_an_update_brings_is_found():
             engine.infer_many(X)
             engine.update(learner)
             assert_close(engine.infer_many(X), one_by_one(learner, X))
+
+
+@pytest.mark.parametrize("start_at", [0, 1e-5])
+def test_a_mixing_branch_that_starts_small_is_found_once_it_has_grown(start_at):
+    class Gated(nn.Module):
+        def __init__(self, scale):
+            super().__init__()
+            self.scale = nn.Parameter(torch.full((4,), float(scale)))
+
+        def forward(self, x):
+            return x + self.scale * x.mean(0)
+
+    with prefetch.Engine(Gated(start_at)) as engine:
+        engine.infer_many(X)
+        engine.update(learner := Gated(1))
+        assert_close(engine.infer_many(X), one_by_one(learner, X))
 
 
 def test_only_the_method_that_mixes_is_slowed():
@@ -247,17 +263,68 @@ class InACount(nn.Module):
 )
 @pytest.mark.parametrize("example", [None, torch.zeros(4), X[5]], ids=["none", "zeros", "row"])
 def test_no_pass_of_the_engines_own_changes_the_state(make, example):
-    if make is in_a_closure and example is not None and not example.any():
-        example = example + 1e-2  # its frames of zeros would show nothing, and are no numbers
     with prefetch.Engine(make(), example=example) as engine:
         assert engine.infer(X[:0], batched=True).shape == (0, 4)
         assert_close(engine.infer_many(X), one_by_one(make(), X))
 
 
-def test_compiling_leaves_the_state_as_it_was():
-    options = {"compile": {"backend": "eager"}, "example": torch.zeros(4), "max_batch": 2}
-    with prefetch.Engine(InACount(), **options) as engine:
-        assert_close(engine.infer_many(X[:3]), one_by_one(InACount(), X[:3]))
+class Smoothing(nn.Module):
+    """A row that is repeated is a fixed point of its state."""
+
+    previous = None
+
+    def forward(self, x):
+        self.previous = x if self.previous is None else 0.9 * self.previous + 0.1 * x
+        return self.previous
+
+
+class FromTheFirstRow(nn.Module):
+    origin = None
+
+    def forward(self, x):
+        self.origin = x[:1].clone() if self.origin is None else self.origin
+        return x - self.origin
+
+
+@pytest.mark.parametrize("example", [None, X[5]], ids=["none", "row"])
+@pytest.mark.parametrize("lone_calls", [0, 2])
+def test_state_that_one_row_does_not_show(example, lone_calls):
+    with prefetch.Engine(Smoothing(), example=example) as engine:
+        got = list(map(engine.infer, X[:lone_calls]))
+        for y in engine.stream(X[lone_calls:]):
+            got.append(y)
+            engine.update({})
+    assert_close(got, one_by_one(Smoothing(), X))
+
+
+def test_warm_up_leaves_nothing_of_the_example_in_the_model():
+    with prefetch.Engine(FromTheFirstRow(), example=X[5]) as engine:
+        assert_close(list(map(engine.infer, X)), one_by_one(FromTheFirstRow(), X))
+
+
+def test_a_method_that_sets_what_another_reads():
+    class Seeking(nn.Module):
+        goal = 0
+
+        def aim(self, goal):
+            self.goal = goal.clone()
+            return goal
+
+        def forward(self, x):
+            return self.goal - x
+
+    with prefetch.Engine(Seeking(), methods=["aim"], cache="1MB") as engine:
+        assert_close(engine.infer(X[0]), -X[0])
+        for goal in X[1], X[2], X[1]:
+            engine.proxy().aim(goal)
+            assert_close(engine.infer(X[0]), goal - X[0])
+
+
+@pytest.mark.parametrize("make", [InACount, Smoothing])
+def test_compiling_leaves_the_state_as_it_was(make):
+    options = {"compile": {"backend": "eager"}, "example": torch.zeros(4), "max_batch": 3}
+    with prefetch.Engine(make(), **options) as engine:
+        assert_close(engine.infer_many(X[:3]), one_by_one(make(), X[:3]))
 
 
 # ---- Draws
@@ -448,6 +515,7 @@ ORDINARY = {
     "Gaussian actions": {"forward": lambda f, x: torch.distributions.Normal(f(x), 1).sample()},
     "NumPy noise": {"forward": lambda f, x: NOISES["numpy"](f(x))},
     "a coin": {"forward": lambda f, x: torch.from_numpy(np.random.rand(len(x)) < 0.5)},
+    "twin critics": {"forward": lambda f, x: torch.stack([f(x), f(-x)]).max(0).values},
     "NaN": {"forward": lambda f, x: (f(x).log(), f(x) / 0)},
     "squeezed": {"forward": lambda f, x: (f(x)[:, :1].squeeze(), f(x).squeeze())},
     "square": {"forward": lambda f, x: f(x)[:, :2, None] * f(x)[:, None, :2]},
@@ -488,18 +556,17 @@ def test_a_squeezed_row_has_the_shape_of_any_other():
 # ---- The cost
 
 
-@pytest.mark.parametrize(("check", "most"), [(True, 9), (False, 0)])
+@pytest.mark.parametrize(("check", "most"), [(True, 7), (False, 0)])
 def test_the_checks_take_a_few_passes_once_on_the_inference_thread(check, most, monkeypatch):
     passes = []
     monkeypatch.setattr(
         Probe, "note", lambda _: passes.append((is_a_check(), threading.get_ident())), raising=False
     )
-    with prefetch.Engine(
-        Probe(), forward=lambda net, x: net.note() or net(x), check=check
-    ) as engine:
+    (model := Probe()).load_state_dict(weights(2, 1))
+    with prefetch.Engine(model, forward=lambda net, x: net.note() or net(x), check=check) as engine:
         for width in range(1, 9):
             engine.infer_many([sample(n, width) for n in range(5)])
-            engine.update(Probe())
+            engine.update(model)
     assert most // 2 <= sum(is_check for is_check, _ in passes) <= most
     assert len({thread for _, thread in passes}) == 1 and len(passes) <= 8 + most
 

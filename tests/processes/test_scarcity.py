@@ -83,7 +83,7 @@ def test_a_result_too_large_for_memory_fails_alone(isolate, short):
     code = f"""
         def model(x):
             return x.expand(-1, 250_000) + os.getpid()
-        engine = prefetch.Engine(model, isolate=isolate, max_batch=16, example=np.zeros(1))
+        engine = prefetch.Engine(model, isolate=isolate, max_batch=16, dtype="float32")
         pid = int(engine.infer(np.zeros(1))[0])
         allow(450, pid if {short == "the engine"} else 0)
         print(outcome(engine.infer, np.zeros((300, 1)), batched=True))
