@@ -85,6 +85,7 @@ class _Peer:
         self.actor, self.route = actor, route
         self.session = uuid.uuid4().hex
         self.exchanges = 0
+        self.sent = 0  # exchanges so far
         self.lost = False  # for good
 
 
@@ -219,9 +220,12 @@ class RayChannel(Channel):
             route = peer.route
             if (route.outbox and peer.exchanges < 2) or (route.shares and not peer.exchanges):
                 messages, route.outbox = bytes(frames.encode(route.outbox)), []
-                peer.exchanges += 1
+                # A replica may have forgotten a caller that had no exchange in flight.
+                after = peer.sent if peer.exchanges else 0
+                peer.exchanges, peer.sent = peer.exchanges + 1, peer.sent + 1
                 answered = functools.partial(self._answered, peer, peer.session)
-                self._when(peer.actor.exchange.remote(peer.session, messages), answered)
+                exchange = peer.actor.exchange.remote(peer.session, messages, peer.sent, after)
+                self._when(exchange, answered)
         if self._drained and not any(route.shares for route in router.routes):
             self._conclude(Fault.closed())
         ended, router.replies = router.replies, []

@@ -25,7 +25,6 @@ from prefetch._data.messages import (
     Update,
 )
 from prefetch._data.options import on_gpu
-from prefetch._ray.overtaking import Overtaking
 from prefetch._transport import frames
 from prefetch._transport.frames import Messages
 from prefetch._transport.pickling import PickledModel, loading, unpack
@@ -45,7 +44,8 @@ class _Caller:
     def __init__(self, core: "Core") -> None:
         self.last_seen: float | None = None  # `None` while an exchange waits
         self._core = core
-        self._overtaking = Overtaking(core.info.max_pending)
+        self._taken = 0  # the number of the last exchange whose messages have been posted
+        self._turns = asyncio.Condition()
         self._loop = asyncio.get_running_loop()
         self._answers: deque[Reply] = deque()
         self._waiting = asyncio.Event()
@@ -62,11 +62,20 @@ class _Caller:
         """Let the exchange that waits return."""
         self._waiting.set()
 
-    async def exchange(self, messages: Messages) -> Messages:
+    async def exchange(self, messages: Messages, number: int = 0, after: int = 0) -> Messages:
+        """Ray may deliver two exchanges in either order, so this waits for the one `after`.
+
+        Otherwise a cancellation could come before its call, and a model with state get its calls
+        out of order.
+        """
+        async with self._turns:
+            await self._turns.wait_for(lambda: self._taken >= after)
+            self._taken = max(number, self._taken)
+            self._turns.notify_all()  # whoever this wakes runs only once these are posted
         self.dismiss()
         self._waiting = mine = asyncio.Event()
         self.last_seen = None
-        for message in self._overtaking.mend(messages):
+        for message in messages:
             if type(message) is Request and (hit := self._core.answer(message)):
                 self._answers.append(hit)
             else:
@@ -142,13 +151,13 @@ class Replica:
         if isinstance(outcome := await self.ready(), Fault):
             raise outcome.exception()
 
-    async def exchange(self, caller: str, messages: bytes) -> bytes:
+    async def exchange(self, caller: str, messages: bytes, number: int, after: int) -> bytes:
         """Takes calls, and returns as soon as there are answers or a newer exchange has come."""
         await self._require_ready()
         if caller not in self._callers:
             self._forget_the_silent()
             self._callers[caller] = _Caller(self._core)
-        replies = await self._callers[caller].exchange(_decode(messages))
+        replies = await self._callers[caller].exchange(_decode(messages), number, after)
         warnings = [self._warnings.popleft() for _ in range(len(self._warnings))]
         try:
             return bytes(frames.encode(replies + warnings))

@@ -23,7 +23,7 @@ from prefetch._data.rows import Rows, are_copies
 from prefetch._data.rules import ALONE, FREE, IN_ORDER, SINGLE_ROWS, Replan, Rules
 from prefetch._torch import memory, outputs
 from prefetch._torch.adapting import Adapter
-from prefetch._torch.findings import Findings, Knowledge, Setup
+from prefetch._torch.findings import Findings, Knowledge
 from prefetch._torch.outputs import RAGGED_FIX, STATE_FIX, MisalignedError
 from prefetch._torch.trials import Answer, Trials, Values, leaves_of, row_of
 
@@ -156,19 +156,15 @@ class Checks:
             found.drawless.add(constants)
 
     def _keeps_state(
-        self,
-        found: Findings,
-        first: Answer,
-        last: Answer | Exception,
-        calls: list[tuple[Setup, Rows]],
+        self, found: Findings, first: Answer, last: Answer | Exception, *batches: Rows
     ) -> bool:
-        """The two answers are for the first of the calls and the last, which are the same."""
+        """The two answers are for the first of the batches: before the others, and after them."""
 
         def again() -> tuple[Values, Values]:
-            answers = self._trials.run_each(calls)
+            answers = self._trials.run(found, *batches, batches[0])
             return leaves_of(answers[0]), leaves_of(answers[-1])
 
-        pair, layout = (first.leaves, leaves_of(last)), calls[0][1].layout
+        pair, layout = (first.leaves, leaves_of(last)), batches[0].layout
         differ = self._trials.differ(pair, again, first.is_rough, same_size=True)
         if differ:
             self._known.restrict(found, layout, _KEEPS_STATE, alone=True, stateful=True)
@@ -218,7 +214,7 @@ class Checks:
         found.examined, found.paired, found.witness = True, pair is not None, row
         restrict = functools.partial(self._known.restrict, found, layout)
         padded = functools.partial(self._adapter.padded_if_needed, found)
-        is_stateless = not self._keeps_state(found, first, second, [(found, padded(rows))] * 2)
+        is_stateless = not self._keeps_state(found, first, second, padded(rows))
         if is_stateless and layout.whole:
             restrict(_UNEVEN, alone=True)
         elif is_stateless and errors and rows.count > 1:
@@ -256,22 +252,20 @@ class Checks:
 
     def _compare_with_other_methods(self, found: Findings, rows: Rows) -> None:
         """One method may set what another reads, such as a goal."""
-        target, is_restless = rows.layout.target or Target(), self._trials.is_restless(found, rows)
-        for other, theirs, they_are_restless in self._known.samples()[-_MOST_METHODS_TRIED:]:
-            their_target = theirs.layout.target or Target()
-            if their_target.weights == target.weights and their_target.method != target.method:
-                own_call, their_call = (found, rows), (other, theirs)
-                if is_restless:
-                    self._look_for_state(found, [their_call, own_call, their_call])
-                if they_are_restless:
-                    self._look_for_state(found, [own_call, their_call, own_call])
-        found.sample = rows, is_restless
+        target, own = rows.layout.target or Target(), (found, rows)
+        for theirs in self._known.samples()[-_MOST_METHODS_TRIED:]:
+            other = theirs[1].layout.target or Target()
+            if other.weights != target.weights or other.method == target.method:
+                continue
+            if any(self._trials.reads_what_is_left(*x) for x in [(own, theirs), (theirs, own)]):
+                self._known.restrict(found, rows.layout, _KEEPS_STATE, alone=True, stateful=True)
+                return
+        found.sample = rows
 
-    def _look_for_state(self, found: Findings, calls: list[tuple[Setup, Rows]]) -> None:
-        """The first of the calls is also the last."""
-        first, *_, last = self._trials.run_each(calls)
-        if isinstance(first, Answer) and isinstance(last, Answer) and not self._known.stateful:
-            self._keeps_state(found, first, last, calls)
+    def _look_for_state(self, found: Findings, one: Rows, other: Rows) -> None:
+        first, _, last = self._trials.run(found, one, other, one)
+        if isinstance(first, Answer) and isinstance(last, Answer):
+            self._keeps_state(found, first, last, one, other)
 
     # ---- The second row
 
@@ -289,18 +283,17 @@ class Checks:
         lengths = tuple(map(max, *[self._adapter.length_for(found, x) for x in (row, other)]))
         one, two = (self._padder.padded([x], lengths) for x in (row, other))
         batches = Rows.joined([one, two]), one.repeated(2), two.repeated(2)
-        calls: list[tuple[Setup, Rows]] = [(found, rows) for rows in (*batches, batches[0])]
-        *answers, last = self._trials.run_each(calls)
+        *answers, last = self._trials.run(found, *batches, batches[0])
         good = [answer for answer in answers if isinstance(answer, Answer)]
         if len(good) < len(answers):
             # State that single rows have left may not fit two.
-            self._look_for_state(found, [(found, one), (found, two), (found, one)])
+            self._look_for_state(found, one, two)
             if self._known.stateful:
                 return
             is_short = any(isinstance(x, Exception) and memory.is_exhausted(x) for x in answers)
             raise Replan(SINGLE_ROWS if is_short else ALONE, lasting=False)
         witness, found.witness, both = found.witness, None, good[0]
-        if self._keeps_state(found, both, last, calls):
+        if self._keeps_state(found, both, last, *batches):
             return
         for place in 0, 1:
             beside_itself, answer = batches[1 + place], good[1 + place]
@@ -321,9 +314,9 @@ class Checks:
     def _follow_a_lone_kind(self, found: Findings, row: Rows) -> None:
         """Its calls run alone already. But state that copies of one row hide must be known too."""
         if found.witness and (other := next(self._unlike(row, [found.witness]), None)):
-            rows = [self._adapter.padded_if_needed(found, x) for x in (row, other, row)]
+            rows = [self._adapter.padded_if_needed(found, x) for x in (row, other)]
             found.witness = None
-            self._look_for_state(found, [(found, x.repeated(found.fewest_rows)) for x in rows])
+            self._look_for_state(found, *[x.repeated(found.fewest_rows) for x in rows])
 
     def _unlike(self, row: Rows, candidates: Iterable[Rows]) -> Iterator[Rows]:
         """The rows that differ from this one, and could share its batch."""

@@ -49,8 +49,7 @@ class Findings(Setup):
     blind: set[int] = msgspec.field(default_factory=set)
     pairs_left: int = _MOST_BLIND_PAIRS
     is_in_doubt: bool = False  # whether other weights might show what these do not
-    # For an engine with methods: a first call as it ran, and whether it is restless.
-    sample: tuple[Rows, bool] | None = None
+    sample: Rows | None = None  # as it first ran, to be tried with the other methods'
     complaint: str = ""  # why a row's share of the output can't be told
     drawless: set[object] = msgspec.field(default_factory=set)  # the constants that were watched
     refused_lengths: set[Lengths] = msgspec.field(default_factory=set)  # unless they are padded
@@ -83,8 +82,8 @@ class Knowledge:
                 found.casts = casting.to(Setup(step=step).dtypes_of(layout), "bfloat16")
         return found
 
-    def samples(self) -> list[tuple[Findings, Rows, bool]]:
-        return [(found, *found.sample) for found in self._kinds.values() if found.sample]
+    def samples(self) -> list[tuple[Findings, Rows]]:
+        return [(found, found.sample) for found in self._kinds.values() if found.sample]
 
     def restrict(self, found: Findings, layout: Layout, why: str, **rules: bool) -> None:
         """`why` goes on from the model as its subject."""

@@ -86,14 +86,10 @@ class Trials:
 
     def run(self, setup: Setup, *batches: Rows) -> list[Answer | Exception]:
         """One after another on a new copy. If the first fails, all get its error."""
-        return self.run_each([(setup, rows) for rows in batches])
-
-    def run_each(self, calls: list[tuple[Setup, Rows]]) -> list[Answer | Exception]:
-        """The same for calls of several methods."""
         answers: list[Answer | Exception] = []
         before = _state_of_the_shared_generators()
-        with self._scratch(calls) as (scratch, watch):
-            for setup, rows in calls:
+        with self._scratch([(setup, batches[0])]) as (scratch, watch):
+            for rows in batches:
                 failed = answers and isinstance(answers[0], Exception)
                 answers.append(answers[0] if failed else self._answer(setup, scratch, watch, rows))
         self._may_be_noisy = scratch.has_drawn() or before != _state_of_the_shared_generators()
@@ -109,7 +105,7 @@ class Trials:
             watch = Watch(scratch.shared, foreign)
             with watch if all(setup.watched for setup, _ in calls) else contextlib.nullcontext():
                 yield scratch, watch
-        if watch.reads_the_learner or scratch.views_foreign_memory:
+        if watch.reads_foreign_memory or scratch.views_foreign_memory:
             raise Refused(_READS_THE_LEARNER)
 
     def _answer(
@@ -177,6 +173,18 @@ class Trials:
                 return True
         first, second = (each.values for each in contents)
         return len(first) != len(second) or not all(map(_is_equal, first, second))
+
+    def reads_what_is_left(self, first: tuple[Setup, Rows], second: tuple[Setup, Rows]) -> bool:
+        """Whether the second call reads a tensor that the first has computed from its input."""
+        with self._scratch([first, second]) as (scratch, watch):
+            self._answer(first[0], scratch, watch, first[1])
+        with self._lock:
+            kept = Scratch(scratch.root)  # which keeps that memory from being used again
+            if not (left := kept.memory & watch.from_the_input):
+                return False
+            with Watch(scratch.shared, foreign=left) as later:
+                self._answer(second[0], scratch, later, second[1])
+        return later.reads_foreign_memory
 
     def are_alike(self, one: Values, other: Values, rough: bool) -> bool:
         share, least = (_HALF_PRECISION if rough else self._usual_precision)[0]

@@ -23,8 +23,8 @@ _COUNTS = frozenset(["bernoulli", "bernoulli_", "poisson", "binomial", "geometri
 _HALVES = torch.float16, torch.bfloat16
 
 
-class ReadsTheLearner(Exception):
-    pass
+class _Stop(Exception):
+    """Ends a pass before it can change memory that is not its own."""
 
 
 class Watch(TorchDispatchMode):
@@ -37,7 +37,7 @@ class Watch(TorchDispatchMode):
         self._saved: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
         self.written: set[int] = set()  # of the shared memory
         self.from_the_input: set[int] = set()  # the memory of what has been computed from it
-        self.reads_the_learner = self.uses_half_precision = False
+        self.reads_foreign_memory = self.uses_half_precision = False
         self.draws = 0
         # What was drawn from or chosen among. It shows a difference that the choice itself may not.
         self.choices: list[torch.Tensor] = []
@@ -77,8 +77,8 @@ class Watch(TorchDispatchMode):
             return op(*args, **kwargs)
         inputs = list(_tensors_in([*args, *kwargs.values()]))
         if self._foreign and not self._foreign.isdisjoint(map(memory_of, inputs)):
-            self.reads_the_learner = True
-            raise ReadsTheLearner
+            self.reads_foreign_memory = True
+            raise _Stop
         self.uses_half_precision |= any(x.dtype in _HALVES for x in inputs)
         name, names, defaults, written, may_draw = _facts_of(op)
         given = {}

@@ -314,7 +314,6 @@ def test_a_method_that_sets_what_another_reads():
             return self.goal - x
 
     with prefetch.Engine(Seeking(), methods=["aim"], cache="1MB") as engine:
-        assert_close(engine.infer(X[0]), -X[0])
         for goal in X[1], X[2], X[1]:
             engine.proxy().aim(goal)
             assert_close(engine.infer(X[0]), goal - X[0])

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import prefetch
+from tests import zoo
 from tests.internals import registry_pid
 from tests.support import DIE, PATIENCE, RAISE, Counted, Probe, rows, sample, until, weights
 
@@ -202,3 +203,33 @@ def test_a_stalled_registry_does_not_hold_a_read_that_has_a_time_out(engine_on, 
         os.kill(pid, signal.SIGCONT)
     got += [stream.get(PATIENCE)[0] for _ in range(5)]
     assert got == list(range(len(got)))
+
+
+def test_a_call_that_mixes_its_rows_is_not_shared_out_among_the_replicas(engine_on):
+    def centred(x):
+        return x - x.mean(0)
+
+    engine = engine_on(centred, replicas=2, cache="1MB")
+    for count in 2, 2, 3, 9:
+        x = np.random.default_rng(count).random((count, 2))
+        np.testing.assert_allclose(engine.infer(x, batched=True), centred(x))
+
+
+def test_replicas_refuse_a_model_that_keeps_state(engine_on):
+    engine = engine_on(zoo.UNRULY["running_mean"](), replicas=2)
+    with pytest.raises(RuntimeError, match="pass replicas=1"):
+        engine.infer(sample(1))
+
+
+def test_a_replica_restarts_with_the_attributes_of_earlier_updates(engine_on, gate):
+    engine, learner = engine_on(Probe(gate)), Probe(gate)
+    learner.register_forward_hook(lambda _, x, y: -y)
+    engine.update(learner)
+    learner.horizon = 2
+    with engine.client() as client:
+        client.update(learner)
+    engine.update(weights(3))
+    future = gate.occupy(engine, 1)
+    os.kill(gate.pid, signal.SIGKILL)
+    gate.open()
+    assert future.result(PATIENCE * 3).tolist() == [[-3, -3], [-4, -4]]
