@@ -100,13 +100,19 @@ class Handle(abc.ABC):
         """
         binding, timeout = self._binding or self._connect(), checks.seconds(timeout)
         many = Many(binding, samples, keys)
-        return many.results(call_all(binding.dispatcher, many.messages, timeout))
+        replies = call_all(binding.dispatcher, many.messages, timeout)
+        if many.is_sent_again(replies):
+            replies = call_all(binding.dispatcher, many.messages, timeout)
+        return many.results(replies)
 
     async def ainfer_many(self, samples: Iterable[Any], *, keys: Keys | None = None) -> list[Any]:
         """`infer_many` for asyncio and trio."""
         binding = self._binding or await self._aconnect()
         many = Many(binding, samples, keys)
-        return many.results(await acall_all(binding.dispatcher, many.messages))
+        replies = await acall_all(binding.dispatcher, many.messages)
+        if many.is_sent_again(replies):
+            replies = await acall_all(binding.dispatcher, many.messages)
+        return many.results(replies)
 
     def submit(
         self,

@@ -1,5 +1,6 @@
 """`infer_many`: from a list of samples to a request for each layout among them, and back."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,8 +9,9 @@ from prefetch._data import results
 from prefetch._data.errors import Error, InputError
 from prefetch._data.keys import Keys
 from prefetch._data.layout import Layout
-from prefetch._data.messages import DIRECT, Reply, Request
+from prefetch._data.messages import Reply, Request
 from prefetch._data.rows import Rows, columns
+from prefetch._data.rules import NOT_AHEAD
 from prefetch._data.samples import Form
 
 
@@ -23,8 +25,19 @@ class Many:
         self._binding = binding
         self._keys = None if keys is None else _one_each(keys, len(samples))
         self._runs: list[tuple[Sequence[int], list[Form]]] = []  # each message's places and forms
+        self._encoded_samples: list[tuple[Rows, Form]] = []
         if samples and not self._add_alike(samples):
-            self._add_each(samples)
+            self._encoded_samples = list(map(self._encoded, range(len(samples)), samples))
+            self._add_by_layout()
+
+    def is_sent_again(self, replies: list[Reply]) -> bool:
+        """A model that keeps state refuses samples out of order. `messages` then has them in it."""
+        if not (self._encoded_samples and any(reply.fault == NOT_AHEAD for reply in replies)):
+            return False
+        self.messages, self._runs, encoded = [], [], self._encoded_samples
+        for layout, run in itertools.groupby(range(len(encoded)), lambda n: encoded[n][0].layout):
+            self._add_group(layout, list(run), in_order=True)
+        return True
 
     def _add_alike(self, samples: list[Any]) -> bool:
         """Whether they could all go in one request."""
@@ -35,20 +48,20 @@ class Many:
             self._add(rows, range(rows.count), [form] * rows.count)
         return fits
 
-    def _add_each(self, samples: list[Any]) -> None:
-        encoded = list(map(self._encoded, range(len(samples)), samples))
+    def _add_by_layout(self) -> None:
         groups: dict[Layout, list[int]] = {}
-        for place, (rows, _) in enumerate(encoded):
+        for place, (rows, _) in enumerate(self._encoded_samples):
             groups.setdefault(rows.layout, []).append(place)
         for layout, group in groups.items():
-            step = self._binding.info.samples_per_request(layout)
-            for start in range(0, len(group), step):
-                places = group[start : start + step]
-                leaves = columns([encoded[place][0] for place in places])
-                rows = Rows.stacked(
-                    layout, len(places), leaves, self._binding.dispatcher.channel.pool
-                )
-                self._add(rows, places, [encoded[place][1] for place in places])
+            self._add_group(layout, group, in_order=len(groups) == 1)
+
+    def _add_group(self, layout: Layout, group: list[int], in_order: bool) -> None:
+        step, encoded = self._binding.info.samples_per_request(layout), self._encoded_samples
+        for start in range(0, len(group), step):
+            places = group[start : start + step]
+            leaves = columns([encoded[place][0] for place in places])
+            rows = Rows.stacked(layout, len(places), leaves, self._binding.dispatcher.channel.pool)
+            self._add(rows, places, [encoded[place][1] for place in places], in_order)
 
     def _encoded(self, place: int, sample: Any) -> tuple[Rows, Form]:
         try:
@@ -57,7 +70,9 @@ class Many:
             _name_the_index(error, place)
             raise
 
-    def _add(self, rows: Rows, places: Sequence[int], forms: list[Form]) -> None:
+    def _add(
+        self, rows: Rows, places: Sequence[int], forms: list[Form], in_order: bool = True
+    ) -> None:
         binding, dispatcher, keys, hit = self._binding, self._binding.dispatcher, None, None
         if binding.info.cached or self._keys:  # a bad key is an error with or without a cache
             keys = binding.keys_of(rows, True, self._keys and [self._keys[n] for n in places])
@@ -65,7 +80,8 @@ class Many:
                 hit = dispatcher.channel.recall(keys)
             else:
                 keys = None
-        self.messages.append(hit or Request(dispatcher.next_id(), rows, keys, DIRECT, True))
+        request = Request(dispatcher.next_id(), rows, keys, independent=True, ahead=not in_order)
+        self.messages.append(hit or request)
         self._runs.append((places, forms))
 
     def results(self, replies: list[Reply]) -> list[Any]:

@@ -155,7 +155,7 @@ class Request(Message, frozen=True):
     initial: Rows | None = None  # until a session's first step has returned: its state, as one row
     waited: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0.0  # seconds, for room
     batched: bool = False  # its caller can take an output that has no batch axis
-    ahead: bool = False  # of a stream, which may drop the result or ask for it again
+    ahead: bool = False  # out of its turn, or its result may be dropped and asked for again
     by_proxy: bool = False  # an unbatched one, whose caller may have meant a batch
     first: Rows | None = None  # where these rows are only a part of a call: that call's first row
 

@@ -4,8 +4,9 @@ import msgspec
 
 from prefetch._data.errors import Fault
 
-# A stream that gets this asks for each element only when a reader waits for it.
-NOT_AHEAD = Fault("NotAhead", "this model keeps state, so nothing is computed ahead of its reader")
+# After this, a stream asks for each element only when a reader waits for it, and `infer_many` sends
+# its samples in their order.
+NOT_AHEAD = Fault("NotAhead", "this model keeps state, so nothing is computed ahead of its turn")
 # A router that gets this sends the call again, in one piece.
 NOT_IN_PARTS = Fault(
     "Cut",

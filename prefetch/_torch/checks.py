@@ -304,9 +304,9 @@ class Checks:
         found.is_in_doubt = (
             is_faint or self._trials.model_for(row.layout.target).has_weights_of_zero()
         )
-        if self._trials.are_alike(both.row(0), both.row(1), both.is_rough):
+        if is_faint or self._trials.are_alike(both.row(0), both.row(1), both.is_rough):
             found.blind.add(_hash_of(row, other))
-            found.pairs_left -= 1
+            found.pairs_left -= 2 if is_faint else 1  # on a GPU it may only be the order of a sum
             found.witness = witness if found.pairs_left > 0 else None
         else:
             found.blind.clear()

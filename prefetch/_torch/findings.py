@@ -45,7 +45,8 @@ class Findings(Setup):
     paired: bool = False  # two copies of that row have been tried together
     fewest_rows: int = 1  # that the model takes
     witness: Rows | None = None  # that row, for as long as others are to be tried beside it
-    # The hashes of the pairs whose two rows got the same answer, and so showed nothing.
+    # The hashes of the pairs that settled nothing: their two rows got the same answer, or a
+    # neighbour changed only its last bits.
     blind: set[int] = msgspec.field(default_factory=set)
     pairs_left: int = _MOST_BLIND_PAIRS
     is_in_doubt: bool = False  # whether other weights might show what these do not

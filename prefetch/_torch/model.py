@@ -59,8 +59,12 @@ class Model:
         if self.module is not None:
             if not options.copy and not self._copy and not options.factory:
                 self._adopt()
-            modes.put_in_eval_mode(self.module)
-            self.module.to(device)
+            try:
+                modes.put_in_eval_mode(self.module)
+                self.module.to(device)
+            except BaseException:
+                self.close()
+                raise
         self.floats = self._first_float()
 
     def take_functions(self, entries: dict[str, Any], digest: bytes) -> None:

@@ -201,7 +201,8 @@ class Runner:
                 return []
             if not (self._options.check and batches.trials.is_restless(batches.found, row)):
                 return self._warm_up_the_model(row)
-            is_compiled = Scratch(self._forward.call_for(row.layout.target)).has_compiled_parts
+            with batches.pipeline.device_lock:
+                is_compiled = Scratch(self._forward.call_for(row.layout.target)).has_compiled_parts
             if is_compiled or self._options.fixes_shapes(self._device.type):  # which a copy is not
                 # It fails if what one size has left does not fit the next.
                 with contextlib.suppress(RuntimeError), loading.rewinding(self._forward.model):

@@ -161,19 +161,18 @@ def _cuda_memory_of(model: Any) -> set[int]:
 
 
 def _modules_being_imported() -> set[str]:
-    """By the threads that are running a module's top level, and with their packages."""
-    names = set()
-    for top in sys._current_frames().values():
-        for frame, _ in traceback.walk_stack(top):
-            if frame.f_code.co_name == "<module>":
-                names.add(str(frame.f_globals.get("__name__")))
+    """On this thread."""
+    frames = [
+        frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>"
+    ]
+    names = {str(frame.f_globals.get("__name__")) for frame in frames}
     return {name for name in names if name in sys.modules and name != "__main__"}
 
 
 def pack(model: Any, options: Options) -> PickledModel:
-    if _loading:
+    if (importing := _modules_being_imported()) and _loading:
         raise RuntimeError(_IMPORTS_ITSELF)
-    _starters.update(_modules_being_imported())
+    _starters.update(importing)
     file = io.BytesIO()
     with _Pickler(file, model) as pickler:
         try:

@@ -124,8 +124,7 @@ def call_at_random(draw, engine, model):
     how = draw.choice(["batch", "infer", "many", "submit", "stream"])
     if how == "batch":
         return [(engine.infer(x, batched=True), model(x))]
-    # `infer_many` groups its samples by shape, which only a model with state would notice.
-    samples = [row if how == "many" else row[: draw.randint(1, length)] for row in x]
+    samples = [row[: draw.randint(1, length)] for row in x]
     results = {
         "infer": lambda: list(map(engine.infer, samples)),
         "many": lambda: engine.infer_many(samples),
