@@ -247,3 +247,13 @@ def test_stage_latencies_come_from_the_device(options):
 def test_a_device_that_is_not_there():
     with pytest.raises(ValueError, match="torch sees"):
         prefetch.Engine(echo, device="cuda:99")
+
+
+@pytest.mark.filterwarnings("error:prefetch")
+def test_padded_batches_in_flight_are_cut_back_to_their_own_lengths(options):
+    with prefetch.Engine(echo, pad=0, **options) as engine:
+        for seed in schedules():
+            texts = [row[: 1 + n % 20] for n, row in enumerate(distinct(seed, 60, 20))]
+            for got, text in zip(engine.infer_many(texts), texts, strict=True):
+                assert_array_equal(got, text)
+        assert engine.stats().batches < engine.stats().rows / 2
