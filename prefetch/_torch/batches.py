@@ -78,24 +78,22 @@ class Batches:
         if steps and layout.target and layout.target.reads:
             self.found = Findings()
             return self._step(parts, rows, steps, self._launch)
-        found = self.known.cleared.get(layout)
-        if found is None or (
-            found.witness and self._checks.is_overdue(found.witness, batch, parts)
-        ):
-            found = self._checks.clear(batch)
-        self.found = found
+        found, checks = self.known.cleared.get(layout), self._checks
+        if found is None or (found.witness and checks.is_overdue(found.witness, batch, parts)):
+            found = checks.clear(batch)
+        self.found, flight = found, None
         is_plain = not (found.casts or steps or first.alone or self._options.pad is not None)
         try:
-            flight = (
-                self.within_memory(parts, rows) if is_plain else self._adapted(batch, parts, rows)
-            )
+            if is_plain:
+                flight = self.within_memory(parts, rows)
+            else:
+                flight = self._adapted(batch, parts, rows)
         except Exception as error:
             if not self._has_another_way(error, batch, parts):
                 raise
-            flight = None
         flight = flight or self._adapted(batch, parts, rows)
         if not found.fitted and self._options.check:
-            self._checks.ran_unexamined(found, layout)
+            checks.ran_unexamined(found, layout)
         return flight
 
     def _has_another_way(self, error: Exception, batch: Sequence[Piece], parts: list[Rows]) -> bool:
@@ -128,17 +126,14 @@ class Batches:
             run = functools.partial(self._alone, first.request)
         if steps:
             run = functools.partial(self._step, steps=steps, run=run)
-        if self._options.pad is None:
-            casts = self.found.casts
-            return run([casting.applied(Rows.joined(parts), casts)] if casts else parts, rows)
-        with self.found.trying(first.session_step):
-            return self._padded(parts, first.alone, run)
 
-    def _padded(self, parts: list[Rows], alone: bool, run: Run) -> Flight:
-        found = self.found
-        return self._padding.launch(
-            found, parts, alone, lambda rows: run([casting.applied(rows, found.casts)], rows.count)
-        )
+        def cast_and_run(joined: Rows) -> Flight:
+            return run([casting.applied(joined, self.found.casts)], rows)
+
+        if self._options.pad is None:
+            return cast_and_run(Rows.joined(parts)) if self.found.casts else run(parts, rows)
+        with self.found.trying(first.session_step):
+            return self._padding.launch(self.found, parts, first.alone, cast_and_run)
 
     # ---- Warm-up
 

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import io
 import pickle
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -65,9 +64,8 @@ def load(model: Model, update: Update) -> bool:
 
     Raises `ValueError` before anything has changed, or else `BrokenError`.
     """
-    restructured = [
-        load(model, each) for each in (update.earlier if type(update) is Replay else ())
-    ]
+    earlier = update.earlier if type(update) is Replay else ()
+    restructured = [load(model, each) for each in earlier]
     module, key, device = model.updatable(), model.options.key, model.device
     if isinstance(module, torch.jit.ScriptModule) and not module._c.hasattr("training"):
         raise ValueError(_FROZEN)
@@ -105,30 +103,6 @@ def load(model: Model, update: Update) -> bool:
     return any(restructured) or bool(takeover and takeover.restructures)
 
 
-@contextlib.contextmanager
-def rewinding(model: Model) -> Iterator[None]:
-    """Afterwards the module's buffers and attributes are as they were."""
-    if (module := model.module) is None:
-        yield
-        return
-    before = Description(module, model.entry_names)
-    saved = {path: torch.as_tensor(copy.deepcopy(x)) for path, x in before.tensors.items()}
-    buffers = {name: x.clone() for name, x in module.named_buffers() if tensors.is_dense(x)}
-    try:
-        yield
-    finally:
-        now, code = Description(module, model.entry_names), Code(before.classes(), before.others)
-        Graft(now, before.nodes, saved, code, model.device, alike=True).apply()
-        with torch.inference_mode():  # which may write to any tensor
-            for name, buffer in module.named_buffers():
-                if (
-                    name in buffers
-                    and buffers[name].shape == buffer.shape
-                    and 0 not in buffer.stride()
-                ):
-                    buffer.copy_(buffers[name])
-
-
 class _Takeover:
     """All that the model takes over from a learner beside its state dict."""
 
@@ -163,11 +137,10 @@ class _Takeover:
             self._digest = b""
 
     def _redirected(self, local: LocalLearner, own: Description) -> Code:
+        # A wrapper such as DDP has the same path as the module inside it.
+        bare = own.objects | own.modules
         pairs = [
-            (
-                part,
-                own.modules[path] if _is_bare(part) and path in own.modules else own.objects[path],
-            )
+            (part, (bare if _is_bare(part) else own.objects)[path])
             for path, part in local.parts
             if path in own.objects
         ]

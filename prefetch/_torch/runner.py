@@ -37,6 +37,7 @@ from prefetch._torch.model import Model
 from prefetch._torch.outputs import Output
 from prefetch._torch.placement import usable_device
 from prefetch._torch.profiler import Profiler
+from prefetch._torch.rewinding import rewinding
 from prefetch._torch.scratch import Scratch
 from prefetch._torch.threads import limit_this_thread
 
@@ -149,9 +150,9 @@ class Runner:
             return warnings
         is_graphed = self._drop_graphs()
         if changed == [CODE] and not had_code:  # a factory's model gets it with its first update
-            return warnings + [
-                x for row in self._batches.examples.values() for x in self._warm_up(row)
-            ]
+            for row in list(self._batches.examples.values()):
+                warnings += self._warm_up(row)
+            return warnings
         why = _GRAPHS_DROPPED if is_graphed else _COMPILED_AGAIN
         return [*warnings, _BUILT_IN.format(fitting.listed(changed), why)]
 
@@ -205,7 +206,7 @@ class Runner:
                 is_compiled = Scratch(self._forward.call_for(row.layout.target)).has_compiled_parts
             if is_compiled or self._options.fixes_shapes(self._device.type):  # which a copy is not
                 # It fails if what one size has left does not fit the next.
-                with contextlib.suppress(RuntimeError), loading.rewinding(self._forward.model):
+                with contextlib.suppress(RuntimeError), rewinding(self._forward.model):
                     return self._warm_up_the_model(row)
                 batches.pipeline.drain()
             self._run_every_size(row, on_a_copy=True)

@@ -326,6 +326,14 @@ def test_compiling_leaves_the_state_as_it_was(make):
         assert_close(engine.infer_many(X[:3]), one_by_one(make(), X[:3]))
 
 
+def test_compiling_leaves_an_adopted_module_its_own_tensors():
+    total = (model := InACount()).total
+    prefetch.Engine(
+        model, copy=False, compile={"backend": "eager"}, example=torch.zeros(4), max_batch=1
+    ).close()
+    assert model.total is total and model.count == 1
+
+
 # ---- Draws
 
 
