@@ -142,7 +142,7 @@ def test_control_asks_ahead_and_never_waits_for_a_chunk_that_comes_in_time(monke
     monkeypatch.setattr(control, "time", types.SimpleNamespace(perf_counter=look, sleep=sleep))
     with prefetch.Engine(lambda obs: obs[:, None, :1].expand(-1, control.HORIZON, 1)) as engine:
         blocking = control.control(partial(control.Blocking, engine), 70)
-        ahead = control.control(partial(engine.chunks, refill_at=control.REFILL_AT), 70)
+        ahead = control.control(engine.chunks, 70)
     assert (blocking.asked, blocking.waits) == ([0, 30, 60], 2)
     assert (ahead.asked, ahead.waits, ahead.missed) == (list(range(0, 70, 6)), 0, [])
     assert min(ahead.in_hand.values()) == 24
