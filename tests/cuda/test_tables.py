@@ -15,9 +15,16 @@ from tests.cuda.support import (
     schedules,
     standin,
 )
+from tests.support import is_a_check
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error:prefetch")]
 passes = []
+
+
+def note_a_pass(x):
+    """Weights of zero are checked again after an update, and those passes are not the graphs'."""
+    if not is_a_check():
+        passes.append(len(x))
 
 
 class Tabled(Tagged):
@@ -30,7 +37,7 @@ class Tabled(Tagged):
         return super().train(mode)
 
     def forward(self, x):
-        passes.append(len(x))
+        note_a_pass(x)
         if self.table is None:
             self.table = self.tag.clone()
         return {"x": x.clone(), "tag": self.table[: len(x)].clone()}
@@ -48,7 +55,7 @@ class Choosing(Tagged):
         self.echoes = state
 
     def forward(self, x):
-        passes.append(len(x))
+        note_a_pass(x)
         return (x if self.echoes else self.tag[: len(x)]).clone()
 
 
@@ -139,7 +146,7 @@ class Offset(Tagged):
         self.table = (tag + torch.arange(3.0))[:, None].repeat(1, MAX_BATCH).to("cuda")
 
     def forward(self, x):
-        passes.append(len(x))
+        note_a_pass(x)
         self.last_input = x.clone()
         return {"x": x.clone(), "tag": self.table[self.row, : len(x)].clone()}
 
