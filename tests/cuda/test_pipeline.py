@@ -56,7 +56,10 @@ def test_a_reader_lets_a_launch_through_but_waits_for_no_long_one(monkeypatch, p
 
     launching, may_end, order, inputs = threading.Event(), threading.Event(), [], distinct(0, 4)
     override(monkeypatch, seconds_that_readers_stand_back=1000 if patient else 0.01)
-    with prefetch.Engine(model) as engine, concurrent.futures.ThreadPoolExecutor() as pool:
+    with (
+        prefetch.Engine(model, check=False) as engine,  # whose single row would stop at the gate
+        concurrent.futures.ThreadPoolExecutor() as pool,
+    ):
         stream = engine.stream(inputs)
         assert_array_equal(next(stream), inputs[0])
         call = engine.submit(EXAMPLE)
