@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map
 
 import prefetch
 from benchmarks.vision import import_torchvision
+from tests import zoo
 
 
 class Case(NamedTuple):
@@ -22,6 +23,7 @@ class Case(NamedTuple):
     x: Any  # three rows
     forward: Any = lambda model, x: model(x)
     options: Any = None
+    scores: Any = None  # for a head, where `forward` gives no floats with a batch axis
 
 
 def torchvision():
@@ -36,6 +38,9 @@ def torchvision():
         anchors = detection.anchor_utils.AnchorGenerator(((8,),), ((1.0,),))
         return detection.FCOS(backbone, 1, 32, 32, anchor_generator=anchors, score_thresh=0.07)
 
+    def best_scores(model, x):
+        return torch.stack([found["scores"][:1].sum() for found in model(x)])
+
     # The best of the boxes stand in for those that the missing operator would keep.
     detection.fcos.box_ops.batched_nms = lambda boxes, scores, *_: scores.argsort(descending=True)
     return {
@@ -45,7 +50,7 @@ def torchvision():
         "LR-ASPP": Case(
             lambda: models.segmentation.lraspp_mobilenet_v3_large(weights_backbone=None), images
         ),
-        "FCOS": Case(detector, images, options={"ragged": True}),
+        "FCOS": Case(detector, images, options={"ragged": True}, scores=best_scores),
     }
 
 
@@ -94,7 +99,9 @@ def stable_baselines3():
         "PPO with gSDE": case(ppo.MlpPolicy, box, box, states, use_sde=True),
         "SAC": case(sac.MlpPolicy, box, box, states),
         "TD3": case(td3.MlpPolicy, box, box, states),
-        "DQN": case(dqn.MlpPolicy, box, choice, states),
+        "DQN": case(dqn.MlpPolicy, box, choice, states)._replace(
+            scores=lambda net, x: net.q_net(x)
+        ),
     }
 
 
@@ -131,13 +138,27 @@ def check_in_process(case):
         compare(engine, case, model)
         engine.update(learner := learner_of(case))
         compare(engine, case, learner)
-    # Any false alarm of the checks would be a warning, and so an error here.
-    for options in {"cache": "1MB"}, {"autocast": torch.bfloat16}:
-        options |= {"forward": case.forward, "device": "cpu"} | (case.options or {})
+    check_that_batches_are_kept(case, model)
+
+
+def check_that_batches_are_kept(case, model):
+    """Any false alarm of the checks would be a warning, and so an error here."""
+
+    def check(samples, **options):
+        options = {"forward": case.forward, "device": "cpu"} | (case.options or {}) | options
         with prefetch.Engine(model, **options) as engine:
-            engine.warmup(tree_map(lambda leaf: leaf[0], case.x))
-            engine.infer_many([tree_map(lambda leaf, n=n: leaf[n], case.x) for n in range(3)])
+            engine.warmup(samples[0])
+            engine.infer_many(samples)
             assert engine.stats().batches == 1
+
+    rows = [tree_map(lambda leaf, n=n: leaf[n], case.x) for n in range(3)]
+    check(rows, cache="1MB")
+    check(rows, autocast=torch.bfloat16)
+    for head in zoo.HEADS.values():
+        check(rows, forward=zoo.with_head(head, case.scores or case.forward), ragged=False)
+    if isinstance(case.x, dict) and "attention_mask" in case.x:
+        texts = [tree_map(lambda leaf, n=n: leaf[: n + 1], row) for n, row in enumerate(rows)]
+        check(texts, pad={"input_ids": 0, "attention_mask": 0})
 
 
 class LoadsTorchvision:

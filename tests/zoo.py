@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
+from torch.utils._pytree import tree_leaves
 
 from tests.support import HAS_TORCHSCRIPT
 
@@ -454,6 +455,33 @@ class structured(Wrapper):
         y = self.inner(x)
         heads = [{"logit": y[:, head]} for head in range(3)]
         return {"verdict": Verdict(y[:, 0], y), "heads": heads, "square": y[:, None] * y[..., None]}
+
+
+# ---- Heads that a check could take for a fault. Each gets four scores a row.
+
+
+def sampled(scores):
+    choice = torch.distributions.Categorical(logits=scores)
+    action = choice.sample()
+    return action, choice.log_prob(action), torch.distributions.Normal(scores, 1).sample()
+
+
+HEADS = {
+    "sampled actions": sampled,
+    "NumPy noise": lambda y: y + torch.from_numpy(np.random.normal(size=y.shape)).float(),
+    "NaN": lambda y: (y.log(), (-y).log(), y / 0),
+    "squeezed": lambda y: y[:, :1].squeeze(),
+}
+
+
+def with_head(head, forward=lambda model, x: model(x)):
+    """A `forward` that gives the head four of the model's numbers, whatever its output is."""
+
+    def both(model, x):
+        leaf = next(y for y in tree_leaves(forward(model, x)) if y.is_floating_point())
+        return head(leaf.reshape(len(leaf), -1).float().repeat(1, 4)[:, :4])
+
+    return both
 
 
 # ---- Kinds that an optimisation would get wrong. They take rows of any length.

@@ -531,11 +531,11 @@ ORDINARY = {
 }
 
 
-def assert_batched(model, **options):
+def assert_batched(model, samples=X, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         with prefetch.Engine(model, device="cpu", **options) as engine:
-            single, many = engine.infer(X[0]), engine.infer_many(X)
+            single, many = engine.infer(samples[0]), engine.infer_many(samples)
             stats = engine.stats()
     assert (stats.batches, stats.failed_passes) == (2, 0)
     assert not [x for x in caught if str(x.message).startswith("prefetch: the m")]
@@ -553,6 +553,33 @@ def test_an_ordinary_model_keeps_its_batches(name, seed):
 @pytest.mark.parametrize("name", zoo.KINDS)
 def test_no_kind_in_the_zoo_loses_its_batches_or_its_cache(name):
     assert_batched(zoo.build(name, 0), cache="1MB")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", zoo.KINDS)
+@pytest.mark.parametrize("head", zoo.HEADS)
+def test_no_kind_in_the_zoo_loses_its_batches_to_its_head(name, head):
+    assert_batched(zoo.build(name, 0), forward=zoo.with_head(zoo.HEADS[head]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", zoo.KINDS)
+def test_no_kind_in_the_zoo_loses_its_batches_to_autocast(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its LSTM needs a newer CPU
+    assert_batched(zoo.build(name, 0), autocast=torch.bfloat16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", zoo.KINDS)
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_no_kind_in_the_zoo_loses_its_batches_to_masked_padding(name, side):
+    def masked_mean(model, tokens, mask):
+        each = zoo.with_head(torch.tanh)(model, tokens.flatten(0, 1)).view(*mask.shape, -1)
+        return (each * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+    samples = [prefetch.args(X[:n], torch.ones(n)) for n in (2, 12, 3, 7, 9)]
+    options = {"forward": masked_mean, "pad": {"0": 0, "1": 0}, "pad_side": side}
+    assert_batched(zoo.build(name, 0), samples, **options)
 
 
 def test_a_squeezed_row_has_the_shape_of_any_other():
