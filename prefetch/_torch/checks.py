@@ -38,7 +38,10 @@ _MIXES = (
     "quantisation. If the difference doesn't matter to you, pass check=False."
 )
 _NO_BATCH_AXIS = f"has an output without the batch as its first axis, {_ALONE}: "
-_NEEDS_WHOLE_CALLS = f"fails on one or two of a call's rows, {_ALONE}.\nOn those it raised "
+_NEEDS_WHOLE_CALLS = (
+    f"fails on one or two of a call's rows, {_ALONE}. To share batches, make rows that belong "
+    "together one sample, with an axis of their own behind the batch's.\nOn those it raised "
+)
 _UNEVEN = (
     f"is given leaves that differ in their number of rows, {_ALONE}. To share batches, bind what "
     f"is the same for all rows in forward=. {STATE_FIX}"
@@ -300,7 +303,7 @@ class Checks:
             if self._differ(found, (batches[0], beside_itself), (both, answer), (place, place)):
                 return
         # A branch that starts small shows only in the last bits, and one at zero not at all.
-        is_faint = not self._trials.are_equal(both.row(0), good[1].row(0))
+        is_faint = not all(self._trials.are_equal(both.row(n), good[1 + n].row(n)) for n in (0, 1))
         found.is_in_doubt = (
             is_faint or self._trials.model_for(row.layout.target).has_weights_of_zero()
         )

@@ -118,6 +118,21 @@ def test_a_mixing_branch_that_starts_small_is_found_once_it_has_grown(start_at):
         assert_close(engine.infer_many(X), one_by_one(learner, X))
 
 
+def test_faint_mixing_that_only_one_of_two_rows_shows_is_found_once_it_has_grown():
+    class Lagged(nn.Linear):
+        def forward(self, x):
+            return x + self.weight * (x.cumsum(0) - x)[:, :1]
+
+    def build(weight):
+        nn.init.constant_((model := Lagged(1, 1)).weight, weight)
+        return model
+
+    with prefetch.Engine(build(1e-5)) as engine:
+        engine.infer_many(X)
+        engine.update(learner := build(1))
+        assert_close(engine.infer_many(X), one_by_one(learner, X))
+
+
 def test_only_the_method_that_mixes_is_slowed():
     methods = {"mixes": lambda model, x: centred(model(x))}
     with prefetch.Engine(nn.Linear(4, 4), methods=methods) as engine:
@@ -143,8 +158,11 @@ def test_a_model_that_takes_only_whole_calls():
     def in_threes(x):
         return x.view(-1, 3, 4).cumsum(1).view(-1, 4)
 
-    with prefetch.Engine(in_threes, max_batch=4) as engine:
+    advice = pytest.warns(RuntimeWarning, match="belong together one sample")
+    with prefetch.Engine(in_threes, max_batch=4) as engine, advice as caught:
         assert_close(engine.infer(X, batched=True), in_threes(X))
+        until(lambda: caught.list)
+    assert_batched(lambda x: in_threes(x).view_as(x), X.view(4, 3, 4))
 
 
 @pytest.mark.conformance
