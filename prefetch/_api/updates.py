@@ -71,7 +71,7 @@ def _learner(dispatcher: Dispatcher, module: Any, owner: Owner | None) -> Learne
     nodes = bytes(msgpack.encode(description.nodes))
     tensors = dispatcher.channel.snapshot(description.tensors)
     if owner is None:
-        return Learner(nodes, tensors)
+        return Learner(nodes, tensors, ambient=_torch("ambient").digests(description))
     if owner.is_local:
         return Learner(nodes, tensors, objects=_torch("snapshots").local_learner(description))
     code = packing.sealed(owner.code_of(description), owner.key)

@@ -78,6 +78,7 @@ class Learner(msgspec.Struct, frozen=True):
     code: Packed | None = None  # the owner's pickle of what is no data, for another process
     globals: Packed | None = None  # the program's own, which go with that
     objects: Any = None  # in the engine's own process, what is no data itself
+    ambient: dict[str, str] = {}  # a client's digests of the globals that a pass reads
 
 
 class Update(Message, frozen=True):

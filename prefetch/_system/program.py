@@ -23,7 +23,7 @@ _ELSEWHERE = "__main__", "__mp_main__", "prefetch", "torch", "numpy"
 
 def settings() -> dict[Place, Any]:
     """Without private flags: `_loaded = True` speaks of something that does not go along."""
-    found = own_globals(_is_plain).items()
+    found = own_globals(is_plain).items()
     return {place: x for place, x in found if not (type(x) is bool and place[2].startswith("_"))}
 
 
@@ -43,8 +43,8 @@ def own_globals(wanted: Callable[[Any], bool]) -> dict[Place, Any]:
         scope = dict(getattr(sys.modules.get(name), "__dict__", {}))
         owners = {"": scope}
         for key, value in scope.items():
-            kind = value if issubclass(type(value), type) else type(value)
-            if _holds_settings(kind, value is kind, name):
+            is_imported = issubclass(type(value), type) and value.__module__ != name
+            if holds_settings(value) and not is_imported:
                 owners[key] = dict(getattr(value, "__dict__", {}))
         for key, attributes in owners.items():
             for attribute, value in attributes.items():
@@ -53,14 +53,18 @@ def own_globals(wanted: Callable[[Any], bool]) -> dict[Place, Any]:
     return found
 
 
-def _holds_settings(kind: type, is_a_class: bool, module: str) -> bool:
-    """An enumeration or a named tuple has attributes that are its machinery, and a module's own
-    travel with the model."""
+def holds_settings(value: Any) -> bool:
+    """Whether it is one of the program's own classes or objects, whose attributes are settings.
+
+    An enumeration or a named tuple has attributes that are its machinery, and a module's own
+    travel with the model.
+    """
+    kind = value if issubclass(type(value), type) else type(value)
     if hasattr(kind, "_member_map_") or issubclass(kind, tuple):
         return False
-    if is_a_class:
-        return kind.__module__ == module
-    is_own = kind.__module__ in _own_modules(len(sys.modules)) and not hasattr(kind, "state_dict")
+    if value is kind:
+        return is_its_own(kind.__module__)
+    is_own = is_its_own(kind.__module__) and not hasattr(kind, "state_dict")
     return is_own or kind.__name__ in ("Namespace", "SimpleNamespace")
 
 
@@ -95,13 +99,13 @@ def _file_of(module: Any) -> str:
         return ""
 
 
-def _is_plain(value: Any, depth: int = _DEEPEST) -> bool:
+def is_plain(value: Any, depth: int = _DEEPEST) -> bool:
     if type(value) not in (list, tuple, dict):
         return type(value) in _SCALARS
     if not depth or len(value) > _MOST_ITEMS:
         return False
     items = [*value, *value.values()] if type(value) is dict else list(value)
-    return all(_is_plain(item, depth - 1) for item in items)
+    return all(is_plain(item, depth - 1) for item in items)
 
 
 def assign(values: dict[Place, Any]) -> dict[Place, Any]:
@@ -112,7 +116,7 @@ def assign(values: dict[Place, Any]) -> dict[Place, Any]:
         if (owner := vars(module).get(key) if module and key else module) is None:
             continue
         present = vars(owner).get(attribute, ...)
-        if not (_is_plain(present) and repr(present) == repr(value)):
+        if not (is_plain(present) and repr(present) == repr(value)):
             put = type.__setattr__ if isinstance(owner, type) else object.__setattr__
             put(owner, attribute, value)  # which a frozen dataclass can't refuse
         assigned[name, key, attribute] = value

@@ -19,7 +19,7 @@ from prefetch._data.layout import STORAGE, Array
 from prefetch._data.messages import Learner, Replay, Update
 from prefetch._data.weights import Weight
 from prefetch._system import program
-from prefetch._torch import modes, tensors
+from prefetch._torch import ambient, modes, tensors
 from prefetch._torch.copying import Redirection, deep_copy
 from prefetch._torch.description import Description, Node, unwrapped
 from prefetch._torch.grafting import Code, Graft
@@ -38,6 +38,10 @@ _MERGES = (
 _FROZEN = "a frozen TorchScript module has its weights in its code, and needs a new engine"
 _OLD_CLIENT = (
     "this client is too old to send a module's attributes; upgrade it, or pass a state dict"
+)
+_OTHER_GLOBALS = (
+    "the learner's program has other values than the engine's for {}. A client can't set globals "
+    "or class attributes: keep them in the module's own attributes, or pass a state dict."
 )
 _QUANTISATION = "torch.ao.quantization."
 _decode = msgspec.msgpack.Decoder(dict[str, Node]).decode
@@ -115,6 +119,8 @@ class _Takeover:
         self._digest = model.code_digest
         self.restructures = False
         own = Description(model.updatable(), model.entry_names)
+        if differing := ambient.differing(own, learner.ambient):
+            raise ValueError(_OTHER_GLOBALS.format(fitting.listed(differing)))
         try:
             code = None
             if isinstance(local := learner.objects, LocalLearner):

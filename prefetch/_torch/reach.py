@@ -70,6 +70,32 @@ def reach_of(classes: Iterable[type], callables: Iterable[Any], names: Iterable[
     return known
 
 
+def own_code(
+    classes: Iterable[type], callables: Iterable[Any], reach: Reach
+) -> tuple[set[type], list[Any]]:
+    """The program's own classes and functions, among those that such a pass uses."""
+    owners: set[type] = set()
+    functions: list[Any] = []
+    seen: dict[int, Any] = {}
+    unread: list[Any] = [base for kind in classes for base in kind.__mro__]
+    unread += _functions_among(callables)
+    while unread:
+        if id(value := unread.pop()) in seen:
+            continue
+        seen[id(value)] = value
+        if not isinstance(value, (type, types.FunctionType)):
+            unread += _called_by(value)
+        elif isinstance(value, type) and program.is_its_own(value.__module__):
+            owners.add(value)
+            unread += _members({value}, set(reach.names), set(reach.prefixes))
+        elif program.is_its_own(value.__module__):
+            functions.append(value)
+            unread += _called_by(value)
+        elif type(value) is types.FunctionType:  # a library's decorator, such as `no_grad`
+            unread += _functions_among(cells_of(value).values())
+    return owners, functions
+
+
 def _search(classes: set[type], unread: list[Any], names: set[str]) -> Reach:
     seen: dict[int, Any] = {}
     assigned: set[str] = set()

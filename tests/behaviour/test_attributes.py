@@ -268,6 +268,55 @@ def test_another_process_follows_the_programs_settings_and_closures(start, tmp_p
     zoo.assert_same(-engine.infer(torch.from_numpy(X), batched=True), zoo.answer(learner, X))
 
 
+GLOBALS = """
+import argparse, dataclasses, torch
+@dataclasses.dataclass
+class Flags:
+    sign: int = 1
+SCALE, ARGS, CONFIG, FLAGS = 1.0, argparse.Namespace(shift=0.0, seed=0), {"gain": 1.0}, Flags()
+RANK, DEVICE, LOG, CALLS = 0, "cpu", [], 0
+def scaled(x):
+    global CALLS
+    CALLS += 1
+    LOG.append(len(x))
+    return x.to(DEVICE) / SCALE
+class Net(torch.nn.Linear):
+    power = 1
+    @torch.no_grad()
+    def forward(self, x):
+        y = super().forward(scaled(x)) + ARGS.shift
+        return y**self.power * CONFIG["gain"] * FLAGS.sign
+    def learn(self):
+        return RANK
+"""
+
+
+def test_a_clients_update_is_refused_if_a_global_that_a_pass_reads_differs(tmp_path, monkeypatch):
+    (tmp_path / "my_globals.py").write_text(GLOBALS)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "my_globals", raising=False)
+    own = importlib.import_module("my_globals")
+    changes = {
+        "SCALE in scaled": lambda: setattr(own, "SCALE", 2.0),
+        "ARGS.shift in Net.forward": lambda: setattr(own.ARGS, "shift", 1.0),
+        "CONFIG.gain in Net.forward": lambda: own.CONFIG.update(gain=3.0),
+        "FLAGS.sign in Net.forward": lambda: setattr(own.FLAGS, "sign", -1),
+        "Net.power": lambda: setattr(own.Net, "power", 2),
+    }
+    with prefetch.Engine(own.Net(4, 4), isolate=True) as engine, engine.client() as client:
+        for name, change in changes.items():
+            change()
+            with pytest.raises(ValueError, match=f"engine's for '{name}'. A client can't"):
+                client.update(own.Net(4, 4))
+            engine.update(own.Net(4, 4))
+            client.infer(X[0])
+            # None of these is a setting of a pass.
+            own.RANK = own.ARGS.seed = own.CONFIG["seed"] = engine.version
+            own.DEVICE = f"cpu:{engine.version}"
+            client.update(learner := own.Net(4, 4))
+            check(client, learner)
+
+
 STARTS_AT_IMPORT = """
 import os, torch, prefetch
 os.environ["DEPTH"] = os.environ.get("DEPTH", "") + "x"
