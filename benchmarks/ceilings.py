@@ -91,9 +91,16 @@ def main_job(batch: int = 16, batches: int = 100) -> Turns:
         )
 
 
-def images(isolate: bool, wrap: Callable[[Any], Any] = lambda x: x, batches: int = 16) -> Turns:
-    """Full batches of large rows, against copying them once."""
+def images(
+    isolate: bool, wrap: Callable[[Any], Any] = lambda x: x, batches: int = 16, equal: bool = True
+) -> Turns:
+    """Full batches of large rows, against copying them once.
+
+    While all rows are equal the checks can't finish, so the engine also reads every batch.
+    """
     batch = np.ones((BATCH, *IMAGE), "f4")
+    if not equal:
+        np.random.default_rng(0).random(dtype="f4", out=batch)
     target, source = batch.copy(), [wrap(batch)] * batches
     with engine_for(free, wrap(batch[0]), isolate=isolate) as engine:
         yield (
@@ -190,6 +197,7 @@ CONTESTS: dict[str, tuple[Callable[[], Turns], str, float]] = {
     "images": (partial(images, False), "rows/s", 0.6),
     "images-isolated": (partial(images, True), "rows/s", 0.6),
     "images-in-a-dict": (partial(images, True, in_a_dict), "rows/s", 0.6),
+    "images-that-differ": (partial(images, False, equal=False), "rows/s", 0.6),
     "processes": (partial(processes, 32, (20,)), "calls/s", 0.6),
     "processes-images": (partial(processes, 4, IMAGE), "calls/s", 0.8),
     "tasks": (tasks, "calls/s", 0.7),
