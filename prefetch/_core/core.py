@@ -326,7 +326,7 @@ class Core:
 
     def replan(self, batch: list[Piece], reason: Replan) -> None:
         with self._changing():
-            self._scheduler.replan(batch, reason.rules, reason.lasting)
+            self._state.replan(batch, reason)
 
     def performed(self, worker: Worker, step: Perform) -> None:
         """The last worker to perform an operation concludes it."""

@@ -225,7 +225,7 @@ class Scheduler:
         kind = batch[0].rows.layout.kind
         again = {piece.asker for piece in batch}
         again |= {claim.assembly.asker for piece in batch for claim in piece.claims}
-        if lasting and self._rules.get(kind) != rules:
+        if lasting and (rules.stateful or self._rules.get(kind) != rules):
             make_room(self._rules)
             self._rules[kind], self.in_order = rules, self.in_order or rules.stateful
             self.start_version(self.cache.version)
@@ -236,6 +236,7 @@ class Scheduler:
                 if not runs and layout and (rules.stateful or layout.kind == kind):
                     again.add(asker)
         notes = [(asker, note) for asker, note in self._open.items() if asker in again]
+        order = list(self._open)
         for asker, _ in notes:
             self._retire(asker)
         for piece in batch:
@@ -246,6 +247,8 @@ class Scheduler:
                 request = replace(request, priority=note.priority)
                 own = self._rules_for(request.rows.layout) if lasting else rules
                 self._enter(asker, request, note.sent, step, own)
+        # A call that another replica has yet to hand back keeps its place among these.
+        self._open = {asker: self._open[asker] for asker in order if asker in self._open}
 
     def _rules_for(self, layout: Layout) -> Rules:
         if self.in_order:

@@ -33,6 +33,7 @@ from prefetch._data.messages import (
     Warmup,
 )
 from prefetch._data.rows import Rows
+from prefetch._data.rules import Replan
 
 # With the time at which it was posted. `None` says that the peer has gone.
 Posted = tuple[Peer, ToEngine | None, float]
@@ -189,6 +190,13 @@ class State:
         scheduler = self.scheduler
         may_go = not (self.barriers or scheduler.in_order) and scheduler.queues.rows >= rows
         return scheduler.plan() if may_go else []
+
+    def replan(self, batch: list[Piece], reason: Replan) -> None:
+        was_in_order = self.scheduler.in_order
+        self.scheduler.replan(batch, reason.rules, reason.lasting)
+        if self.scheduler.in_order and not was_in_order and self._replicas > 1:
+            # Another replica may hold an earlier call. A barrier that does nothing waits for it.
+            self._add_barrier((_Nobody(), 0), Release([]))
 
     def performed(self, replica: int, step: Perform) -> bool:
         """Whether this replica was the last, so that the operation is over."""
