@@ -16,7 +16,6 @@ and the tags of `_value` for tuples, weak references, methods, dtypes and large 
 import collections
 import functools
 import io
-import random
 import sys
 import types
 from collections.abc import Iterable
@@ -32,6 +31,7 @@ from torch import nn
 from prefetch._data.layout import STORAGE
 from prefetch._system.signals import reraise_interruption
 from prefetch._torch import holders, tensors
+from prefetch._torch.generators import GENERATORS
 from prefetch._torch.reach import Reach, reach_of
 
 KEPT, UNREAD = ["kept"], ["unread"]
@@ -39,7 +39,6 @@ SCALARS = frozenset([type(None), bool, int, float, str, bytes])
 CONTAINERS = {x.__name__: x for x in (list, set, dict, collections.OrderedDict, collections.deque)}
 HOOKS = tuple(name for name in sorted(holders.BOOKKEEPING) if name.startswith("_forward_"))
 SCRIPT = "script"
-GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 
 _WRAPPED = {
     "DataParallel": "module",
@@ -296,7 +295,8 @@ def _is_the_engines_own(value: Any) -> bool:
     repeat its draws after each update. The state dict carries packed weights, and an optimiser
     is tied to its own parameters."""
     return issubclass(
-        type(value), (torch.device, torch.ScriptObject, torch.optim.Optimizer, *GENERATORS)
+        type(value),
+        (torch.device, torch.ScriptObject, torch.optim.Optimizer, torch.Generator, *GENERATORS),
     )
 
 
@@ -350,6 +350,8 @@ class _Summariser(cloudpickle.Pickler):  # type: ignore[misc]
             return "no device"
         if issubclass(kind, (type, types.ModuleType)):
             return str(value.__name__)
+        if kind in (set, frozenset):  # whose order depends on the process
+            return str(sorted(summary(item, self._parts) for item in value))
         if kind is types.FunctionType:
             return self._function(value)
         if issubclass(kind, (torch.jit.ScriptFunction, torch.jit.ScriptModule)):

@@ -171,10 +171,18 @@ class Graft:
                 is_a_switch = bool in (type(value), type(old)) or type(value) is str
                 self.restructures |= is_a_switch and key != "training"
                 self._writes.append(functools.partial(_write, target, key, value, mine))
-        for key in mine.slots.keys() - node.slots.keys() if self._alike else ():
+        if not self._alike:
+            return
+        # A plain attribute would hide the submodule or the buffer that has taken its name.
+        moved = {*map(_name, node.slots), *(name for name, _ in node.slots.get("_modules", ()))}
+        for key in mine.slots.keys() - node.slots.keys():
             if key in _TABLES:
                 self._assign_table(target, key, [])
-            elif hasattr(type(target), key) or self._own.reach().may_do_without(_name(key)):
+            elif (
+                _name(key) in moved
+                or hasattr(type(target), key)
+                or self._own.reach().may_do_without(_name(key))
+            ):
                 # Whatever else only the engine has, its factory has put there.
                 self._writes.append(functools.partial(_write, target, key, _MISSING, mine))
 

@@ -151,7 +151,13 @@ class _Takeover:
             if path in own.objects
         ]
         twins = {id(part): twin for part, twin in pairs}
-        others = deep_copy(local.code.others, memo := twins.copy())
+        others = local.code.others.copy()
+        memo = twins | {id(local.code.others): others}  # so that it is redirected too
+        for path, value in others.items():
+            # It is a private copy already, and not every copy can be copied again: one of
+            # stable-baselines3's `VecNormalize` has lost its environment.
+            with contextlib.suppress(RecursionError, AttributeError):
+                others[path] = deep_copy(value, memo)
         self._redirection = Redirection(pairs, {n: x for n, x in memo.items() if n not in twins})
         return Code(local.code.classes, others)
 

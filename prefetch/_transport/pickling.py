@@ -6,6 +6,7 @@ a closure's, stay where their owner put them, as they do in an engine in this pr
 """
 
 import contextlib
+import functools
 import importlib
 import io
 import itertools
@@ -80,6 +81,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._examine(obj.__name__ if isinstance(obj, ModuleType) else obj.__module__)
         if isinstance(obj, FunctionType) and "<" in obj.__qualname__:
             self._note_homes(obj)
+        # Pickle would look for it by name, in a script that the other process does not run.
+        if isinstance(obj, functools._lru_cache_wrapper) and self._goes_by_value(obj.__module__):
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        if type(obj) is functools.cached_property:  # which has a lock, before Python 3.12
+            return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
         # Cloudpickle refuses modules that have a class of their own, such as `torch.backends`.
         special = isinstance(obj, ModuleType) and type(obj) is not ModuleType
         if special and sys.modules.get(name := obj.__name__) is obj:
@@ -95,6 +101,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if module and package != "__main__" and not _can_be_imported(package, module):
             self._send_by_value(module)
 
+    def _goes_by_value(self, name: str) -> bool:
+        self._examine(name)
+        listed = cloudpickle.list_registry_pickle_by_value()
+        return name == "__main__" or name in listed or name.partition(".")[0] in listed
+
     def _send_by_value(self, module: ModuleType) -> None:
         self._examined.add(module.__name__)
         cloudpickle.register_pickle_by_value(module)
@@ -103,9 +114,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _note_homes(self, function: FunctionType) -> None:
         """A closure takes its globals along. One that can't go, such as a lock, is there too."""
         scope = function.__globals__
-        if (home := scope.get("__name__", "__main__")) == "__main__":
-            return
-        if not {home, home.partition(".")[0]} & cloudpickle.list_registry_pickle_by_value():
+        if not self._goes_by_value(home := scope.get("__name__", "__main__")):
             for name in scope.keys() & function.__code__.co_names:
                 value = scope[name]
                 if not (callable(value) or isinstance(value, ModuleType) or _can_be_pickled(value)):
@@ -126,6 +135,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         saved = io.BytesIO()
         sys.modules["torch"].save(obj, saved, _use_new_zipfile_serialization=False)
         return saved.getvalue()
+
+
+def _cached(function: FunctionType, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _can_be_pickled(value: Any) -> bool:

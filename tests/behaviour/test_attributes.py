@@ -93,6 +93,54 @@ def test_only_the_owner_sends_what_is_no_data(start):
             check(client, learner)
 
 
+@pytest.mark.conformance
+def test_an_attribute_may_become_a_layer_or_a_buffer_and_back(start):
+    class Squashed(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x) * self.gain
+            return self.squash(y) if self.squash else y
+
+    def plain():
+        (model := Squashed(4, 4)).gain, model.squash = 2.0, None
+        return model
+
+    engine, learner = start(plain()), plain()
+    del learner.gain
+    learner.register_buffer("gain", torch.tensor(3.0), persistent=False)
+    learner.squash = nn.Tanh()
+    for each in learner, plain():
+        engine.update(each)
+        check(engine, each)
+
+
+class Delegating:
+    """As stable-baselines3's `VecNormalize`, a copy of which can't be copied."""
+
+    def __init__(self, env, mean):
+        self.env, self.mean = env, mean
+
+    def __getattr__(self, name):
+        return getattr(self.env, name)
+
+    def __getstate__(self):
+        return {"mean": self.mean}
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+
+
+def test_a_helper_that_can_be_copied_only_once():
+    class Normalised(nn.Linear):
+        def forward(self, x):
+            return super().forward(x - self.normaliser.mean)
+
+    (learner := Normalised(4, 4)).normaliser = Delegating("an environment", 0.0)
+    with prefetch.Engine(learner) as engine:
+        learner.normaliser.mean = 5.0
+        engine.update(learner)
+        check(engine, learner)
+
+
 class Hook(zoo.RunningStats):
     def __call__(self, module, args, output):
         return super().__call__(output)
@@ -315,6 +363,29 @@ def test_a_clients_update_is_refused_if_a_global_that_a_pass_reads_differs(tmp_p
             own.DEVICE = f"cpu:{engine.version}"
             client.update(learner := own.Net(4, 4))
             check(client, learner)
+
+
+def test_a_scripts_cached_functions_and_sets_travel():
+    code = """
+        import functools, torch, prefetch
+        @functools.lru_cache(8)
+        def power(n):
+            return 2 * power(n - 1) if n else 1
+        class Net(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.names = frozenset("abcdefghij")  # in another order in each process
+            @functools.cached_property
+            def count(self):
+                return len(self.names)
+            def forward(self, x):
+                return x * power(3) + self.count
+        with prefetch.Engine(Net(), isolate=True) as engine, engine.client() as client:
+            client.update(Net())
+            engine.update(Net())
+            print(engine.infer(4))
+    """
+    assert output_of(python(textwrap.dedent(code))) == "42\n"
 
 
 STARTS_AT_IMPORT = """
