@@ -90,18 +90,16 @@ def stable_baselines3():
     states = torch.randn(3, 3)
     mixed = {"state": states, "pixels": torch.randint(255, (3, 1, 36, 36), dtype=torch.uint8)}
 
-    def case(policy, observations, actions, x, **options):
+    def case(policy, observations, actions, x, scores=None, **options):
         make = functools.partial(policy, observations, actions, lambda _: 1e-3, **options)
-        return Case(make, x, lambda model, x: model(x, deterministic=True))
+        return Case(make, x, lambda model, x: model(x, deterministic=True), scores=scores)
 
     return {
         "PPO": case(ppo.MultiInputPolicy, both, choice, mixed),
         "PPO with gSDE": case(ppo.MlpPolicy, box, box, states, use_sde=True),
         "SAC": case(sac.MlpPolicy, box, box, states),
         "TD3": case(td3.MlpPolicy, box, box, states),
-        "DQN": case(dqn.MlpPolicy, box, choice, states)._replace(
-            scores=lambda net, x: net.q_net(x)
-        ),
+        "DQN": case(dqn.MlpPolicy, box, choice, states, scores=lambda net, x: net.q_net(x)),
     }
 
 

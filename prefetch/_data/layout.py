@@ -92,7 +92,7 @@ class Layout:
 
     @functools.cached_property
     def kind(self) -> bytes:
-        """The same for calls that differ only in their sizes, and in constant numbers or text."""
+        """The same for calls that differ only in sizes, and in constants that are no switches."""
         leaves = [(leaf.dtype, len(leaf.shape)) for leaf in self.leaves]
         return _digest((trees.outline(self.tree), leaves, self.target))
 

@@ -225,9 +225,13 @@ def without_order(tree: Tree) -> Tree:
 
 
 def outline(tree: Tree) -> Tree:
-    """Without the order of its keys, and the values of constants that are numbers or text."""
-    if tree.kind == "constant" and tree.name not in ("true", "false", "null"):
-        return Tree("constant")
+    """Without the order of its keys, and with only those constants that may be switches.
+
+    These are a flag, `None`, a zero, and a single word such as "mean".
+    """
+    if tree.kind == "constant":
+        is_a_switch = tree.name in ("0", "0.0") or tree.name.strip('"').isidentifier()
+        return Tree("constant", name=tree.name if is_a_switch else "")
     return Tree(tree.kind, tuple(map(outline, tree.children)), tree.keys, tree.module, tree.name)
 
 

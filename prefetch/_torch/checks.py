@@ -168,7 +168,12 @@ class Checks:
             return leaves_of(answers[0]), leaves_of(answers[-1])
 
         pair, layout = (first.leaves, leaves_of(last)), batches[0].layout
-        differ = self._trials.differ(pair, again, first.is_rough, same_size=True)
+        trials = self._trials
+        compare = functools.partial(trials.differ, pair, again, first.is_rough, same_size=True)
+        differ = (isinstance(last, Answer) and last.remembers) or compare()
+        if differ is False and not trials.are_equal(*pair):
+            # A schedule that is slow moves only the last bits from one pass to the next.
+            differ = trials.changes_each_time(found, batches[0]) and bool(compare(exactly=True))
         if differ:
             self._known.restrict(found, layout, _KEEPS_STATE, alone=True, stateful=True)
         elif differ is None and self._options.cache and found.rules.shares_results:

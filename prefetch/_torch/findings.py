@@ -54,8 +54,9 @@ class Findings(Setup):
     complaint: str = ""  # why a row's share of the output can't be told
     drawless: set[object] = msgspec.field(default_factory=set)  # the constants that were watched
     refused_lengths: set[Lengths] = msgspec.field(default_factory=set)  # unless they are padded
-    # By which leaves have filler, and as much as which others.
+    # By the rounded lengths, and by which leaves have filler, and as much as which others.
     paddings: dict[object, PaddingTrials] = msgspec.field(default_factory=dict)
+    fixed_sizes: frozenset[int] = frozenset()  # of the output's axes that filler has left alone
 
     @contextlib.contextmanager
     def trying(self, step: Any) -> Iterator[None]:
@@ -101,8 +102,10 @@ class Knowledge:
         is_time = self._updates.bit_count() == 1  # so ever more rarely, if the doubt stays
         for found in self._kinds.values():
             found.drawless.clear()
+            if restructured or is_time:  # new weights are small, so filler may pass for rounding
+                found.paddings = {}
             if restructured or (is_time and (found.is_in_doubt or found.blind)):
                 found.examined, found.is_in_doubt, found.choices = False, False, None
-                found.blind, found.paddings = set(), {}
+                found.blind = set()
                 found.pairs_left = _MOST_BLIND_PAIRS if restructured else 1
         self.cleared.clear()

@@ -113,7 +113,11 @@ class Padding:
         pairs, is_refused = list(zip(own, padded, strict=True)), own in found.refused_lengths
         pattern = is_refused, *[pairs.index(pair) if pair[0] != pair[1] else None for pair in pairs]
         filler = max(whole - part for part, whole in pairs)
-        tried = found.paddings.setdefault(pattern, PaddingTrials())
+        # At another length a model may work in another way: it truncates, or stretches positions.
+        # So a size that has not followed the length may be a limit, below which it would.
+        usual = padding.usual(padded)
+        limits = frozenset(x for x in found.fixed_sizes if max(padded) <= x < max(usual))
+        tried = found.paddings.setdefault((usual, limits, pattern), PaddingTrials())
         # A little filler may not show where more does, and none shows in an example of zeros.
         is_new = (
             len(tried.rows) < 2 and hash(rows.slice(0, 1).singles()[0].leaves) not in tried.rows
@@ -141,6 +145,8 @@ class Padding:
             raise self._forbid(found, rows.layout)
         if (cuts := _cuts_between(plain, filled, own, padded)) is None:
             raise self._forbid(found, rows.layout, _CHANGES_SHAPES)
+
+        found.fixed_sizes |= {n for x in filled.outputs().values() for n in x.shape[1:]} - {*padded}
 
         def cut(answer: Answer | Exception) -> Values:
             values = row_of(answer, 0)

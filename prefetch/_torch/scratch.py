@@ -10,7 +10,6 @@ import contextlib
 import copy
 import copyreg
 import functools
-import random
 import sys
 import types
 from typing import Any
@@ -20,7 +19,7 @@ import torch
 from torch import nn
 
 from prefetch._system import program
-from prefetch._torch import holders, live, tensors
+from prefetch._torch import generators, holders, live, tensors
 from prefetch._torch.copying import Globals, deep_copy
 from prefetch._torch.holders import memory_of
 
@@ -41,7 +40,7 @@ class Scratch:
         self.memory: set[int] = set()  # of all the original's tensors, and of their arrays
         self.has_compiled_parts = False
         self.views_foreign_memory = False  # through an array, which no dispatch mode sees
-        self._generators: list[tuple[Any, str]] = []
+        self._generators: list[tuple[Any, bytes]] = []
         self._foreign = foreign or set()
         self._made: dict[int, Any] = {}
         self._originals: list[Any] = []  # so that their ids stay theirs
@@ -50,7 +49,7 @@ class Scratch:
 
     def has_drawn(self) -> bool:
         """From a generator that the model holds."""
-        return any(_state_of(generator) != state for generator, state in self._generators)
+        return any(generators.state_of(generator) != state for generator, state in self._generators)
 
     def _copied(self, value: Any) -> Any:
         if type(value) in _ATOMS or self._depth > _DEEPEST:
@@ -91,7 +90,7 @@ class Scratch:
         if holders.is_weak(value):
             target = holders.target_of(value)
             return value if target is None else holders.weak_like(value)(self._copied(target))
-        if kind in (np.random.Generator, np.random.RandomState, random.Random):
+        if kind in generators.GENERATORS:
             return self._generator(value)
         if issubclass(kind, torch.jit.ScriptModule):
             return self._script(value)
@@ -148,7 +147,7 @@ class Scratch:
         made = (
             np.random.default_rng() if type(generator) is np.random.Generator else type(generator)()
         )
-        self._generators.append((made, _state_of(made)))
+        self._generators.append((made, generators.state_of(made)))
         return made
 
     def _script(self, module: Any) -> Any:
@@ -263,12 +262,3 @@ def _is_a_signal(value: Any) -> bool:
         type(value).__name__ in _SIGNALS
         and type(value).__module__.partition(".")[0] in _SHARED_PACKAGES
     )
-
-
-def _state_of(generator: Any) -> str:
-    if isinstance(generator, random.Random):
-        return str(hash(generator.getstate()))
-    if isinstance(generator, np.random.Generator):
-        return str(generator.bit_generator.state)
-    _, key, *rest = generator.get_state()
-    return str((bytes(key), rest))

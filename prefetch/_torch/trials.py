@@ -1,12 +1,7 @@
 """Passes on a scratch copy, and whether two of their answers are the same."""
 
 import contextlib
-import itertools
 import math
-import pickle
-import random
-import sys
-import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -23,6 +18,7 @@ from prefetch._data.tree import Path, Tree
 from prefetch._torch import outputs
 from prefetch._torch.findings import Setup
 from prefetch._torch.forward import Forward
+from prefetch._torch.generators import GeneratorWatch
 from prefetch._torch.scratch import Scratch
 from prefetch._torch.states import States
 from prefetch._torch.watch import Watch
@@ -41,7 +37,7 @@ _FULL_PRECISION = (1e-4, 1e-6), (2e-4, 1e-5)
 _TF32 = (1e-4, 1e-6), (5e-3, 1e-5)  # in which a GPU's convolutions run by default
 _HALF_PRECISION = (2e-2, 1e-2), (6e-2, 3e-2)
 _NOISE = 4  # times the spread among equal passes, within which a difference shows nothing
-_REPEATS, _REPEATS_WITH_NOISE = 2, 8
+_REPEATS = 8  # of a difference, so that even the toss of a coin is seldom taken for one
 
 
 class Answer(msgspec.Struct):
@@ -50,6 +46,7 @@ class Answer(msgspec.Struct):
     rows: int
     ragged: bool
     is_rough: bool  # computed in half precision
+    remembers: bool  # computed from an earlier pass's input too, if only to multiply that by zero
 
     def keep_choices(self, wanted: frozenset[Path]) -> None:
         unwanted = {x for x in self.leaves if x[:1] == (_CHOICE,)} - wanted
@@ -81,18 +78,15 @@ class Trials:
     def __init__(self, forward: Forward, lock: AbstractContextManager[None], ragged: bool) -> None:
         self._forward, self._lock, self._ragged = forward, lock, ragged
         self.model_for = forward.model_for
-        self._may_be_noisy = False
         self._usual_precision = _FULL_PRECISION if forward.model.device.type == "cpu" else _TF32
 
     def run(self, setup: Setup, *batches: Rows) -> list[Answer | Exception]:
         """One after another on a new copy. If the first fails, all get its error."""
         answers: list[Answer | Exception] = []
-        before = _state_of_the_shared_generators()
         with self._scratch([(setup, batches[0])]) as (scratch, watch):
             for rows in batches:
                 failed = answers and isinstance(answers[0], Exception)
                 answers.append(answers[0] if failed else self._answer(setup, scratch, watch, rows))
-        self._may_be_noisy = scratch.has_drawn() or before != _state_of_the_shared_generators()
         return answers
 
     @contextlib.contextmanager
@@ -123,6 +117,7 @@ class Trials:
             if self._ragged:
                 ragged.pack(output, len(output) if rows.layout.whole else rows.count)
             tree, found = outputs.leaves_of(output, least=not self._ragged)
+            remembers = watch.from_earlier_inputs.has_any(found)
             leaves = dict(zip(trees.paths(tree), found, strict=True))
             if rows.count == 1:
                 leaves |= {path: leaves[path][None] for path in setup.squeezed & leaves.keys()}
@@ -131,48 +126,41 @@ class Trials:
             leaves = {path: x.detach().to("cpu", copy=True) for path, x in leaves.items()}
         except Exception as error:
             return error.with_traceback(None)  # which would keep the pass's memory
-        answer = Answer(tree, leaves, rows.count, self._ragged, watch.uses_half_precision)
+        answer = Answer(
+            tree, leaves, rows.count, self._ragged, watch.uses_half_precision, remembers
+        )
         if setup.choices is not None:
             answer.keep_choices(setup.choices)
         return answer
 
     def draws(self, setup: Setup, rows: Rows) -> bool:
-        """From torch's generators, from its own, or from NumPy's or Python's shared one."""
-        called: list[tuple[types.CodeType, dict[str, Any]]] = []
-
-        def note(frame: types.FrameType, event: str, _: object) -> None:
-            if event == "call":
-                called.append((frame.f_code, frame.f_globals))
-
-        before, profile = _state_of_the_shared_generators(), sys.getprofile()
-        with self._scratch([(setup, rows)]) as (scratch, watch):
-            sys.setprofile(note)
-            try:
-                self._answer(setup, scratch, watch, rows)
-            finally:
-                sys.setprofile(profile)
-        if watch.draws or scratch.has_drawn():
-            return True
-        # Other threads draw from the shared ones too, so the pass must also have named one.
-        has_moved = before != _state_of_the_shared_generators()
-        return has_moved and any(itertools.starmap(_names_a_generator, called))
+        """From any generator: torch's, the model's own, or one of the program's."""
+        with self._scratch([(setup, rows)]) as (scratch, watch), GeneratorWatch() as generators:
+            self._answer(setup, scratch, watch, rows)
+        return bool(watch.draws) or scratch.has_drawn() or generators.have_moved()
 
     def is_restless(self, setup: Setup, rows: Rows) -> bool:
         """Whether a pass keeps something of its input, or each one changes a tensor or a number.
 
         No answer need show that. A table that the first pass derives from the weights is neither.
         """
-        contents = []
-        for passes in 1, 2:
-            with self._scratch([(setup, rows)]) as (scratch, watch):
-                for _ in range(passes):
-                    self._answer(setup, scratch, watch, rows)
-            with self._lock:
-                contents.append(after := Scratch(scratch.root))
-            if watch.written or not watch.from_the_input.isdisjoint(after.memory):
-                return True
-        first, second = (each.values for each in contents)
+        after, watch = self._after(1, setup, rows)
+        keeps_its_input = not after.memory.isdisjoint(watch.from_the_input)
+        return bool(watch.written) or keeps_its_input or self.changes_each_time(setup, rows, after)
+
+    def changes_each_time(self, setup: Setup, rows: Rows, after_one: Scratch | None = None) -> bool:
+        """Whether a second pass of the same rows changes a tensor or a number, such as a count."""
+        first = (after_one or self._after(1, setup, rows)[0]).values
+        second = self._after(2, setup, rows)[0].values
         return len(first) != len(second) or not all(map(_is_equal, first, second))
+
+    def _after(self, passes: int, setup: Setup, rows: Rows) -> tuple[Scratch, Watch]:
+        """A copy of the model as so many passes leave it."""
+        with self._scratch([(setup, rows)]) as (scratch, watch):
+            for _ in range(passes):
+                self._answer(setup, scratch, watch, rows)
+        with self._lock:
+            return Scratch(scratch.root), watch
 
     def reads_what_is_left(self, first: tuple[Setup, Rows], second: tuple[Setup, Rows]) -> bool:
         """Whether the second call reads a tensor that the first has computed from its input."""
@@ -180,7 +168,7 @@ class Trials:
             self._answer(first[0], scratch, watch, first[1])
         with self._lock:
             kept = Scratch(scratch.root)  # which keeps that memory from being used again
-            if not (left := kept.memory & watch.from_the_input):
+            if not (left := kept.memory.intersection(watch.from_the_input)):
                 return False
             with Watch(scratch.shared, foreign=left) as later:
                 self._answer(second[0], scratch, later, second[1])
@@ -199,12 +187,15 @@ class Trials:
         again: Callable[[], tuple[Values, Values]],
         rough: bool,
         same_size: bool,
+        exactly: bool = False,
     ) -> bool | None:
         """Whether two answers differ by more than rounding. `None` says that it is only noise.
 
         `again` gives another such pair, and is called only if they differ.
         """
         share, least = (_HALF_PRECISION if rough else self._usual_precision)[not same_size]
+        if exactly:
+            share = least = 0
         ones, others = [pair[0]], [pair[1]]
         suspects = {
             x
@@ -213,7 +204,7 @@ class Trials:
         }
         if not suspects:
             return False
-        for _ in range(_REPEATS_WITH_NOISE if self._may_be_noisy else _REPEATS):
+        for _ in range(_REPEATS):
             one, other = again()
             ones.append(one)
             others.append(other)
@@ -264,20 +255,3 @@ def _is_equal(one: Any, other: Any) -> bool:
     if torch.is_tensor(one) and torch.is_tensor(other):
         return _gap({(): one.cpu()}, {(): other.cpu()}, (), 0, 0) == 0
     return type(one) is type(other) and np.array_equal(one, other)
-
-
-def _state_of_the_shared_generators() -> object:
-    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
-
-
-def _names_a_generator(code: types.CodeType, scope: dict[str, Any]) -> bool:
-    if str(scope.get("__name__")).partition(".")[0] in ("torch", "prefetch"):
-        return False
-    named = [scope.get(name) for name in code.co_names]
-    owners = [
-        getattr(x, "__self__", x) if type(x).__name__.endswith("method") else x for x in named
-    ]
-    shared = np.random, np.random.mtrand._rand, random, random._inst
-    return not {"random", "_random_state"}.isdisjoint(code.co_names) or any(
-        x is y for x in owners for y in shared
-    )

@@ -1,12 +1,13 @@
 """Looks at each operator of a pass that runs on a scratch copy.
 
 It sees whether the pass draws random numbers or reads the learner's memory, and what it computes
-from its input. It makes each draw a
-constant, so that two passes can be compared, and afterwards undoes any write to shared tensors.
+from its own input or from an earlier pass's. It makes each draw a constant, so that two passes can
+be compared, and afterwards undoes any write to shared tensors.
 """
 
 import functools
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -20,7 +21,25 @@ _MOST_CONSTANT_DRAWS = 256
 _MOST_CHOICES = 2
 _CHOOSERS = frozenset(["argmax", "argmin", "topk", "max"])
 _COUNTS = frozenset(["bernoulli", "bernoulli_", "poisson", "binomial", "geometric_"])
+_OVERWRITERS = frozenset(["copy_", "fill_", "zero_", "normal_", "uniform_"])
 _HALVES = torch.float16, torch.bfloat16
+
+
+Tensors = list[torch.Tensor]
+
+
+class _Derived(weakref.WeakValueDictionary[int, torch.UntypedStorage]):
+    """Memory whose values come from some input. It is held weakly, since addresses are reused."""
+
+    def add(self, tensors: Tensors) -> None:
+        self.update({memory: x.untyped_storage() for x in tensors if (memory := memory_of(x))})
+
+    def discard(self, tensors: Tensors) -> None:
+        for tensor in tensors:
+            self.pop(memory_of(tensor), None)
+
+    def has_any(self, tensors: Tensors) -> bool:
+        return any(memory_of(tensor) in self for tensor in tensors)
 
 
 class _Stop(Exception):
@@ -36,7 +55,8 @@ class Watch(TorchDispatchMode):
         self._shared, self._foreign = shared - {0}, foreign or set()
         self._saved: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
         self.written: set[int] = set()  # of the shared memory
-        self.from_the_input: set[int] = set()  # the memory of what has been computed from it
+        self.from_the_input = _Derived()  # of any pass so far
+        self.from_earlier_inputs = _Derived()  # of the passes before this one
         self.reads_foreign_memory = self.uses_half_precision = False
         self.draws = 0
         # What was drawn from or chosen among. It shows a difference that the choice itself may not.
@@ -66,7 +86,8 @@ class Watch(TorchDispatchMode):
                 tensor.copy_(values)
 
     def begin_a_pass(self, inputs: list[torch.Tensor]) -> None:
-        self.from_the_input |= set(map(memory_of, inputs)) - {0}
+        self.from_earlier_inputs = _Derived(self.from_the_input)
+        self.from_the_input.add(inputs)
         self.draws, self.choices = 0, []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -97,16 +118,28 @@ class Watch(TorchDispatchMode):
             if sources and not name.endswith("_like"):
                 self.choices.append(sources[0].clone())
         output = op(*args, **kwargs)
-        results = set(map(memory_of, [*_tensors_in([output]), *targets])) - {0}
-        if self.from_the_input.isdisjoint(map(memory_of, inputs)):
-            self.from_the_input -= results  # the memory may have been used again
-        else:
-            self.from_the_input |= results
+        if not (name.endswith("_like") or name.startswith("new_")):  # these take only a shape
+            # Not the statistics that an operator may or may not update beside its result.
+            self._follow(name, inputs, targets, [*_tensors_in([output])] or targets, kwargs)
         if draws:
             self.draws += 1
             if torch.is_tensor(output) and self.draws <= _MOST_CONSTANT_DRAWS:
                 output.fill_(_constant(name, output, given))
         return output
+
+    def _follow(
+        self, name: str, inputs: Tensors, targets: Tensors, results: Tensors, named: dict[str, Any]
+    ) -> None:
+        """What is computed from a derived tensor is derived too."""
+        if self.from_the_input.has_any(inputs):
+            self.from_the_input.add(results)
+        if name in _OVERWRITERS or "out" in named:
+            # A buffer that each pass fills before it reads it carries nothing over.
+            inputs = [x for x in inputs if not any(x is target for target in targets)]
+            if not self.from_earlier_inputs.has_any(inputs):
+                self.from_earlier_inputs.discard(targets)
+        if self.from_earlier_inputs.has_any(inputs):
+            self.from_earlier_inputs.add(results)
 
     def _save(self, tensor: torch.Tensor) -> None:
         if (memory := memory_of(tensor)) in self._shared:

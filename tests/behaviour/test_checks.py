@@ -133,6 +133,16 @@ def test_faint_mixing_that_only_one_of_two_rows_shows_is_found_once_it_has_grown
         assert_close(engine.infer_many(X), one_by_one(learner, X))
 
 
+@pytest.mark.parametrize(("off", "on"), [(0.0, 0.5), (0, 1), ("none", "mean"), (False, True)])
+def test_mixing_that_a_constant_switches_on_is_found(off, on):
+    def model(x, baseline):
+        return centred(x) if baseline == on else x
+
+    with prefetch.Engine(model, max_batch=4) as engine:
+        for value in off, on:
+            assert_close(engine.proxy(batched=True)(X, value), model(X, value))
+
+
 def test_only_the_method_that_mixes_is_slowed():
     methods = {"mixes": lambda model, x: centred(model(x))}
     with prefetch.Engine(nn.Linear(4, 4), methods=methods) as engine:
@@ -220,6 +230,28 @@ def test_several_replicas_keep_one_state():
     direct = copy.deepcopy(model := Remembering())
     with prefetch.Engine(model, device=["cpu", "cpu"]) as engine:
         futures = list(map(engine.submit, X))
+        assert_close([future.result() for future in futures], one_by_one(direct, X))
+
+
+@pytest.mark.parametrize("attempt", range(4))  # which replica gets the first call is chance
+def test_a_call_that_one_replica_is_still_checking_is_not_overtaken(attempt):
+    arrived, opened = threading.Event(), threading.Event()
+
+    def forward(model, x):
+        if x[0].equal(X[0]):
+            arrived.set(), opened.wait()
+        return model(x)
+
+    direct = copy.deepcopy(model := Remembering())
+    with prefetch.Engine(model, forward=forward, device=["cpu", "cpu"]) as engine:
+        try:
+            with pytest.warns(RuntimeWarning, match="keeps state") as caught:
+                futures = [engine.submit(X[0])]
+                arrived.wait()
+                futures += map(engine.submit, X[1:])
+                until(lambda: caught.list)
+        finally:
+            opened.set()
         assert_close([future.result() for future in futures], one_by_one(direct, X))
 
 
@@ -315,6 +347,51 @@ def test_state_that_one_row_does_not_show(example, lone_calls):
     assert_close(got, one_by_one(Smoothing(), X))
 
 
+RESETS = {
+    "a mask": lambda h, starts: h * ~starts[:, None],
+    "where": lambda h, starts: torch.where(starts[:, None], 0, h),
+    "in place": lambda h, starts: h.index_put_((starts,), torch.zeros(())),
+}
+
+
+@pytest.mark.parametrize("reset", RESETS)
+def test_state_that_the_first_call_resets(reset):
+    class Episodic(Remembering):
+        def forward(self, x, starts):
+            if self.memory is not None:
+                self.memory = RESETS[reset](self.memory, starts)
+            return super().forward(x).clone()
+
+    with prefetch.Engine(direct := Episodic(), max_batch=4) as engine:
+        for step in range(3):
+            call = X + step, torch.full((len(X),), step == 0)
+            assert_close(engine.proxy(batched=True)(*call), direct(*call))
+
+
+class RepeatingActions(nn.Module):
+    steps = 0
+
+    def forward(self, x):
+        self.action = self.action if self.steps % 3 else x.tanh()
+        self.steps += 1
+        return self.action
+
+
+class Annealing(nn.Module):
+    steps = 0
+
+    def forward(self, x):
+        self.steps += len(x)
+        return x / (1 - self.steps / 1e6)
+
+
+@pytest.mark.parametrize("make", [RepeatingActions, Annealing])
+def test_state_that_two_equal_calls_hardly_show(make):
+    with prefetch.Engine(direct := make(), max_batch=4, cache="1MB") as engine:
+        for x in [X, -X] * 4:
+            assert_close(engine.infer(x, batched=True), direct(x), atol=0, rtol=0)
+
+
 def test_warm_up_leaves_nothing_of_the_example_in_the_model():
     with prefetch.Engine(FromTheFirstRow(), example=X[5]) as engine:
         assert_close(list(map(engine.infer, X)), one_by_one(FromTheFirstRow(), X))
@@ -360,12 +437,28 @@ def explores(x):
 
 
 GENERATOR = np.random.default_rng(0)
+
+
+class FromAGlobal(nn.Module):
+    def forward(self, x):
+        return x + (GENERATOR.uniform() < 1e-3)
+
+
+class FromItsClass(nn.Module):
+    rng = random.Random(0)
+
+    def forward(self, x):
+        return x + (self.rng.uniform(0, 1) < 1e-3)
+
+
 NOISES = {
     "torch": explores,
     "numpy": lambda x: x + torch.from_numpy(np.random.normal(size=x.shape)).float(),
     "a generator": lambda x: x + torch.from_numpy(GENERATOR.normal(size=x.shape)).float(),
     "a new generator": lambda x: x + np.random.default_rng().normal(),
     "seldom": lambda x: x + (random.random() < 0.05),
+    "seldom, from a global": FromAGlobal(),
+    "seldom, from a class's attribute": FromItsClass(),
 }
 
 
@@ -507,6 +600,30 @@ def test_padding_never_shows(start, pool, side):
     assert_close(list(engine.stream(samples)), expected)
 
 
+def test_filler_that_shows_only_after_training_is_found():
+    class Leaky(nn.Linear):
+        def forward(self, x):
+            return x[:, :1] + self.weight[0] * x.mean(1, keepdim=True)
+
+    nn.init.constant_((learner := Leaky(1, 1)).weight, 1e-6)
+    samples = [X[start:, 0] for start in (9, 0, 5)]
+    with prefetch.Engine(learner, pad=0) as engine:
+        engine.infer_many(samples)
+        learner.weight.fill_(1)
+        engine.update(learner)
+        assert_close(engine.infer_many(samples), one_by_one(learner, samples))
+
+
+def test_filler_that_shows_only_past_some_length_is_found():
+    def stretching(x):
+        return x * max(1, x.shape[1] / 20)
+
+    with prefetch.Engine(stretching, pad=0) as engine:
+        for lengths in (3, 9, 16), (18, 24):
+            samples = [torch.ones(n) for n in lengths]
+            assert_close(engine.infer_many(samples), one_by_one(stretching, samples))
+
+
 def test_a_batch_is_padded_only_to_its_longest_text(gate):
     model = nn.ModuleList([Text(POOLS["masked"]), Probe(gate)])
     methods = {"text": lambda both, *text: both[0](*text)}
@@ -598,6 +715,28 @@ def test_no_kind_in_the_zoo_loses_its_batches_to_masked_padding(name, side):
     samples = [prefetch.args(X[:n], torch.ones(n)) for n in (2, 12, 3, 7, 9)]
     options = {"forward": masked_mean, "pad": {"0": 0, "1": 0}, "pad_side": side}
     assert_batched(zoo.build(name, 0), samples, **options)
+
+
+class Bookkeeping(nn.Module):
+    """It keeps much of its inputs, and no answer depends on that."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.total, self.last, self.mask = 0, torch.zeros(4), None, None
+        self.staged, self.product, self.one_hot = torch.zeros(3, 64, 4)
+
+    def forward(self, x):
+        rows, self.calls, self.last = len(x), self.calls + 1, x
+        self.total = self.total + x.sum(0)
+        self.mask = torch.ones_like(x[0]) + x.new_ones(4) if self.mask is None else self.mask
+        self.staged[:rows] = x
+        torch.mul(self.staged[:rows], self.mask, out=self.product[:rows])
+        one_hot = self.one_hot.zero_()[:rows].scatter_(1, x.argmax(1, keepdim=True), 1)
+        return self.product[:rows] + one_hot
+
+
+def test_logs_and_buffers_that_each_pass_fills_are_no_state():
+    assert_batched(Bookkeeping(), cache="1MB")
 
 
 def test_a_squeezed_row_has_the_shape_of_any_other():

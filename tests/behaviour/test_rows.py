@@ -180,6 +180,14 @@ def test_an_output_that_follows_the_length_in_any_way_has_its_own_shape(model, u
             torch.testing.assert_close(engine.infer_many(chosen), expected)
 
 
+@pytest.mark.parametrize("later", [(17, 19), (18, 20)])
+def test_an_output_that_is_truncated_follows_the_length_only_below_its_limit(later):
+    with prefetch.Engine(lambda x: x[:, :20], pad=0, device="cpu") as engine:
+        for lengths in (21, 22, 24), later:
+            samples = [torch.rand(length) for length in lengths]
+            torch.testing.assert_close(engine.infer_many(samples), [x[:20] for x in samples])
+
+
 def test_padding_stays_for_a_model_that_needs_it():
     def in_eights(x):
         return {"tokens": x.unflatten(1, (-1, 8)).flatten(1), "pooled": x[:, :1].expand(-1, 16)}
