@@ -13,7 +13,7 @@ import queue
 import sys
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from time import perf_counter
 from typing import Any, Protocol
 
@@ -238,9 +238,10 @@ class Core:
             worker.thread.join(0.2)
             worker.thread.end_for_exit()
 
-    def _wake_workers(self) -> None:
-        self._wake_at = _NEVER
-        for worker in self._workers:
+    def _wake_workers(self, only: Sequence[Worker] = ()) -> None:
+        if not only:
+            self._wake_at = _NEVER
+        for worker in only or self._workers:
             worker.bell.ring()
         if self._lanes is not None:
             self._lanes.wake()
@@ -273,7 +274,13 @@ class Core:
                     return None
                 if self._inbox or self._hits or self._lanes:
                     self._receive()
-                step = self._state.next_step(worker.index, perf_counter(), len(self.asleep))
+                now, first_is_idle = perf_counter(), self._workers[0].running_since is None
+                step = self._state.next_step(worker.index, now, len(self.asleep), first_is_idle)
+                if type(step) is Run:
+                    worker.running_since = now
+                elif worker.index and first_is_idle and scheduler.queues.pieces:
+                    # This thread may have queued that work itself, unknown to the first.
+                    self._wake_workers(self._workers[:1])
                 replies = self._take_replies() if scheduler.replies else None
             if replies:
                 _deliver(replies)

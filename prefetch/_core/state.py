@@ -166,10 +166,14 @@ class State:
     def reply(self, asker: Asker, value: Any = None, fault: Fault | None = None) -> None:
         self.scheduler.replies[asker[0]].append(Reply(asker[1], fault=fault, value=value))
 
-    def next_step(self, replica: int, now: float, asleep: int) -> Run | Perform | Sleep:
+    def next_step(
+        self, replica: int, now: float, asleep: int, first_is_idle: bool = False
+    ) -> Run | Perform | Sleep:
         """For a replica with nothing in flight. `asleep` is as for `Pacer.patience`."""
         scheduler, barriers = self.scheduler, self.barriers
-        if replica and scheduler.in_order:  # only one replica can have the model's state
+        # Only one replica can have the model's state. A lone caller's single rows may never show
+        # that it has any, so the others take only what the first is too busy for.
+        if replica and (scheduler.in_order or first_is_idle):
             return barriers[0] if barriers and replica in barriers[0].waiting else _UNTIL_NEWS
         owed, self._batch_owed = self._batch_owed, False
         if barriers:

@@ -148,11 +148,19 @@ def test_a_session_keeps_its_engine_open():
 
 
 def test_the_state_moves_between_replicas(gate):
-    with prefetch.Engine(Summing(gate), device=["cpu", "cpu"]) as engine:
-        session, total = engine.session(sample(0)), 0
-        while len(gate.threads) < 2 or total < 20:
-            total += 1
-            assert session.step(sample(1))[0] == total
+    engine = prefetch.Engine(Summing(gate), device=["cpu", "cpu"])
+    with engine, concurrent.futures.ThreadPoolExecutor(2) as pool:
+        sessions = [engine.session(sample(0)) for _ in range(2)]
+        for total in range(1, 21):
+            gate.shut()
+            steps = []
+            for session in sessions:  # the second finds the first replica busy
+                steps.append(pool.submit(session.step, sample(1)))
+                gate.wait_for_pass(len(steps))
+            gate.open()
+            assert [step.result()[0] for step in steps] == [total, total]
+            sessions.reverse()
+    assert len(gate.threads) == 2
 
 
 # ---- Shapes
