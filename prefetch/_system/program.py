@@ -30,7 +30,7 @@ def settings() -> dict[Place, Any]:
 def is_its_own(module: str) -> bool:
     """Whether the module is the program's, and no library's. Code that came by value is."""
     return (
-        module == "__main__"
+        module in ("__main__", "__mp_main__")
         or module not in sys.modules
         or module in _own_modules(len(sys.modules))
     )

@@ -8,9 +8,11 @@ import functools
 import itertools
 import sys
 import types
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from prefetch._data.memo import make_room
@@ -27,6 +29,7 @@ _NOT_IN_A_PASS = frozenset(
         *("getstate", "setstate", "reduce", "reduce_ex", "copy", "deepcopy"),
     )
 )
+_COMMON_METHODS = frozenset([*dir(torch.Tensor), *dir(dict), *dir(list)])
 # Their helpers read no attribute of a model's, and there are thousands of them.
 _NOT_FOLLOWED = frozenset(["torch", "numpy", "prefetch", *sys.stdlib_module_names])
 
@@ -73,27 +76,40 @@ def reach_of(classes: Iterable[type], callables: Iterable[Any], names: Iterable[
 def own_code(
     classes: Iterable[type], callables: Iterable[Any], reach: Reach
 ) -> tuple[set[type], list[Any]]:
-    """The program's own classes and functions, among those that such a pass uses."""
+    """The program's own classes and functions, among those that such a pass surely names.
+
+    So `x.log()` does not lead to an agent's own `log`, though `self.log()` does.
+    """
+    names = reach.names - _COMMON_METHODS - {_ANY, "train", "eval"}
     owners: set[type] = set()
     functions: list[Any] = []
     seen: dict[int, Any] = {}
-    unread: list[Any] = [base for kind in classes for base in kind.__mro__]
+    unread = deque[Any](base for kind in classes for base in kind.__mro__)
     unread += _functions_among(callables)
     while unread:
-        if id(value := unread.pop()) in seen:
+        if id(value := unread.popleft()) in seen:
             continue
         seen[id(value)] = value
         if not isinstance(value, (type, types.FunctionType)):
             unread += _called_by(value)
         elif isinstance(value, type) and program.is_its_own(value.__module__):
             owners.add(value)
-            unread += _members({value}, set(reach.names), set(reach.prefixes))
-        elif program.is_its_own(value.__module__):
+            unread += _members({value}, set(names), set(reach.prefixes))
+        elif isinstance(value, types.FunctionType) and program.is_its_own(value.__module__):
             functions.append(value)
-            unread += _called_by(value)
+            unread += [*_called_by(value), *_members(owners, _named_on_self(value.__code__), set())]
         elif type(value) is types.FunctionType:  # a library's decorator, such as `no_grad`
             unread += _functions_among(cells_of(value).values())
     return owners, functions
+
+
+def _named_on_self(code: types.CodeType) -> set[str]:
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    return {
+        second.argval
+        for first, second in pairs
+        if first.argval == "self" and second.argval in code.co_names
+    }
 
 
 def _search(classes: set[type], unread: list[Any], names: set[str]) -> Reach:

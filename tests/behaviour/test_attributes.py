@@ -317,24 +317,25 @@ def test_another_process_follows_the_programs_settings_and_closures(start, tmp_p
 
 
 GLOBALS = """
-import argparse, dataclasses, torch
+import argparse, dataclasses, numpy, torch
 @dataclasses.dataclass
 class Flags:
     sign: int = 1
 SCALE, ARGS, CONFIG, FLAGS = 1.0, argparse.Namespace(shift=0.0, seed=0), {"gain": 1.0}, Flags()
-RANK, DEVICE, LOG, CALLS = 0, "cpu", [], 0
+RANK, DEVICE, LOG, CALLS, STATS, MEAN = 0, "cpu", [], 0, {"rows": 0}, numpy.zeros(4, "f")
 def scaled(x):
     global CALLS
     CALLS += 1
     LOG.append(len(x))
-    return x.to(DEVICE) / SCALE
+    STATS["rows"] += len(x)
+    return (x.to(DEVICE).exp().log() - torch.from_numpy(MEAN)) / SCALE
 class Net(torch.nn.Linear):
     power = 1
     @torch.no_grad()
     def forward(self, x):
         y = super().forward(scaled(x)) + ARGS.shift
         return y**self.power * CONFIG["gain"] * FLAGS.sign
-    def learn(self):
+    def log(self):
         return RANK
 """
 
@@ -363,6 +364,37 @@ def test_a_clients_update_is_refused_if_a_global_that_a_pass_reads_differs(tmp_p
             own.DEVICE = f"cpu:{engine.version}"
             client.update(learner := own.Net(4, 4))
             check(client, learner)
+        own.MEAN += 1
+        with pytest.raises(ValueError, match="'MEAN in scaled'"):
+            client.update(learner)
+
+
+SPAWNS_A_LEARNER = """
+import multiprocessing, torch, prefetch
+HEAT = 1.0
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x) / HEAT
+def learn(client):
+    global HEAT
+    print(client.update(Net(4, 4)))
+    HEAT = 0.5
+    try:
+        client.update(Net(4, 4))
+    except ValueError as error:
+        print("HEAT" in str(error))
+if __name__ == "__main__":
+    with prefetch.Engine(Net(4, 4)) as engine:
+        child = multiprocessing.get_context("spawn").Process(target=learn, args=[engine.client()])
+        child.start(), child.join()
+"""
+
+
+@pytest.mark.slow
+def test_a_spawned_learners_globals_are_compared_too(tmp_path):
+    (tmp_path / "train.py").write_text(SPAWNS_A_LEARNER)
+    code = "import runpy; runpy.run_path('train.py', run_name='__main__')"
+    assert output_of(python(code, cwd=tmp_path)) == "1\nTrue\n"
 
 
 def test_a_scripts_cached_functions_and_sets_travel():
