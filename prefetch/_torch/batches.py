@@ -80,6 +80,9 @@ class Batches:
             return self._step(parts, rows, steps, self._launch)
         found, checks = self.known.cleared.get(layout), self._checks
         if found is None or (found.witness and checks.is_overdue(found.witness, batch, parts)):
+            if self.known.stateful and not self.forward.frozen.are_apart:
+                with self.pipeline.device_lock:
+                    self.forward.frozen.keep_apart()
             found = checks.clear(batch)
         self.found, flight = found, None
         is_plain = not (found.casts or steps or first.alone or self._options.pad is not None)

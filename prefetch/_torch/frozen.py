@@ -8,7 +8,12 @@ from prefetch._data.messages import Freeze
 from prefetch._torch import loading
 from prefetch._torch.model import Model
 
-_UNCOPIED = "the frozen weights could not be copied before an update, and are lost"
+_UNCOPIED = "the frozen weights could not be copied before they changed, and are lost"
+_SHARED_STATE = Fault(
+    "ValueError",
+    "the model keeps state, which two frozen() handles of one version would share; make each with "
+    "frozen(module)",
+)
 
 
 class FrozenModels:
@@ -16,6 +21,8 @@ class FrozenModels:
         self._live = live
         self._names: dict[bytes, bytes] = {}  # by token
         self._models: dict[bytes, Model | Fault] = {}  # by name
+        self._of_the_present: set[bytes] = set()  # the tokens of those that `frozen()` has made
+        self.are_apart = False  # the model keeps state, so none may be the live model
 
     def model(self, name: bytes) -> Model:
         found = self._models.get(name) or Fault.released("frozen handle")
@@ -25,6 +32,8 @@ class FrozenModels:
 
     def hold(self, freeze: Freeze, version: int) -> None:
         name, live = freeze.name_at(version), self._live
+        if self.are_apart and not freeze.name and name in self._models:
+            raise _SHARED_STATE.exception()
         if name not in self._models:
             if freeze.update:
                 live.updatable()
@@ -36,9 +45,18 @@ class FrozenModels:
             elif name == freeze.token:
                 self._models[name] = live if live.module is None else _copy_of(live)
             elif name == Freeze(b"").name_at(version):
-                self._models[name] = live
+                self._models[name] = _copy_of(live) if self.are_apart else live
         self.model(name)
         self._names[freeze.token] = name
+        if not freeze.name:
+            self._of_the_present.add(freeze.token)
+
+    def keep_apart(self) -> None:
+        """For a model that has turned out to keep state, before its next pass."""
+        self.are_apart = True
+        self.part_from_the_live_model()
+        names = [self._names[token] for token in self._of_the_present]
+        self._models |= {name: _SHARED_STATE for name in names if names.count(name) > 1}
 
     def part_from_the_live_model(self) -> list[str]:
         """For an update, which goes ahead whatever happens here. Returns warnings."""
@@ -56,6 +74,7 @@ class FrozenModels:
         return [f"prefetch: {why}"]
 
     def release(self, tokens: list[bytes]) -> None:
+        self._of_the_present.difference_update(tokens)
         names = {self._names.pop(token) for token in tokens if token in self._names}
         freed = [self._models.pop(name) for name in names.difference(self._names.values())]
         modules = [

@@ -168,8 +168,7 @@ class Graft:
                 continue
             old = _read(target, key, mine)
             if (value := self._value(given, old)) is not _MISSING and _differ(value, old):
-                is_a_switch = bool in (type(value), type(old)) or type(value) is str
-                self.restructures |= is_a_switch and key != "training"
+                self.restructures |= _is_a_switch(old, value) and key != "training"
                 self._writes.append(functools.partial(_write, target, key, value, mine))
         if not self._alike:
             return
@@ -282,6 +281,16 @@ def _name(key: str) -> str:
 
 def _lacks(values: list[Any]) -> bool:
     return any(value is _MISSING for value in values)
+
+
+def _is_a_switch(old: Any, new: Any) -> bool:
+    """Whether the change may turn a part of the model on, as a weight that leaves zero does."""
+    was_off = old is None or (type(old) in (int, float) and old == 0)
+    return (
+        bool in (type(old), type(new))
+        or type(new) is str
+        or (was_off and type(new) in (int, float))
+    )
 
 
 def _differ(one: Any, other: Any) -> bool:

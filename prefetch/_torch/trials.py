@@ -117,7 +117,7 @@ class Trials:
             if self._ragged:
                 ragged.pack(output, len(output) if rows.layout.whole else rows.count)
             tree, found = outputs.leaves_of(output, least=not self._ragged)
-            remembers = watch.from_earlier_inputs.has_any(found)
+            remembers = watch.from_earlier_inputs.overlaps(found)
             leaves = dict(zip(trees.paths(tree), found, strict=True))
             if rows.count == 1:
                 leaves |= {path: leaves[path][None] for path in setup.squeezed & leaves.keys()}
@@ -145,7 +145,7 @@ class Trials:
         No answer need show that. A table that the first pass derives from the weights is neither.
         """
         after, watch = self._after(1, setup, rows)
-        keeps_its_input = not after.memory.isdisjoint(watch.from_the_input)
+        keeps_its_input = not after.memory.isdisjoint(watch.from_the_input.memory())
         return bool(watch.written) or keeps_its_input or self.changes_each_time(setup, rows, after)
 
     def changes_each_time(self, setup: Setup, rows: Rows, after_one: Scratch | None = None) -> bool:
@@ -165,14 +165,9 @@ class Trials:
     def reads_what_is_left(self, first: tuple[Setup, Rows], second: tuple[Setup, Rows]) -> bool:
         """Whether the second call reads a tensor that the first has computed from its input."""
         with self._scratch([first, second]) as (scratch, watch):
-            self._answer(first[0], scratch, watch, first[1])
-        with self._lock:
-            kept = Scratch(scratch.root)  # which keeps that memory from being used again
-            if not (left := kept.memory.intersection(watch.from_the_input)):
-                return False
-            with Watch(scratch.shared, foreign=left) as later:
-                self._answer(second[0], scratch, later, second[1])
-        return later.reads_foreign_memory
+            for setup, rows in first, second:
+                self._answer(setup, scratch, watch, rows)
+        return watch.reads_earlier_inputs
 
     def are_alike(self, one: Values, other: Values, rough: bool) -> bool:
         share, least = (_HALF_PRECISION if rough else self._usual_precision)[0]

@@ -7,13 +7,13 @@ be compared, and afterwards undoes any write to shared tensors.
 
 import functools
 import sys
-import weakref
 from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from prefetch._torch.flow import Derived
 from prefetch._torch.holders import memory_of
 
 # A loop that draws until it likes the outcome would never end on a constant.
@@ -22,24 +22,11 @@ _MOST_CHOICES = 2
 _CHOOSERS = frozenset(["argmax", "argmin", "topk", "max"])
 _COUNTS = frozenset(["bernoulli", "bernoulli_", "poisson", "binomial", "geometric_"])
 _OVERWRITERS = frozenset(["copy_", "fill_", "zero_", "normal_", "uniform_"])
+_SCATTERERS = frozenset(["index_put_", "index_copy_"])
 _HALVES = torch.float16, torch.bfloat16
 
 
 Tensors = list[torch.Tensor]
-
-
-class _Derived(weakref.WeakValueDictionary[int, torch.UntypedStorage]):
-    """Memory whose values come from some input. It is held weakly, since addresses are reused."""
-
-    def add(self, tensors: Tensors) -> None:
-        self.update({memory: x.untyped_storage() for x in tensors if (memory := memory_of(x))})
-
-    def discard(self, tensors: Tensors) -> None:
-        for tensor in tensors:
-            self.pop(memory_of(tensor), None)
-
-    def has_any(self, tensors: Tensors) -> bool:
-        return any(memory_of(tensor) in self for tensor in tensors)
 
 
 class _Stop(Exception):
@@ -55,8 +42,9 @@ class Watch(TorchDispatchMode):
         self._shared, self._foreign = shared - {0}, foreign or set()
         self._saved: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
         self.written: set[int] = set()  # of the shared memory
-        self.from_the_input = _Derived()  # of any pass so far
-        self.from_earlier_inputs = _Derived()  # of the passes before this one
+        self.from_the_input = Derived()  # of any pass so far
+        self.from_earlier_inputs = Derived()  # of the passes before this one
+        self.reads_earlier_inputs = False
         self.reads_foreign_memory = self.uses_half_precision = False
         self.draws = 0
         # What was drawn from or chosen among. It shows a difference that the choice itself may not.
@@ -86,7 +74,7 @@ class Watch(TorchDispatchMode):
                 tensor.copy_(values)
 
     def begin_a_pass(self, inputs: list[torch.Tensor]) -> None:
-        self.from_earlier_inputs = _Derived(self.from_the_input)
+        self.from_earlier_inputs = self.from_the_input.copy()
         self.from_the_input.add(inputs)
         self.draws, self.choices = 0, []
 
@@ -118,28 +106,35 @@ class Watch(TorchDispatchMode):
             if sources and not name.endswith("_like"):
                 self.choices.append(sources[0].clone())
         output = op(*args, **kwargs)
-        if not (name.endswith("_like") or name.startswith("new_")):  # these take only a shape
+        if not (op.is_view or name.endswith("_like") or name.startswith("new_")):  # only shapes
+            overwrites = "out" in kwargs or self._overwrites(name, given)
             # Not the statistics that an operator may or may not update beside its result.
-            self._follow(name, inputs, targets, [*_tensors_in([output])] or targets, kwargs)
+            results = [*_tensors_in([output])] or targets
+            self._follow(inputs, results, targets if overwrites else [])
         if draws:
             self.draws += 1
             if torch.is_tensor(output) and self.draws <= _MOST_CONSTANT_DRAWS:
                 output.fill_(_constant(name, output, given))
         return output
 
-    def _follow(
-        self, name: str, inputs: Tensors, targets: Tensors, results: Tensors, named: dict[str, Any]
-    ) -> None:
-        """What is computed from a derived tensor is derived too."""
-        if self.from_the_input.has_any(inputs):
-            self.from_the_input.add(results)
-        if name in _OVERWRITERS or "out" in named:
-            # A buffer that each pass fills before it reads it carries nothing over.
-            inputs = [x for x in inputs if not any(x is target for target in targets)]
-            if not self.from_earlier_inputs.has_any(inputs):
-                self.from_earlier_inputs.discard(targets)
-        if self.from_earlier_inputs.has_any(inputs):
-            self.from_earlier_inputs.add(results)
+    def _overwrites(self, name: str, given: dict[str, Any]) -> bool:
+        """Whether the old values go, as in a buffer that each pass fills before it reads it.
+
+        Indices that come from the input, such as of the episodes that have ended, may spare some.
+        """
+        if name not in _SCATTERERS or given.get("accumulate"):
+            return name in _OVERWRITERS
+        indices = _tensors_in([given.get("indices"), given.get("index")])
+        return not self.from_the_input.overlaps(indices)
+
+    def _follow(self, inputs: Tensors, results: Tensors, overwritten: Tensors) -> None:
+        sources = [x for x in inputs if not any(x is each for each in overwritten)]
+        self.reads_earlier_inputs |= self.from_earlier_inputs.overlaps(sources)
+        for derived in self.from_the_input, self.from_earlier_inputs:
+            if derived.overlaps(sources):
+                derived.add(results)
+            else:
+                derived.discard(overwritten)
 
     def _save(self, tensor: torch.Tensor) -> None:
         if (memory := memory_of(tensor)) in self._shared:

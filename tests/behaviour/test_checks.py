@@ -143,6 +143,19 @@ def test_mixing_that_a_constant_switches_on_is_found(off, on):
             assert_close(engine.proxy(batched=True)(X, value), model(X, value))
 
 
+def test_mixing_that_an_attribute_switches_on_by_leaving_zero_is_found():
+    class Baseline(nn.Module):
+        def forward(self, x):
+            return x - self.weight * x.mean(0)
+
+    (learner := Baseline()).weight = 0.0
+    with prefetch.Engine(learner) as engine:
+        engine.infer_many(X)
+        learner.weight = 0.5
+        engine.update(learner)
+        assert_close(engine.infer_many(X), one_by_one(learner, X))
+
+
 def test_only_the_method_that_mixes_is_slowed():
     methods = {"mixes": lambda model, x: centred(model(x))}
     with prefetch.Engine(nn.Linear(4, 4), methods=methods) as engine:
@@ -253,6 +266,37 @@ def test_a_call_that_one_replica_is_still_checking_is_not_overtaken(attempt):
         finally:
             opened.set()
         assert_close([future.result() for future in futures], one_by_one(direct, X))
+
+
+def test_a_lone_caller_stays_on_one_replica():
+    def model(x):
+        return x * 0 + threading.get_native_id()
+
+    with prefetch.Engine(model, device=["cpu", "cpu"], check=False) as engine:
+        threads = {int(engine.infer(0)) for _ in range(200)}
+    assert len(threads) == 1
+
+
+@pytest.mark.conformance
+@pytest.mark.parametrize("calls_before", [0, 2])
+def test_a_frozen_handle_has_a_state_of_its_own(start, calls_before):
+    engine = start(live := Remembering())
+    assert_close(engine.infer_many(X[:calls_before]), one_by_one(live, X[:calls_before]))
+    with engine.frozen() as handle:
+        frozen = copy.deepcopy(live)
+        for x in X[:3]:
+            assert_close(engine.infer(x), live(x[None])[0])
+            assert_close(handle.infer(-x), frozen(-x[None])[0])
+        with pytest.raises(ValueError, match=r"would share; make each with frozen\(module\)"):
+            engine.frozen()
+        assert_close(handle.infer(X[0]), frozen(X[:1])[0])
+
+
+def test_two_frozen_handles_that_turn_out_to_share_a_state_are_refused():
+    with prefetch.Engine(Remembering()) as engine:
+        for handle in [engine.frozen(), engine.frozen()]:
+            with pytest.raises(ValueError, match="would share"):
+                handle.infer(X[0])
 
 
 def in_a_closure():
@@ -383,6 +427,21 @@ class Annealing(nn.Module):
     def forward(self, x):
         self.steps += len(x)
         return x / (1 - self.steps / 1e6)
+
+
+class StackingFrames(nn.Module):
+    frames = None
+
+    def forward(self, x):
+        self.frames = x.expand(3, -1, -1) if self.frames is None else self.frames
+        self.frames = self.frames.roll(-1, 0)
+        self.frames[-1] = x
+        return self.frames.mean(0)
+
+
+def test_a_buffer_that_a_pass_fills_only_in_part_is_state():
+    with prefetch.Engine(StackingFrames()) as engine, pytest.warns(match="keeps state"):
+        engine.warmup(X[0])
 
 
 @pytest.mark.parametrize("make", [RepeatingActions, Annealing])
@@ -729,7 +788,7 @@ class Bookkeeping(nn.Module):
         rows, self.calls, self.last = len(x), self.calls + 1, x
         self.total = self.total + x.sum(0)
         self.mask = torch.ones_like(x[0]) + x.new_ones(4) if self.mask is None else self.mask
-        self.staged[:rows] = x
+        self.staged[:rows, torch.arange(4)] = x
         torch.mul(self.staged[:rows], self.mask, out=self.product[:rows])
         one_hot = self.one_hot.zero_()[:rows].scatter_(1, x.argmax(1, keepdim=True), 1)
         return self.product[:rows] + one_hot
@@ -737,6 +796,20 @@ class Bookkeeping(nn.Module):
 
 def test_logs_and_buffers_that_each_pass_fills_are_no_state():
     assert_batched(Bookkeeping(), cache="1MB")
+
+
+def test_a_buffer_that_two_methods_fill_is_no_state():
+    class Staging(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.staged = torch.zeros(64, 4)
+
+        def forward(self, x):
+            return self.staged[: len(x)].copy_(x) * 2
+
+    with prefetch.Engine(Staging(), methods={"twin": lambda model, x: model(-x)}) as engine:
+        engine.infer_many(X), engine.method("twin").infer_many(X)
+        assert engine.stats().batches == 2
 
 
 def test_a_squeezed_row_has_the_shape_of_any_other():
