@@ -54,7 +54,7 @@ class Findings(Setup):
     complaint: str = ""  # why a row's share of the output can't be told
     drawless: set[object] = msgspec.field(default_factory=set)  # the constants that were watched
     refused_lengths: set[Lengths] = msgspec.field(default_factory=set)  # unless they are padded
-    # By the rounded lengths, and by which leaves have filler, and as much as which others.
+    # By the range of lengths, and by which leaves have filler, and as much as which others.
     paddings: dict[object, PaddingTrials] = msgspec.field(default_factory=dict)
     fixed_sizes: frozenset[int] = frozenset()  # of the output's axes that filler has left alone
 

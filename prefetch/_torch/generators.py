@@ -47,7 +47,11 @@ class GeneratorWatch:
 def _named_in(frame: types.FrameType) -> list[Any]:
     """As a global or an argument, or as an attribute of one: `rng`, `utils.rng`, `self.rng`."""
     names = frame.f_code.co_names
-    values: list[Any] = [*map(frame.f_globals.get, names), *frame.f_locals.values()]
+    values: list[Any] = list(map(frame.f_globals.get, names))
+    # Before Python 3.13, locals that were read are written back afterwards. For a closure, that
+    # would undo what another thread has assigned to its variables meanwhile.
+    if set(frame.f_code.co_freevars) <= {"__class__"}:
+        values += frame.f_locals.values()
     tables = [table for value in values for table in _attributes_of(value)]
     values += [table[name] for table in tables for name in names if name in table]
     # After `from random import choice`, the name is a method of the shared generator.

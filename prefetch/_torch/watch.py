@@ -106,9 +106,10 @@ class Watch(TorchDispatchMode):
             if sources and not name.endswith("_like"):
                 self.choices.append(sources[0].clone())
         output = op(*args, **kwargs)
-        if not (op.is_view or name.endswith("_like") or name.startswith("new_")):  # only shapes
+        reads_no_values = op.is_view or name.endswith("_like") or name.startswith("new_")
+        if not reads_no_values:
             overwrites = "out" in kwargs or self._overwrites(name, given)
-            # Not the statistics that an operator may or may not update beside its result.
+            # Statistics that an operator takes beside its result may be left as they were.
             results = [*_tensors_in([output])] or targets
             self._follow(inputs, results, targets if overwrites else [])
         if draws:
