@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from prefetch._data import tree as trees
 from prefetch._data.errors import Fault, Refused
-from prefetch._data.layout import Layout, Target
+from prefetch._data.layout import Layout
 from prefetch._data.memo import make_room
 from prefetch._data.messages import Request
 from prefetch._data.options import Options
@@ -61,7 +61,6 @@ _DRAWS = (
 _STATE_IN_MANY_PROCESSES = Fault(
     "RuntimeError", "the model keeps state, which replicas can't share; pass replicas=1"
 )
-_MOST_METHODS_TRIED = 8
 
 
 class Piece(Protocol):
@@ -260,11 +259,8 @@ class Checks:
 
     def _compare_with_other_methods(self, found: Findings, rows: Rows) -> None:
         """One method may set what another reads, such as a goal."""
-        target, own = rows.layout.target or Target(), (found, rows)
-        for theirs in self._known.samples()[-_MOST_METHODS_TRIED:]:
-            other = theirs[1].layout.target or Target()
-            if other.weights != target.weights or other.method == target.method:
-                continue
+        own = found, rows
+        for theirs in self._known.samples_of_other_methods(found.target):
             if any(self._trials.reads_what_is_left(*x) for x in [(own, theirs), (theirs, own)]):
                 self._known.restrict(found, rows.layout, _KEEPS_STATE, alone=True, stateful=True)
                 return

@@ -1,13 +1,13 @@
 """What one replica has found out about its model, for each kind of call."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import msgspec
 
 from prefetch._data import casting
-from prefetch._data.layout import Casts, Layout
+from prefetch._data.layout import Casts, Layout, Target
 from prefetch._data.memo import make_room
 from prefetch._data.padding import Cuts, Lengths
 from prefetch._data.rows import Rows
@@ -15,6 +15,7 @@ from prefetch._data.rules import FREE, Rules
 from prefetch._data.tree import Path
 
 _MOST_BLIND_PAIRS = 6
+_MOST_SAMPLES_OF_A_METHOD = 8
 
 
 class Setup(msgspec.Struct):
@@ -39,6 +40,7 @@ class PaddingTrials(msgspec.Struct):
 
 
 class Findings(Setup):
+    target: Target = Target()
     rules: Rules = FREE
     fitted: bool = False  # the model has been seen to take it with these casts
     examined: bool = False  # on its first row
@@ -79,13 +81,28 @@ class Knowledge:
     def of(self, layout: Layout, step: Any = None) -> Findings:
         if (found := self._kinds.get(layout.kind)) is None:
             make_room(self._kinds)
-            found = self._kinds[layout.kind] = Findings()
+            found = self._kinds[layout.kind] = Findings(target=layout.target or Target())
             if self._dtype == "bfloat16":  # callers have made every cast that NumPy can make
                 found.casts = casting.to(Setup(step=step).dtypes_of(layout), "bfloat16")
         return found
 
-    def samples(self) -> list[tuple[Findings, Rows]]:
-        return [(found, found.sample) for found in self._kinds.values() if found.sample]
+    def samples_of_other_methods(self, own: Target) -> list[tuple[Findings, Rows]]:
+        """The latest few of each method on the same weights, so that none crowds another out."""
+        by_method: dict[str, list[tuple[Findings, Rows]]] = {}
+        for found in self._kinds.values():
+            target = found.target
+            if found.sample and target.weights == own.weights and target.method != own.method:
+                by_method.setdefault(target.method, []).append((found, found.sample))
+        return [x for samples in by_method.values() for x in samples[-_MOST_SAMPLES_OF_A_METHOD:]]
+
+    def forget_frozen_weights(self, but: Container[bytes]) -> None:
+        """Findings hold samples, which would otherwise pile up with every frozen handle."""
+
+        def is_wanted(found: Findings) -> bool:
+            return not found.target.weights or found.target.weights in but
+
+        self._kinds = {kind: found for kind, found in self._kinds.items() if is_wanted(found)}
+        self.cleared = {layout: found for layout, found in self.cleared.items() if is_wanted(found)}
 
     def restrict(self, found: Findings, layout: Layout, why: str, **rules: bool) -> None:
         """`why` goes on from the model as its subject."""

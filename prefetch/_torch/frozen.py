@@ -24,6 +24,9 @@ class FrozenModels:
         self._of_the_present: set[bytes] = set()  # the tokens of those that `frozen()` has made
         self.are_apart = False  # the model keeps state, so none may be the live model
 
+    def names(self) -> set[bytes]:
+        return set(self._models)
+
     def model(self, name: bytes) -> Model:
         found = self._models.get(name) or Fault.released("frozen handle")
         if isinstance(found, Fault):

@@ -107,6 +107,9 @@ class Runner:
             case Release():
                 with self._batches.pipeline.device_lock:
                     self._forward.frozen.release(op.tokens)
+                # The present weights may be frozen again, and then need no second check.
+                wanted = self._forward.frozen.names() | {Freeze(b"").name_at(version)}
+                self._batches.known.forget_frozen_weights(but=wanted)
             case Warmup():
                 self._warnings = warnings = list[str]()
                 try:
@@ -137,6 +140,7 @@ class Runner:
         with pipeline.device_lock:
             warnings = self._forward.frozen.part_from_the_live_model()
             restructured = loading.load(model, update)
+        self._batches.known.forget_frozen_weights(but=self._forward.frozen.names())
         self._batches.known.updated(restructured)
         for compiled in self._forward.compiled.values():
             compiled.forget_sizes()

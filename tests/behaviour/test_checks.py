@@ -473,6 +473,26 @@ def test_a_method_that_sets_what_another_reads():
             assert_close(engine.infer(X[0]), goal - X[0])
 
 
+def test_many_kinds_of_call_to_one_method_do_not_hide_another():
+    class Seeking(nn.Module):
+        goal = 0
+
+        def aim(self, goal):
+            self.goal = goal.clone()
+            return goal
+
+        def forward(self, x, **switches):
+            return x if switches else self.goal - x
+
+    with prefetch.Engine(Seeking(), methods=["aim"], cache="1MB") as engine:
+        engine.proxy().aim(X[1])
+        for name in "abcdefghij":
+            engine.proxy()(X[0], **{name: True})
+        for goal in X[1], X[2], X[1]:
+            engine.proxy().aim(goal)
+            assert_close(engine.infer(X[0]), goal - X[0])
+
+
 @pytest.mark.parametrize("make", [InACount, Smoothing])
 def test_compiling_leaves_the_state_as_it_was(make):
     options = {"compile": {"backend": "eager"}, "example": torch.zeros(4), "max_batch": 3}

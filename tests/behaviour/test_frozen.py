@@ -2,13 +2,14 @@
 
 import pickle
 import threading
+import tracemalloc
 
 import pytest
 import torch
 
 import prefetch
 from tests import zoo
-from tests.support import Counted, Probe, sample, until, weights
+from tests.support import Counted, Probe, is_a_check, sample, until, weights
 
 
 def copies(engine):
@@ -136,3 +137,39 @@ def test_an_adopted_module_that_is_trained_in_place_leaves_each_handle_as_it_was
             model.scale.data += 1
         engine.update(model)
         assert [each.infer(sample(1))[0] for each in (*handles, engine)] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("methods", [[], ["forward"]])
+@pytest.mark.parametrize("order", ["close, update", "update, close", "given weights"])
+def test_a_closed_handle_leaves_no_sample_behind(order, methods):
+    x = sample(1, 25_000)
+
+    def one_round(engine, scale):
+        with engine.frozen(weights(scale) if order == "given weights" else None) as frozen:
+            frozen.infer(x)
+            if order == "update, close":
+                engine.update(weights(scale))
+        if order == "close, update":
+            engine.update(weights(scale))
+
+    with prefetch.Engine(Probe(), device="cpu", methods=methods) as engine:
+        one_round(engine, 2)
+        tracemalloc.start()
+        try:
+            for scale in range(3, 43):
+                one_round(engine, scale)
+            engine.infer(x)
+            assert tracemalloc.get_traced_memory()[0] < 15 * x.nbytes
+        finally:
+            tracemalloc.stop()
+
+
+def test_the_present_weights_are_checked_for_the_first_handle_only(monkeypatch):
+    passes = []
+    monkeypatch.setattr(Probe, "note", lambda _: passes.append(is_a_check()), raising=False)
+    with prefetch.Engine(Probe(), forward=lambda net, x: net.note() or net(x)) as engine:
+        for _ in range(3):
+            passes.clear()
+            with engine.frozen() as frozen:
+                frozen.infer(sample(1))
+    assert passes == [False]
