@@ -24,6 +24,9 @@ from soak_callers import OUTCOMES, PARTS, PATIENCE, Caller
 import prefetch
 
 PROCESSES = 3
+# One reading of resident memory can be 20 MB off, and the first few rise while the allocator's
+# arenas fill. With five readings in each quarter, the medians show neither.
+FEWEST_READINGS = 20
 SLACK = {"MB": 30, "threads": 8, "descriptors": 8, "mappings": 40}  # clients come and go
 
 
@@ -138,8 +141,13 @@ def main() -> None:
         ]
         children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
         watched = [os.getpid(), *map(int, children)]
-        soak, start, footprints = Soak(engines), time.monotonic(), []
-        while time.monotonic() - start < given.seconds or sum(soak.counts().values()) < given.calls:
+        soak, start = Soak(engines), time.monotonic()
+        footprints: list[dict[str, int]] = []
+        while (
+            len(footprints) < FEWEST_READINGS
+            or time.monotonic() - start < given.seconds
+            or sum(soak.counts().values()) < given.calls
+        ):
             soak.disturb()
             footprints.append(footprint(watched))
             if soak.counts()["wrong"] or soak.counts()["hung"] or soak.problems:

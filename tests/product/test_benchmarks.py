@@ -8,8 +8,9 @@ from tests.support import linux_only
 
 @pytest.mark.slow
 @linux_only
+@pytest.mark.timeout(310)
 def test_soak():
-    out = run("benchmarks/soak.py", "--seconds", 15, "--calls", 50_000).stdout
+    out = run("benchmarks/soak.py", "--seconds", 15, "--calls", 50_000, timeout=300).stdout
     assert "none lost, wrong or hung" in out
 
 
