@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import prefetch
 from tests import zoo
-from tests.support import Probe, is_a_check, sample, until, weights
+from tests.support import PATIENCE, Probe, is_a_check, sample, until, weights
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:prefetch. the (model|method)"),
@@ -227,8 +227,10 @@ class Remembering(nn.Module):
 def test_a_model_that_keeps_state_sees_each_call_once_and_in_order(start):
     engine, direct = start(model := Remembering(), example=X[0], cache="1MB"), copy.deepcopy(model)
     futures = list(map(engine.submit, X))
-    assert_close(engine.infer_many(X), one_by_one(direct, [*X, *X])[12:])
-    assert all(future.done() for future in futures)
+    later = engine.infer_many(X)
+    # The values show the order of the passes. On Ray, their replies may overtake each other.
+    earlier = [future.result(PATIENCE) for future in futures]
+    assert_close([*earlier, *later], one_by_one(direct, [*X, *X]))
     stream = engine.stream(X)
     assert_close([next(stream) for _ in range(3)], one_by_one(direct, X[:3]))
     direct.cell.bias_hh += 1
