@@ -111,7 +111,12 @@ class Freeze(Message, frozen=True):
     update: Update | None = None
 
     def name_at(self, version: int) -> bytes:
-        return self.name or b"version %d" % version
+        return self.name or self.name_of_version(version)
+
+    @staticmethod
+    def name_of_version(version: int) -> bytes:
+        """The name that all handles share which freeze the live model's weights at that version."""
+        return b"version %d" % version
 
 
 class Warmup(Message, frozen=True):

@@ -35,7 +35,7 @@ class Leases:
 
     def to_restore(self, version: int) -> list[Freeze]:
         """For a replica that restarts. Those without an update are on that version's weights."""
-        present = Freeze(b"").name_at(version)
+        present = Freeze.name_of_version(version)
         return [
             Freeze(token, name, None if name == present else self._weights[name])
             for token, name in self._names.items()

@@ -47,7 +47,7 @@ class FrozenModels:
                 self._models[name] = model
             elif name == freeze.token:
                 self._models[name] = live if live.module is None else _copy_of(live)
-            elif name == Freeze(b"").name_at(version):
+            elif name == Freeze.name_of_version(version):
                 self._models[name] = _copy_of(live) if self.are_apart else live
         self.model(name)
         self._names[freeze.token] = name

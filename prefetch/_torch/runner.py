@@ -108,7 +108,7 @@ class Runner:
                 with self._batches.pipeline.device_lock:
                     self._forward.frozen.release(op.tokens)
                 # The present weights may be frozen again, and then need no second check.
-                wanted = self._forward.frozen.names() | {Freeze(b"").name_at(version)}
+                wanted = self._forward.frozen.names() | {Freeze.name_of_version(version)}
                 self._batches.known.forget_frozen_weights(but=wanted)
             case Warmup():
                 self._warnings = warnings = list[str]()

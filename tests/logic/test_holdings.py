@@ -46,7 +46,7 @@ def test_a_peers_end_releases_its_own_and_names_the_frozen():
 
 def test_weights_are_kept_for_a_restart_until_their_last_lease_ends():
     leases, first, second = Leases(), Update(False, {}), Update(True, {})
-    name = Freeze(b"").name_at(3)
+    name = Freeze.name_of_version(3)
     for now, token, weights in (0, b"a", first), (10, b"b", second):
         leases.renew([token], now)
         leases.freeze(token, name, weights)
