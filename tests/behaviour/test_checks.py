@@ -458,24 +458,8 @@ def test_warm_up_leaves_nothing_of_the_example_in_the_model():
         assert_close(list(map(engine.infer, X)), one_by_one(FromTheFirstRow(), X))
 
 
-def test_a_method_that_sets_what_another_reads():
-    class Seeking(nn.Module):
-        goal = 0
-
-        def aim(self, goal):
-            self.goal = goal.clone()
-            return goal
-
-        def forward(self, x):
-            return self.goal - x
-
-    with prefetch.Engine(Seeking(), methods=["aim"], cache="1MB") as engine:
-        for goal in X[1], X[2], X[1]:
-            engine.proxy().aim(goal)
-            assert_close(engine.infer(X[0]), goal - X[0])
-
-
-def test_many_kinds_of_call_to_one_method_do_not_hide_another():
+@pytest.mark.parametrize("other_kinds_of_call", [0, 10])
+def test_a_method_that_sets_what_another_reads(other_kinds_of_call):
     class Seeking(nn.Module):
         goal = 0
 
@@ -488,8 +472,8 @@ def test_many_kinds_of_call_to_one_method_do_not_hide_another():
 
     with prefetch.Engine(Seeking(), methods=["aim"], cache="1MB") as engine:
         engine.proxy().aim(X[1])
-        for name in "abcdefghij":
-            engine.proxy()(X[0], **{name: True})
+        for number in range(other_kinds_of_call):
+            engine.proxy()(X[0], **{f"switch{number}": True})
         for goal in X[1], X[2], X[1]:
             engine.proxy().aim(goal)
             assert_close(engine.infer(X[0]), goal - X[0])
