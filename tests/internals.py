@@ -23,10 +23,10 @@ _SETTINGS = {
     "seconds_that_readers_stand_back": ["_system.gil._LONGEST_LAUNCH"],
     "seconds_of_the_short_switch_interval": ["_system.gil._SHORT"],
     "has_shared_memory": ["_system.pool.has_memfd", "_transport.version_page.has_memfd"],
-    "can_capture_graphs": ["_torch.slot.CAN_GRAPH"],
-    "seconds_between_tries_at_a_capture": ["_torch.graphs._PAUSES"],
-    "seconds_that_a_capture_holds_up_others": ["_torch.device_lock._SHORT_PASS"],
-    "seconds_that_a_capture_waits_for_a_pass": ["_torch.device_lock._LONGEST_PASS"],
+    "can_capture_graphs": ["_torch.compat.CAN_GRAPH"],
+    "seconds_between_tries_at_a_capture": ["_torch.cuda.graphs._PAUSES"],
+    "seconds_that_a_capture_holds_up_others": ["_torch.cuda.graphs._SHORT_PASS"],
+    "seconds_that_a_capture_waits_for_a_pass": ["_torch.cuda.graphs._LONGEST_PASS"],
 }
 
 
@@ -131,7 +131,7 @@ def record_decoded_bytes(monkeypatch):
 
 def before_each_cpu_batch(monkeypatch, hook):
     """The hook runs once a batch's calls are chosen, and before their samples are read."""
-    from prefetch._torch.host import HostPipeline
+    from prefetch._torch.run.host import HostPipeline
 
     launch = HostPipeline.launch
 
@@ -146,7 +146,7 @@ def an_engine_waits_for_the_device():
     """Whether one waits for another's capture to end, or for its turn to capture."""
     import torch
 
-    from prefetch._torch.device_lock import lock_of
+    from prefetch._torch.cuda.graphs import lock_of
 
     return bool(lock_of(torch.device("cuda", torch.cuda.current_device()))._changed._waiters)
 

@@ -111,7 +111,9 @@ class Unpicklable(Exception):
 def is_a_check():
     """Whether the running pass is one of the engine's own, on a scratch copy."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
-    return any(frame.f_globals.get("__name__", "").endswith("_torch.trials") for frame in frames)
+    return any(
+        frame.f_globals.get("__name__", "").endswith("_torch.run.trials") for frame in frames
+    )
 
 
 class Probe(torch.nn.Module):

@@ -13,10 +13,10 @@ from prefetch._data import checks, msgpack, packing
 from prefetch._data import weights as state_dicts
 from prefetch._data.messages import Learner, Reply, Update
 from prefetch._data.options import Options
-from prefetch._system import program
+from prefetch._torch.model import program
 
 if TYPE_CHECKING:
-    from prefetch._transport.pickling import PickledModel
+    from prefetch._torch.model.pickling import PickledModel
 
 
 class Owner:
@@ -30,17 +30,17 @@ class Owner:
 
     def code_of(self, description: Any) -> bytes:
         """For another process. The functions may refer to the first model, or to this learner."""
-        from prefetch._transport.pickling import pack_code
+        from prefetch._torch.model.pickling import pack_code
 
         learner, names = description.objects[""], description.parts
         if (first := self._first and self._first()) is not None and first is not learner:
-            names = _torch("description").parts_of(first) | names
+            names = _torch("description").part_paths(first) | names
         others = {x: description.others[x] for x, text in description.texts.items() if " " in text}
         return pack_code((description.portable_classes(), others, self._functions), learner, names)
 
     def pack(self, model: Any, options: Options) -> "PickledModel":
         """With a digest by which the engine can tell that an update has left the code as it was."""
-        from prefetch._transport.pickling import pack
+        from prefetch._torch.model.pickling import pack
 
         pickled, first = pack(model, options), self._first and self._first()
         if first is None or not (options.cuda_graphs or options.compile is not None):
@@ -52,7 +52,7 @@ class Owner:
 
 def _torch(name: str) -> Any:
     """Only whoever has a module needs torch."""
-    return importlib.import_module(f"prefetch._torch.{name}")
+    return importlib.import_module(f"prefetch._torch.model.{name}")
 
 
 def snapshot(dispatcher: Dispatcher, weights: Any, strict: bool, owner: Owner | None) -> Update:
@@ -71,9 +71,9 @@ def _learner(dispatcher: Dispatcher, module: Any, owner: Owner | None) -> Learne
     nodes = bytes(msgpack.encode(description.nodes))
     tensors = dispatcher.channel.snapshot(description.tensors)
     if owner is None:
-        return Learner(nodes, tensors, ambient=_torch("ambient").digests(description))
+        return Learner(nodes, tensors, ambient=_torch("learner").digest_globals(description))
     if owner.is_local:
-        return Learner(nodes, tensors, objects=_torch("snapshots").local_learner(description))
+        return Learner(nodes, tensors, objects=_torch("learner").local_learner(description))
     code = packing.sealed(owner.code_of(description), owner.key)
     return Learner(
         nodes, tensors, code, packing.sealed(pickle.dumps(program.settings()), owner.key)

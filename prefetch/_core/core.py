@@ -47,8 +47,8 @@ from prefetch._system import process
 from prefetch._system.gil import Launches
 from prefetch._system.pool import Pool
 from prefetch._system.threads import Thread
-from prefetch._torch.model import await_callers_writes
-from prefetch._torch.outputs import Output
+from prefetch._torch.flight import Output
+from prefetch._torch.model.replica import await_callers_writes
 
 _NEVER = sys.maxsize
 _MOST_UNCOUNTED_HITS = 4096

@@ -15,8 +15,8 @@ from prefetch._data.rules import Replan
 from prefetch._system.bell import Bell
 from prefetch._system.gil import GilWatch
 from prefetch._system.threads import Thread, off_main_thread
-from prefetch._torch.outputs import Flight, Output
-from prefetch._torch.runner import Runner
+from prefetch._torch.flight import Flight, Output
+from prefetch._torch.run.runner import Runner
 
 if TYPE_CHECKING:
     from prefetch._core.core import Core

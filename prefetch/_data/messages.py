@@ -71,7 +71,7 @@ class Message(msgspec.Struct, frozen=True, array_like=True, tag=True, omit_defau
 
 
 class Learner(msgspec.Struct, frozen=True):
-    """What a module holds beyond its state dict. `_torch/description.py` has the format."""
+    """What a module holds beyond its state dict. `_torch/model/description.py` has the format."""
 
     nodes: bytes
     tensors: dict[str, Weight]  # those that the nodes name, and arrays

@@ -10,7 +10,7 @@ from prefetch._data.errors import BrokenError, Fault
 from prefetch._ray.channel import Actors, kill, require_cluster
 from prefetch._ray.registry import Registry
 from prefetch._ray.replica import Replica
-from prefetch._transport.pickling import PickledModel
+from prefetch._torch.model.pickling import PickledModel
 
 _WAITING_CALLS = 100_000  # every client keeps a call or two waiting on each actor
 _DEFAULTS = {"max_restarts": -1, "max_concurrency": _WAITING_CALLS, "scheduling_strategy": "SPREAD"}

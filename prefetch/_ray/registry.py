@@ -27,7 +27,7 @@ from prefetch._data.messages import (
     Warmup,
 )
 from prefetch._ray.leases import LEASE, Leases
-from prefetch._transport.pickling import PickledModel
+from prefetch._torch.model.pickling import PickledModel
 
 # Seconds for which a stream may rely on a version that it was told. No update returns before then.
 PROMISE = 0.025

@@ -25,9 +25,9 @@ from prefetch._data.messages import (
     Update,
 )
 from prefetch._data.options import on_gpu
+from prefetch._torch.model.pickling import PickledModel, loading, unpack
 from prefetch._transport import frames
 from prefetch._transport.frames import Messages
-from prefetch._transport.pickling import PickledModel, loading, unpack
 
 if TYPE_CHECKING:
     from prefetch._core.core import Core

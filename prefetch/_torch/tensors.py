@@ -1,16 +1,31 @@
-"""Tensors as they enter and leave the library, on the caller's thread. Imported on first need."""
+"""Tensors as they enter and leave the library, on the caller's thread. Imported on first need.
 
-from collections.abc import Iterable, Sequence
+Which device a name means.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
-from prefetch._data.layout import STORAGE, Array
+from prefetch._data.layout import STORAGE, Array, Layout
 from prefetch._data.tree import Unusable
 from prefetch._system.signals import reraise_interruption
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in STORAGE}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_SIGNS = (
+    "out of memory",
+    "can't allocate memory",
+    "ALLOC_FAILED",
+    "ALLOCATION_FAILED",
+    "unable to find an engine",  # no cuDNN plan found room for its workspace
+    "CUBLAS_STATUS_NOT_INITIALIZED",  # there was no room for a handle
+)
+
+
+RunPass = Callable[[Layout, list[torch.Tensor], int], tuple[Layout, list[torch.Tensor]]]
 
 
 def check(tensor: torch.Tensor) -> None:
@@ -113,3 +128,32 @@ def settle(devices: Iterable[torch.device]) -> None:
             event = torch.cuda.Event(blocking=True)
             event.record(torch.cuda.current_stream(device))
             event.synchronize()
+
+
+def usable_device(name: str) -> torch.device:
+    """With an index, if it is a CUDA device; or `ValueError`."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+        if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+            raise RuntimeError(f"torch sees {torch.cuda.device_count()} CUDA devices")
+        if device.type != "cuda":
+            torch.zeros(1, device=device).cpu()
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"device {name!r} can't be used: {reason}") from None
+    return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+
+
+def memory_of(value: Any) -> int:
+    """What views of one tensor have in common; else 0."""
+    if type(value) not in (torch.Tensor, nn.Parameter) or value.layout is not torch.strided:
+        return 0
+    return int(value.untyped_storage().data_ptr())
+
+
+def is_exhausted(error: BaseException) -> bool:
+    if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+        return True
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)

@@ -51,7 +51,7 @@ def main() -> NoReturn:
         # the collector would walk it in vain: during the import, and later between two passes.
         gc.disable()
         from prefetch._core.core import Core
-        from prefetch._transport.pickling import loading, unpack
+        from prefetch._torch.model.pickling import loading, unpack
         from prefetch._transport.server import SocketServer
 
         gc.freeze()

@@ -24,10 +24,10 @@ from prefetch._data.stats import Stats
 from prefetch._system import process
 from prefetch._system.signals import reraise_interruption
 from prefetch._system.threads import off_main_thread
+from prefetch._torch.model.pickling import PickledModel
 from prefetch._transport import frames
 from prefetch._transport.acceptor import Terms
 from prefetch._transport.client import LocalInvitation, SocketChannel
-from prefetch._transport.pickling import PickledModel
 
 Report = tuple[LocalInvitation | None, Fault | None]
 _BUSY_CHILD = 2.0  # seconds to wait for its echo, which a pass that holds its GIL delays

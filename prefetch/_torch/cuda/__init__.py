@@ -1,0 +1,1 @@
+"""Overlaps copies with compute on a CUDA device, and records and replays graphs."""

@@ -1,0 +1,302 @@
+"""Looks at each operator of a pass that runs on a scratch copy.
+
+It sees whether the pass draws random numbers or reads the learner's memory, and what it computes
+from its own input or from an earlier pass's. It makes each draw a constant, so that two passes can
+be compared, and afterwards undoes any write to shared tensors.
+
+Follows which memory has been computed from a pass's input, operator by operator.
+
+State that a mask multiplies by zero shows in no answer, but it shows here.
+
+NumPy's and Python's random generators, whose draws no dispatch mode sees.
+"""
+
+import contextlib
+import functools
+import pickle
+import random
+import sys
+import types
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from prefetch._torch.tensors import memory_of
+
+# A loop that draws until it likes the outcome would never end on a constant.
+_MOST_CONSTANT_DRAWS = 256
+_MOST_CHOICES = 2
+_CHOOSERS = frozenset(["argmax", "argmin", "topk", "max"])
+_COUNTS = frozenset(["bernoulli", "bernoulli_", "poisson", "binomial", "geometric_"])
+_OVERWRITERS = frozenset(["copy_", "fill_", "zero_", "normal_", "uniform_"])
+_SCATTERERS = frozenset(["index_put_", "index_copy_"])
+_HALVES = torch.float16, torch.bfloat16
+
+
+Tensors = list[torch.Tensor]
+Span = tuple[int, int]  # of a storage's bytes, from a tensor's first to its last
+GENERATORS = np.random.Generator, np.random.RandomState, random.Random
+_SHARED = np.random.mtrand._rand, random._inst
+
+
+class _Stop(Exception):
+    """Ends a pass before it can change memory that is not its own."""
+
+
+class Watch(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, shared: set[int], foreign: set[int] | None = None) -> None:
+        """The sets are of memory, as `memory_of` names it."""
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._shared, self._foreign = shared - {0}, foreign or set()
+        self._saved: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.written: set[int] = set()  # of the shared memory
+        self.from_the_input = Derived()  # of any pass so far
+        self.from_earlier_inputs = Derived()  # of the passes before this one
+        self.reads_earlier_inputs = False
+        self.reads_foreign_memory = self.uses_half_precision = False
+        self.draws = 0
+        # What was drawn from or chosen among. It shows a difference that the choice itself may not.
+        self.choices: list[torch.Tensor] = []
+        if "torch._dynamo" in sys.modules:  # which must not compile this code with the model's
+            self._look = torch.compiler.disable(self._look)  # type: ignore[method-assign]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Torch's own way of doing so would import it, which takes seconds."""
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise compiled code that is met here would run eagerly from then on, everywhere."""
+        return True
+
+    def __enter__(self) -> Self:
+        # The base class would also set flags for the whole process, and so for the learner.
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+        with torch.inference_mode():  # which may write to any tensor
+            for tensor, values in reversed(self._saved.values()):
+                tensor.copy_(values)
+
+    def begin_a_pass(self, inputs: list[torch.Tensor]) -> None:
+        self.from_earlier_inputs = self.from_the_input.copy()
+        self.from_the_input.add(inputs)
+        self.draws, self.choices = 0, []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._look(op, args, kwargs or {})
+
+    def _look(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not isinstance(op, torch._ops.OpOverload):
+            return op(*args, **kwargs)
+        inputs = list(_tensors_in([*args, *kwargs.values()]))
+        if self._foreign and not self._foreign.isdisjoint(map(memory_of, inputs)):
+            self.reads_foreign_memory = True
+            raise _Stop
+        self.uses_half_precision |= any(x.dtype in _HALVES for x in inputs)
+        name, names, defaults, written, may_draw = _facts_of(op)
+        given = {}
+        if written or may_draw:
+            given = defaults | dict(zip(names, args, strict=False)) | kwargs
+        targets = list(_tensors_in([given.get(each) for each in written]))
+        for tensor in targets:
+            self._save(tensor)
+        draws = may_draw and all(
+            given.get(x, 1) for x in ("dropout_p", "dropout", "train", "training")
+        )
+        if (draws or name in _CHOOSERS) and len(self.choices) < _MOST_CHOICES:
+            sources = [
+                x for x in inputs if x.is_floating_point() and not any(x is y for y in targets)
+            ]
+            if sources and not name.endswith("_like"):
+                self.choices.append(sources[0].clone())
+        output = op(*args, **kwargs)
+        reads_no_values = op.is_view or name.endswith("_like") or name.startswith("new_")
+        if not reads_no_values:
+            overwrites = "out" in kwargs or self._overwrites(name, given)
+            # Statistics that an operator takes beside its result may be left as they were.
+            results = [*_tensors_in([output])] or targets
+            self._follow(inputs, results, targets if overwrites else [])
+        if draws:
+            self.draws += 1
+            if torch.is_tensor(output) and self.draws <= _MOST_CONSTANT_DRAWS:
+                output.fill_(_constant(name, output, given))
+        return output
+
+    def _overwrites(self, name: str, given: dict[str, Any]) -> bool:
+        """Whether the old values go, as in a buffer that each pass fills before it reads it.
+
+        Indices that come from the input, such as of the episodes that have ended, may spare some.
+        """
+        if name not in _SCATTERERS or given.get("accumulate"):
+            return name in _OVERWRITERS
+        indices = _tensors_in([given.get("indices"), given.get("index")])
+        return not self.from_the_input.overlaps(indices)
+
+    def _follow(self, inputs: Tensors, results: Tensors, overwritten: Tensors) -> None:
+        sources = [x for x in inputs if not any(x is each for each in overwritten)]
+        self.reads_earlier_inputs |= self.from_earlier_inputs.overlaps(sources)
+        for derived in self.from_the_input, self.from_earlier_inputs:
+            if derived.overlaps(sources):
+                derived.add(results)
+            else:
+                derived.discard(overwritten)
+
+    def _save(self, tensor: torch.Tensor) -> None:
+        if (memory := memory_of(tensor)) in self._shared:
+            self.written.add(memory)
+            place = tensor.data_ptr(), tensor.shape, tensor.stride()
+            if place not in self._saved:
+                self._saved[place] = tensor.detach(), tensor.clone()
+
+
+def _constant(name: str, output: torch.Tensor, given: dict[str, Any]) -> float:
+    """A value that the draw could have given."""
+    if name in _COUNTS:
+        return 1
+    if name == "_sample_dirichlet":
+        return 1 / output.shape[-1]
+    if name.startswith(("randint", "random", "uniform")):
+        return given.get("low") or given.get("from") or 0.5 * (name == "uniform_")
+    return 0.5 if output.is_floating_point() else 0
+
+
+def _tensors_in(values: list[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from (item for item in value if isinstance(item, torch.Tensor))
+
+
+@functools.cache
+def _facts_of(op: Any) -> tuple[str, list[str], dict[str, Any], list[str], bool]:
+    """Its name, its arguments' names and defaults, those that it writes to, and if it may draw."""
+    arguments = op._schema.arguments
+    return (
+        op.overloadpacket.__name__,
+        [x.name for x in arguments],
+        {x.name: x.default_value for x in arguments},
+        [x.name for x in arguments if x.alias_info and x.alias_info.is_write],
+        torch.Tag.nondeterministic_seeded in op.tags,
+    )
+
+
+class Derived:
+    """Memory whose values come from some source."""
+
+    def __init__(self) -> None:
+        # Weakly, since the address of a tensor that has gone is used again.
+        self._spans = weakref.WeakKeyDictionary[torch.UntypedStorage, set[Span]]()
+
+    def copy(self) -> "Derived":
+        made = Derived()
+        made._spans.update({storage: spans.copy() for storage, spans in self._spans.items()})
+        return made
+
+    def memory(self) -> set[int]:
+        """As `memory_of` names it."""
+        return {storage.data_ptr() for storage, spans in self._spans.items() if spans}
+
+    def overlaps(self, tensors: Iterable[torch.Tensor]) -> bool:
+        for tensor in filter(memory_of, tensors):
+            if spans := self._spans.get(tensor.untyped_storage()):
+                start, stop = _span_of(tensor)
+                if any(first < stop and start < last for first, last in spans):
+                    return True
+        return False
+
+    def add(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in filter(memory_of, tensors):
+            self._spans.setdefault(tensor.untyped_storage(), set()).add(_span_of(tensor))
+
+    def discard(self, tensors: Iterable[torch.Tensor]) -> None:
+        """They have been overwritten. The rest of a buffer that they are part of has not."""
+        for tensor in filter(memory_of, tensors):
+            (start, stop), storage = _span_of(tensor), tensor.untyped_storage()
+            spans = self._spans.get(storage, ())
+            before = {(first, min(last, start)) for first, last in spans if first < start}
+            after = {(max(first, stop), last) for first, last in spans if last > stop}
+            self._spans[storage] = before | after
+
+
+def _span_of(tensor: torch.Tensor) -> Span:
+    if tensor.is_nested:  # which has no strides
+        return 0, tensor.untyped_storage().nbytes()
+    steps = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start, length = int(tensor.storage_offset()), steps + 1 if tensor.numel() else 0
+    return start * tensor.itemsize, (start + length) * tensor.itemsize
+
+
+class GeneratorWatch:
+    """Notes each generator that this thread's Python code names, as that code is called.
+
+    Other threads draw from a program's generators too. So one counts only if it has moved, and the
+    pass has named it.
+    """
+
+    def __init__(self) -> None:
+        self._states: dict[Any, bytes] = {}
+        self._seen: set[types.CodeType] = set()
+
+    def __enter__(self) -> Self:
+        self._profile = sys.getprofile()
+        sys.setprofile(self._note)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        sys.setprofile(self._profile)
+
+    def have_moved(self) -> bool:
+        return any(state_of(generator) != state for generator, state in self._states.items())
+
+    def _note(self, frame: types.FrameType, event: str, _: object) -> None:
+        if event != "call" or frame.f_code in self._seen:
+            return
+        self._seen.add(frame.f_code)
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "prefetch"):
+            for generator in _named_in(frame):
+                self._states.setdefault(generator, state_of(generator))
+
+
+def _named_in(frame: types.FrameType) -> list[Any]:
+    """As a global or an argument, or as an attribute of one: `rng`, `utils.rng`, `self.rng`."""
+    names = frame.f_code.co_names
+    values: list[Any] = list(map(frame.f_globals.get, names))
+    # Before Python 3.13, locals that were read are written back afterwards. For a closure, that
+    # would undo what another thread has assigned to its variables meanwhile.
+    if set(frame.f_code.co_freevars) <= {"__class__"}:
+        values += frame.f_locals.values()
+    tables = [table for value in values for table in _attributes_of(value)]
+    values += [table[name] for table in tables for name in names if name in table]
+    # After `from random import choice`, the name is a method of the shared generator.
+    values += [getattr(x, "__self__", None) for x in values if type(x).__name__.endswith("method")]
+    found = [x for x in values if type(x) in GENERATORS]
+    names_a_module = any(x is np.random or x is random for x in values) or "random" in names
+    return [*found, *_SHARED] if names_a_module else found
+
+
+def _attributes_of(value: Any) -> list[Any]:
+    """Not by `getattr`, which would run a property, or make a lazy module import itself."""
+    kind = value if issubclass(type(value), type) else type(value)
+    tables = list(map(vars, kind.__mro__[:-1]))
+    with contextlib.suppress(AttributeError):
+        tables.append(object.__getattribute__(value, "__dict__"))
+    return tables
+
+
+def state_of(generator: Any) -> bytes:
+    if isinstance(generator, np.random.Generator):
+        return pickle.dumps(generator.bit_generator.state)
+    if isinstance(generator, np.random.RandomState):
+        return pickle.dumps(generator.get_state(legacy=False))
+    return pickle.dumps(generator.getstate())

@@ -1,0 +1,1 @@
+"""Runs batches and operations on one replica of the model."""

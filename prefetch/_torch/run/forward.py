@@ -1,0 +1,341 @@
+"""One pass: from a batch's tensors to what the model returns.
+
+The states of one batch's sessions: gathered for the pass, and dealt out again after it.
+
+What a pass gives back.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from prefetch._data import leaves
+from prefetch._data import tree as trees
+from prefetch._data.arguments import Args
+from prefetch._data.errors import Fault, Refused
+from prefetch._data.layout import Casts, Layout, Leaf, Target, layout_of
+from prefetch._data.memo import make_room
+from prefetch._data.options import Options
+from prefetch._data.rows import Rows
+from prefetch._data.tree import Path, Tree, Unusable
+from prefetch._torch import tensors
+from prefetch._torch.model.replica import Model
+from prefetch._torch.model.update import FrozenModels
+from prefetch._torch.run.compile import Compiled
+
+Call = Callable[..., Any]
+_split_copy: Any = torch.split_with_sizes_copy  # whose stub says that it returns nothing
+_REARRANGE = "forward= can rearrange what the model returns."
+_known: dict[Any, Layout] = {}  # of flat dicts and tuples that have passed the full check
+RAGGED_FIX = "For a list with one element per row, as a detector returns, pass ragged=True."
+STATE_FIX = "A recurrent state belongs in a session, with axis=1 for nn.LSTM and nn.GRU."
+
+
+class SessionStep(Protocol):
+    """One step of a session, as the scheduler has planned it.
+
+    `initial`, `before` and `after` are boxes whose attribute `tensors` this module reads and fills.
+    """
+
+    count: int  # the session's number of rows
+    given: Rows  # the initial state, as the caller has sent it
+    initial: Any
+    before: Any
+    after: Any
+    reset: bytes  # a bool for each row that starts again, or nothing
+
+
+class States:
+    def __init__(
+        self, steps: list[SessionStep], axis: int, device: torch.device, alike: bool = False
+    ) -> None:
+        """With `alike`, every row of a pass gets the first row's state."""
+        self._steps, self._axis, self._device, self._alike = steps, axis, device, alike
+        self._layout = steps[0].given.layout
+        self._counts = [step.count for step in steps]
+
+    def gathered(self, size: int, casts: Casts) -> Any:
+        """For a pass of `size` rows, in memory that the model may change."""
+        if self._alike:
+            columns = [torch.cat([x] * size, self._axis) for x in self._columns(1)]
+        else:
+            columns = self._columns(size)
+        return self._layout.build(tensors.cast(columns, casts))
+
+    def rows_first(self, size: int) -> Any:
+        return self._layout.build([x.movedim(self._axis, 0) for x in self._columns(size)])
+
+    def _columns(self, size: int) -> list[torch.Tensor]:
+        axis, spare, joined = self._axis, size - sum(self._counts), []
+        for column in zip(*map(self._before, self._steps), strict=True):
+            if spare > 0:
+                column += (column[-1].narrow(axis, -1, 1),) * spare
+            whole = column[0].clone() if len(column) == 1 else torch.cat(column, axis)
+            joined.append(whole.narrow(axis, 0, size).contiguous() if spare < 0 else whole)
+        return joined
+
+    def _before(self, step: SessionStep) -> list[torch.Tensor]:
+        if step.before is step.initial or (step.reset and 0 not in step.reset):
+            return self._initial(step)
+        before = self._here(step.before.tensors)
+        if not step.reset:
+            return before
+        mask = torch.from_numpy(np.frombuffer(step.reset, np.uint8) != 0)
+        mask = mask.to(self._device, non_blocking=True)
+        return [
+            torch.where(mask.view(-1, *[1] * (x.ndim - self._axis - 1)), first, x)
+            for first, x in zip(self._initial(step), before, strict=True)
+        ]
+
+    def _initial(self, step: SessionStep) -> list[torch.Tensor]:
+        if step.initial.tensors is None:
+            pairs = zip(step.given.arrays(), step.given.layout.leaves, strict=True)
+            made = [tensors.wrap(array[0].copy(), leaf.dtype) for array, leaf in pairs]
+            step.initial.tensors = [x.to(self._device) for x in made]
+        return self._here(step.initial.tensors)
+
+    def _here(self, state: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Another replica may have taken the last step."""
+        return state if state[0].device == self._device else [x.to(self._device) for x in state]
+
+    def split(self, output: Any, size: int) -> tuple[Any, list[torch.Tensor]]:
+        """What the model has returned, as `y` and the new state's leaves. Or `ValueError`."""
+        if not isinstance(output, (tuple, list)) or len(output) != 2:
+            length = f" of {len(output)}" if isinstance(output, (tuple, list)) else ""
+            kind = type(output).__name__ + length
+            raise ValueError(
+                f"in a session, the model must return (y, state); got a {kind}. {_REARRANGE}"
+            )
+        y, state = output
+        given, axis = self._layout, self._axis
+        if type(state) is torch.Tensor:
+            tree, found = trees.LEAF, [state]
+        elif type(state) is tuple and set(map(type, state)) == {torch.Tensor}:
+            tree, found = trees.Tree("tuple", (trees.LEAF,) * len(state)), list(state)
+        else:
+            try:
+                tree, found = trees.flatten(state, sample=True)
+            except Unusable as problem:
+                raise ValueError(problem.describe("the new state")) from None
+            found = list(map(self._as_a_tensor, found))
+        shapes = [getattr(leaf, "shape", None) if torch.is_tensor(leaf) else leaf for leaf in found]
+        wanted = [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for x in given.leaves]
+        rearranged = tree != given.tree and _skeleton(tree) != _skeleton(given.tree)
+        if rearranged and torch.is_tensor(state):
+            raise ValueError(
+                f"the new state must be like the old, but it is one tensor. {_REARRANGE}"
+            )
+        if rearranged or not all(map(torch.is_tensor, found)) or shapes != wanted:
+            got = [tuple(x.shape) if torch.is_tensor(x) else type(x).__name__ for x in found]
+            names = f" named {[trees.dotted(x) for x in trees.paths(tree)]}" * rearranged
+            raise ValueError(f"the new state must be like the old, but it has leaves {got}{names}")
+        return y, found
+
+    def _as_a_tensor(self, leaf: Any) -> Any:
+        """Stable-baselines3's `predict` returns its state as arrays."""
+        return torch.from_numpy(leaf).to(self._device) if type(leaf) is np.ndarray else leaf
+
+    def keep(self, found: list[torch.Tensor], size: int) -> None:
+        """Each session gets memory of its own: a view would keep the whole batch's alive."""
+        axis, rows = self._axis, sum(self._counts)
+        own = [x.narrow(axis, 0, rows) for x in found] if rows < size else found
+        if len(self._steps) == 1:
+            self._steps[0].after.tensors = [x.clone() for x in own]
+            return
+        columns = [_split_copy(x, self._counts, axis) for x in own]
+        for step, state in zip(self._steps, zip(*columns, strict=True), strict=True):
+            step.after.tensors = state
+
+    def may_be_confused(self, size: int) -> bool:
+        """Whether the model could take another axis for the rows."""
+        axis, leaves = self._axis, self._layout.leaves
+        return size > 1 and any(size in x.shape[:axis] + x.shape[axis + 1 :] for x in leaves)
+
+    def advice(self) -> str:
+        axis, leaves = self._axis, self._layout.leaves
+        shapes = [
+            ", ".join(map(str, [*x.shape[:axis], "rows", *x.shape[axis + 1 :]])) for x in leaves
+        ]
+        return (
+            f"The session's state reaches the model as ({'), ('.join(shapes)}), in the last "
+            "positional argument. Check the initial state's shapes, and axis=, which is 1 for "
+            "nn.LSTM and nn.GRU."
+        )
+
+
+def _skeleton(tree: trees.Tree) -> object:
+    """Tuples, lists and named tuples are alike, since models turn one into another."""
+    if not tree.children:
+        return tree.kind == "leaf"
+    return tree.keys if tree.kind in ("dict", "dataclass") else (), *map(_skeleton, tree.children)
+
+
+class Forward:
+    def __init__(self, model: Model, options: Options) -> None:
+        self.model, self.frozen = model, FrozenModels(model)
+        self.compiled: dict[str, Compiled] = {}  # by the method's name
+        self._autocast = options.autocast and tensors.DTYPES[options.autocast]
+        self._device = model.device
+
+    def model_for(self, target: Target | None) -> Model:
+        return self.frozen.model(target.weights) if target and target.weights else self.model
+
+    def call_for(self, target: Target | None) -> Call:
+        if (call := self.model_for(target).calls.get(target.method if target else "")) is None:
+            raise Refused(Fault("ValueError", f"the engine has no such method: {target}"))
+        return call
+
+    def inputs_from(self, rows: Rows) -> list[torch.Tensor]:
+        """In memory of their own, which the model may keep or change."""
+        arrays = [x[0, ...] if rows.layout.whole else x for x in rows.arrays()]
+        pairs = zip(arrays, rows.layout.leaves, strict=True)
+        return [tensors.wrap(x.copy(), leaf.dtype).to(self._device) for x, leaf in pairs]
+
+    def output(
+        self,
+        layout: Layout,
+        inputs: list[torch.Tensor],
+        size: int,
+        states: States | None = None,
+        eager: Call | None = None,
+    ) -> Any:
+        """`eager` runs in place of the method. With `states`, the output is `(y, new state)`."""
+        if layout.casts:
+            inputs = tensors.cast(inputs, layout.casts)
+        positional, named = (inputs, {}) if layout.bare else layout.arguments(inputs)
+        target = layout.target
+        call = eager
+        if call is None:
+            call = self.call_for(target) if target else self.model.calls[""]
+        if states:
+            state = states.gathered(size, layout.casts[len(inputs) :])
+            return states.split(self._call(call, (*positional, state), named), size)
+        if self.compiled and eager is None and not (layout.whole or (target and target.weights)):
+            compiled = self.compiled[target.method if target else ""]
+            if compiled.takes(layout):
+                batch = Args(tuple(positional), named)
+                return self._call(compiled, (call, batch, layout, inputs, size), {})
+        return self._call(call, positional, named)
+
+    def _call(self, call: Call, positional: Sequence[Any], named: Any) -> Any:
+        try:
+            if not self._autocast:
+                return call(*positional, **named)
+            # A cached cast would outlive an update, and be baked into a graph.
+            with torch.autocast(self._device.type, self._autocast, cache_enabled=False):
+                return call(*positional, **named)
+        finally:
+            if torch.is_grad_enabled():  # the model switched it on, and not off again
+                torch.set_grad_enabled(False)
+
+
+class MisalignedError(ValueError):
+    """A leaf's first axis does not have the batch's size."""
+
+    def __init__(self, path: Path, shape: tuple[int, ...], rows: int, in_a_list: bool) -> None:
+        found = f"has {shape[0]} rows" if shape else "has no batch axis"
+        if rows in shape:
+            axis = shape.index(rows)
+            fix = f"If the batch is its axis {axis}, return it as .movedim({axis}, 0), in forward=."
+            fix += f" {STATE_FIX}" if axis == 1 else ""
+        else:
+            fix = "Every leaf needs the batch as its first axis; forward= can expand or drop one."
+        fix = RAGGED_FIX if in_a_list else fix
+        super().__init__(f"{trees.spell('output', path)} {found}; expected {rows}. {fix}")
+
+
+def flatten_output(output: Any, rows: int) -> tuple[Layout, list[torch.Tensor]]:
+    """The leaves of what the model returned for `rows` rows, or `ValueError`."""
+    if type(output) is torch.Tensor and (name := tensors.NAMES.get(output.dtype)):
+        shape = output.shape
+        if shape and shape[0] == rows and output.layout is torch.strided:
+            return _single(name, shape), [output]
+    signature = None
+    if type(output) in (dict, tuple):
+        named = type(output) is dict
+        values = list(output.values() if named else output)
+        if all(map(_is_plain, values)):
+            signature = rows, named and tuple(output), *[(x.dtype, x.shape) for x in values]
+            if layout := _known.get(signature):
+                return layout, values
+    layout, found = aligned(*output_leaves(output), rows)
+    if signature and all(map(operator.is_, found, values)):
+        make_room(_known)
+        _known[signature] = layout
+    return layout, found
+
+
+def output_leaves(output: Any, least: int = 1) -> tuple[Tree, list[torch.Tensor]]:
+    """Whatever their shapes; or `ValueError`."""
+    found: list[torch.Tensor] = []
+    try:
+        tree, values = trees.flatten(output, sample=False, least=least)
+        try:
+            for value in values:
+                found.append(_as_tensor(value))
+        except Unusable as problem:
+            problem.path = list(trees.paths(tree))[len(found)]
+            raise
+    except Unusable as problem:
+        raise ValueError(problem.describe("output")) from None
+    return tree, found
+
+
+def aligned(
+    tree: Tree, found: list[torch.Tensor], rows: int, squeezed: Container[Path] = ()
+) -> tuple[Layout, list[torch.Tensor]]:
+    """`squeezed` names the leaves that lose their batch axis when there is a single row."""
+    found = found.copy()
+    for index, path in enumerate(trees.paths(tree)):
+        if rows == 1 and path in squeezed:
+            found[index] = found[index][None]
+        elif found[index].shape[:1] != (rows,):
+            in_a_list = any(path[: len(x)] == x for x in lists_of(rows, tree, kinds=["list"]))
+            raise MisalignedError(path, tuple(found[index].shape), rows, in_a_list)
+    described = [Leaf(tensors.NAMES[leaf.dtype], tuple(leaf.shape)[1:]) for leaf in found]
+    return layout_of(tree, tuple(described)), found
+
+
+def of_one_call(
+    output: Any, call: Rows, squeezed: frozenset[Path], as_it_is: bool
+) -> tuple[Layout, list[torch.Tensor]]:
+    """With `as_it_is`, an output that has no batch axis becomes one row, which holds all of it."""
+    tree, found = output_leaves(output)
+    if not as_it_is:  # a number can't be another call's, so it is this one's
+        squeezed |= {x for x, leaf in zip(trees.paths(tree), found, strict=True) if not leaf.ndim}
+    try:
+        return aligned(tree, found, call.count, squeezed)
+    except MisalignedError:
+        if not as_it_is:
+            raise
+    return aligned(trees.whole(tree), [leaf[None] for leaf in found], 1)
+
+
+def lists_of(
+    length: int, tree: Tree, place: Path = (), kinds: Container[str] = ("list", "tuple")
+) -> Iterator[Path]:
+    if tree.kind in kinds and len(tree.children) == length:
+        yield place
+    for step, child in zip(tree.keys or range(len(tree.children)), tree.children, strict=True):
+        yield from lists_of(length, child, (*place, step), kinds)
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        tensors.check(value)
+        return tensors.in_known_dtype(value)
+    name, array = leaves.read(value)
+    return tensors.wrap(array.copy(), name)
+
+
+@functools.lru_cache(1024)
+def _single(dtype: str, shape: torch.Size) -> Layout:
+    return layout_of(trees.LEAF, (Leaf(dtype, tuple(shape)[1:]),))
