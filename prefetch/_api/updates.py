@@ -1,6 +1,8 @@
-"""From what a user gives `update` to the message that carries it."""
+"""From what a user gives `update` to the message that carries it.
 
-import importlib
+A client may have neither torch nor cloudpickle, so what needs them is imported where it is used.
+"""
+
 import pickle
 import warnings
 import weakref
@@ -16,46 +18,54 @@ from prefetch._data.options import Options
 from prefetch._torch.model import program
 
 if TYPE_CHECKING:
+    from prefetch._torch.model.description import Description
     from prefetch._torch.model.pickling import PickledModel
 
 
 class Owner:
-    """What only an engine's owner can put in an update: code, and whatever else is no data."""
+    """What only an engine's owner can put in an update: code, and whatever else is not data."""
 
     def __init__(self, model: Any, options: Options) -> None:
         self.key, self.is_local = options.key, not options.isolate
         self._functions = {} if self.is_local else options.functions()
         module = state_dicts.module_of(model)
-        self._first = None if module is None else weakref.ref(module)
+        # The module that the engine began with, for as long as the program keeps it.
+        self._first_model = (lambda: None) if module is None else weakref.ref(module)
 
-    def code_of(self, description: Any) -> bytes:
-        """For another process. The functions may refer to the first model, or to this learner."""
+    def code_of(self, description: "Description") -> bytes:
+        """Pickles a learner's classes and functions for the engine's process.
+
+        They may refer to the first model or to this learner. There, both mean the engine's module.
+        """
+        from prefetch._torch.model.description import Description
         from prefetch._torch.model.pickling import pack_code
 
         learner, names = description.objects[""], description.parts
-        if (first := self._first and self._first()) is not None and first is not learner:
-            names = _torch("description").part_paths(first) | names
-        others = {x: description.others[x] for x, text in description.texts.items() if " " in text}
-        return pack_code((description.portable_classes(), others, self._functions), learner, names)
+        if (first := self._first_model()) is not None and first is not learner:
+            names = Description(first, (), parts_only=True).parts | names
+        code = description.portable_classes(), description.picklable_others, self._functions
+        return pack_code(code, learner, names)
 
     def pack(self, model: Any, options: Options) -> "PickledModel":
-        """With a digest by which the engine can tell that an update has left the code as it was."""
+        """Pickles the model for the engine's process.
+
+        With graphs or compiled code it adds a digest, by which the engine can tell that an update
+        has left the code as it was.
+        """
         from prefetch._torch.model.pickling import pack
 
-        pickled, first = pack(model, options), self._first and self._first()
+        pickled, first = pack(model, options), self._first_model()
         if first is None or not (options.cuda_graphs or options.compile is not None):
             return pickled
-        names = _torch("reach").entry_names(model, self._functions.values())
-        code = self.code_of(_torch("description").Description(first, names))
+        from prefetch._torch.model.description import Description
+        from prefetch._torch.model.reach import entry_names
+
+        code = self.code_of(Description(first, entry_names(model, self._functions.values())))
         return pickled._replace(code_digest=xxhash.xxh3_128_digest(code))
 
 
-def _torch(name: str) -> Any:
-    """Only whoever has a module needs torch."""
-    return importlib.import_module(f"prefetch._torch.model.{name}")
-
-
 def snapshot(dispatcher: Dispatcher, weights: Any, strict: bool, owner: Owner | None) -> Update:
+    """Copies a module or a state dict, so that the learner may go on training at once."""
     strict, state = checks.flag("strict", strict), state_dicts.named(weights)
     dispatcher.check()
     dense = {name: x for name, x in state.items() if state_dicts.is_dense(name, x)}
@@ -67,13 +77,17 @@ def snapshot(dispatcher: Dispatcher, weights: Any, strict: bool, owner: Owner | 
 
 
 def _learner(dispatcher: Dispatcher, module: Any, owner: Owner | None) -> Learner:
-    description = _torch("description").Description(module, dispatcher.info.entry_names)
+    """All that a module holds beyond its state dict, as far as this sender may pass it on."""
+    from prefetch._torch.model.description import Description
+    from prefetch._torch.model.update import digest_globals, local_learner
+
+    description = Description(module, dispatcher.info.entry_names)
     nodes = bytes(msgpack.encode(description.nodes))
     tensors = dispatcher.channel.snapshot(description.tensors)
     if owner is None:
-        return Learner(nodes, tensors, ambient=_torch("learner").digest_globals(description))
+        return Learner(nodes, tensors, ambient=digest_globals(description))
     if owner.is_local:
-        return Learner(nodes, tensors, objects=_torch("learner").local_learner(description))
+        return Learner(nodes, tensors, objects=local_learner(description))
     code = packing.sealed(owner.code_of(description), owner.key)
     return Learner(
         nodes, tensors, code, packing.sealed(pickle.dumps(program.settings()), owner.key)
@@ -81,7 +95,7 @@ def _learner(dispatcher: Dispatcher, module: Any, owner: Owner | None) -> Learne
 
 
 def version_from(reply: Reply, stacklevel: int = 3) -> int:
-    """Shows its warnings, as those of the user's line."""
+    """Returns an update's new version, and shows its warnings at the user's line."""
     for message in reply.outcome() or ():
         warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
     return reply.version

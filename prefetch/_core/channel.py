@@ -10,7 +10,7 @@ from prefetch._data.messages import ToEngine
 from prefetch._data.stats import Stats
 from prefetch._system.pool import Pool
 from prefetch._system.process import HAS_GIL
-from prefetch._torch.model.learner import snapshot
+from prefetch._torch.model.update import snapshot
 
 
 class LocalChannel(Channel):

@@ -1,4 +1,4 @@
-"""x"""
+"""What a runner gives the core for a batch. This file does not need torch."""
 
 from typing import Protocol, Self
 
@@ -9,7 +9,10 @@ from prefetch._data.rows import Rows
 
 
 class Output(msgspec.Struct):
-    """The real rows' results, and each stage's seconds. Also a flight that has already landed."""
+    """The results of a batch's real rows, and the seconds that each stage took.
+
+    It is also a `Flight` that has already finished.
+    """
 
     rows: Rows
     upload: float
@@ -29,7 +32,7 @@ class Output(msgspec.Struct):
 
 
 class Flight(Protocol):
-    """A batch that has been launched."""
+    """A batch that has been launched, and may still be running on the device."""
 
     @property
     def layout(self) -> Layout: ...

@@ -1,6 +1,6 @@
-"""Tensors as they enter and leave the library, on the caller's thread. Imported on first need.
+"""Helpers for tensors, dtypes and devices.
 
-Which device a name means.
+`_data` imports this file when it first meets a tensor, so a client may use it too.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -12,10 +12,11 @@ from torch import nn
 from prefetch._data.layout import STORAGE, Array, Layout
 from prefetch._data.tree import Unusable
 from prefetch._system.signals import reraise_interruption
+from prefetch._torch import compat
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in STORAGE}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_SIGNS = (
+_OUT_OF_MEMORY_TEXTS = (
     "out of memory",
     "can't allocate memory",
     "ALLOC_FAILED",
@@ -25,10 +26,13 @@ _SIGNS = (
 )
 
 
+# One pass as a pipeline sees it: from the inputs' layout, their tensors and the batch's size to the
+# output's layout and tensors.
 RunPass = Callable[[Layout, list[torch.Tensor], int], tuple[Layout, list[torch.Tensor]]]
 
 
 def check(tensor: torch.Tensor) -> None:
+    """Raises `Unusable` unless the tensor is dense and has values."""
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise Unusable("is a sparse, nested or quantized tensor; expected a dense one")
     if tensor.is_meta:
@@ -44,6 +48,7 @@ def is_dense(value: Any) -> bool:
 
 
 def in_known_dtype(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns it in a dtype that rows can hold. Rare floats, such as float8, are widened."""
     if tensor.dtype in NAMES:
         return tensor
     if tensor.is_floating_point():
@@ -52,6 +57,7 @@ def in_known_dtype(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def read(tensor: torch.Tensor) -> tuple[str, Array]:
+    """Returns its dtype's name, and its values on the host. A bfloat16 comes as its bits."""
     try:
         return NAMES[tensor.dtype], tensor.numpy()
     except (KeyError, RuntimeError, TypeError) as error:  # not a CPU tensor that NumPy can share
@@ -62,7 +68,7 @@ def read(tensor: torch.Tensor) -> tuple[str, Array]:
     if tensor.is_cuda:
         # The copy would wait for the caller's stream too, but by spinning. It does not go to pinned
         # memory, since freeing that after a fatal CUDA error aborts the process.
-        settle([tensor.device])
+        wait_for_devices([tensor.device])
         tensor = tensor.detach().cpu()
     if name == "bfloat16":
         tensor = tensor.detach().view(torch.int16)
@@ -79,14 +85,14 @@ def wrap(array: Array, name: str | None = None) -> torch.Tensor:
 
 
 def cast(values: list[torch.Tensor], names: Sequence[str]) -> list[torch.Tensor]:
-    """Each to the dtype of that name, unless the name is empty or there are none."""
+    """Casts each tensor to the dtype of that name. An empty name leaves its tensor as it is."""
     if not names:
         return values
     return [x.to(DTYPES[name]) if name else x for x, name in zip(values, names, strict=False)]
 
 
 def taken_apart(value: Any) -> list[Any] | None:
-    """A dtype or a tensor as plain data and smaller tensors; `None` for anything else."""
+    """Splits a dtype or a tensor into plain data and smaller tensors, or returns `None`."""
     if isinstance(value, torch.dtype):
         return ["dtype", str(value).removeprefix("torch.")]
     if type(value) not in (torch.Tensor, torch.nn.Parameter):
@@ -105,6 +111,7 @@ def taken_apart(value: Any) -> list[Any] | None:
 
 
 def put_together(parts: list[Any], device: torch.device) -> Any:
+    """Undoes `taken_apart`. The parts may come from a client, so they are checked."""
     match parts:
         case ["dtype", name] if isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
@@ -113,25 +120,40 @@ def put_together(parts: list[Any], device: torch.device) -> Any:
         case ["sparse", indices, values, shape]:
             return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
         case ["per tensor", *rest]:
-            return torch._make_per_tensor_quantized_tensor(*rest)
+            return compat.per_tensor_quantized(*rest)
         case ["per channel", ints, scales, zeros, axis] if (
             scales.shape == zeros.shape == (ints.shape[axis],)
         ):
-            return torch._make_per_channel_quantized_tensor(ints, scales, zeros, axis)
+            return compat.per_channel_quantized(ints, scales, zeros, axis)
     raise ValueError("it is no tensor or dtype")
 
 
-def settle(devices: Iterable[torch.device]) -> None:
-    """Sleep until this thread's current stream on each CUDA device has done what it was given."""
+def are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether they have the same dtype, shape and values. NaN counts as equal to NaN."""
+    if one.dtype != other.dtype or one.shape != other.shape:
+        return False
+    return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
+
+
+def wait_for_stream(stream: torch.cuda.Stream) -> None:
+    """Sleeps until the stream has done its work. `stream.synchronize()` would spin instead."""
+    event = torch.cuda.Event(blocking=True)
+    event.record(stream)
+    event.synchronize()
+
+
+def wait_for_devices(devices: Iterable[torch.device]) -> None:
+    """Waits for this thread's current stream on each of the devices that are CUDA's."""
     for device in set(devices):
         if device.type == "cuda":
-            event = torch.cuda.Event(blocking=True)
-            event.record(torch.cuda.current_stream(device))
-            event.synchronize()
+            wait_for_stream(torch.cuda.current_stream(device))
 
 
 def usable_device(name: str) -> torch.device:
-    """With an index, if it is a CUDA device; or `ValueError`."""
+    """Returns the device of that name, with an index if it is a CUDA device.
+
+    Raises `ValueError` if it can't be used here.
+    """
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -147,13 +169,15 @@ def usable_device(name: str) -> torch.device:
 
 
 def memory_of(value: Any) -> int:
-    """What views of one tensor have in common; else 0."""
+    """The address of a plain tensor's storage, which all its views share. Anything else has 0."""
     if type(value) not in (torch.Tensor, nn.Parameter) or value.layout is not torch.strided:
         return 0
     return int(value.untyped_storage().data_ptr())
 
 
-def is_exhausted(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
         return True
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
+    return isinstance(error, RuntimeError) and any(
+        sign in str(error) for sign in _OUT_OF_MEMORY_TEXTS
+    )

@@ -1,17 +1,11 @@
-"""Keeps this process's engines off a device while one of them captures graphs on it.
+"""Records CUDA graphs, in a process where other code uses the same device.
 
-Beside a capture, another thread's random numbers raise, and its synchronisation spoils the capture.
-Only inference threads come here. `_changed` guards every field.
-
-CUDA graphs: one for each warmed-up layout, batch size and slot, on that slot's own memory.
-
-Recording CUDA graphs in a process where other code uses the same device.
+There is one graph for each warmed-up layout, batch size and slot, on that slot's own memory.
 """
 
 import contextlib
 import functools
 import itertools
-import os
 import threading
 import time
 import traceback
@@ -23,7 +17,7 @@ import torch
 import xxhash
 
 from prefetch._data.layout import Layout
-from prefetch._system.process import keep_forever
+from prefetch._torch import compat
 from prefetch._torch.cuda.slot import Results, Slot, Streams, Views
 from prefetch._torch.tensors import RunPass
 
@@ -35,18 +29,17 @@ _SMALL = 512 << 10
 _PAUSES = 0.01, 0.05, 0.25, 1.0  # seconds before each new try at a spoiled capture
 _replicas = itertools.count()
 _NOT_PERMITTED = 900  # CUDA's error for a call, such as a wait, that a capture can't hold
-# Until 2.13, all graphs on one generator read their seed and offset from the same two tensors.
-_SHARES_RANDOM_STATE = torch.__version__ < "2.13"
-# From 2.15, each matrix product allocates and frees its own cuBLAS workspace, unless the user asks
-# for the old way. During a capture it then comes from the graph's own pool, like any temporary.
-_KEEPS_WORKSPACES = (
-    torch.__version__ < "2.15" or os.environ.get("TORCH_CUBLAS_WORKSPACE_CACHE", "0") != "0"
-)
+
 _NOT_THE_MODEL = tuple(map(str, [Path(torch.__file__).parent, Path(__file__).parents[1]]))
 
 
 class DeviceLock:
-    """A readers-writer lock: `with lock:` shares the device, and does not nest."""
+    """Keeps this process's engines off a device while one of them captures graphs on it.
+
+    Beside a capture, another thread's random numbers raise, and its synchronisation spoils the
+    capture. This is a readers-writer lock: `with lock:` shares the device, and does not nest. Only
+    inference threads use it. `_changed` guards every field.
+    """
 
     def __init__(self) -> None:
         self._changed = threading.Condition(threading.Lock())
@@ -80,6 +73,11 @@ class DeviceLock:
                     self._bar(None)
 
     def _wait_for_the_others(self) -> None:
+        """Bars all other threads, and waits for their passes to end.
+
+        If some pass is slow, only its thread stays barred while it ends, so that the other engines
+        go on.
+        """
         slow: frozenset[int] = frozenset()  # it only grows, or two could take turns for ever
         while True:
             self._bar(threading.get_ident().__ne__)
@@ -140,19 +138,10 @@ class Recorder:
         try:
             graph.capture_end()
         except RuntimeError as error:
-            self._leave_capture_mode(graph)
-            if getattr(_first(error), "error_code", None) == _NOT_PERMITTED:
+            compat.clean_up_failed_capture(graph, self._pool, self._device)
+            if getattr(_first_cause(error), "error_code", None) == _NOT_PERMITTED:
                 raise
             raise SpoiledError from error
-
-    def _leave_capture_mode(self, graph: torch.cuda.CUDAGraph) -> None:
-        """Torch 2.11's allocator would free nothing ever again, and 2.13's not this pool."""
-        if torch.__version__ >= "2.14":
-            return
-        with contextlib.suppress(RuntimeError):  # 2.13 has done this much
-            torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
-        torch._C._cuda_releasePool(self._device.index, self._pool)
-        keep_forever(graph)  # 2.11's pinned allocator still has a pointer to it
 
     def _place_workspace(self) -> None:
         """Have cuBLAS take its workspace from a pool that is never released.
@@ -160,17 +149,16 @@ class Recorder:
         A graph holds the workspace's address, but torch drops all workspaces whenever
         `reduce-overhead` records anywhere in the process. Dropped into this pool, it stays ours.
         """
-        pool = self._device.index, self._streams.workspace_pool
-        torch._C._cuda_beginAllocateCurrentThreadToPool(*pool)
-        try:
-            take_workspace()
-        finally:
-            torch._C._cuda_endAllocateToPool(*pool)
+        with compat.allocating_from(self._streams.workspace_pool, self._device):
+            allocate_cublas_workspace()
 
     @contextlib.contextmanager
     def _own_random_state(self) -> Iterator[None]:
-        """A graph keeps the generator state that was the default while it was captured."""
-        if not _SHARES_RANDOM_STATE:
+        """Gives the graph a generator of its own, so that replays and the learner share no state.
+
+        A graph keeps whichever generator state was the default while it was captured.
+        """
+        if not compat.GRAPHS_SHARE_RANDOM_STATE:
             yield
             return
         default = torch.cuda.default_generators[self._device.index]
@@ -183,17 +171,17 @@ class Recorder:
         self._generator.manual_seed(self._seed)  # last, since another thread may have seeded it
 
 
-def take_workspace() -> None:
+def allocate_cublas_workspace() -> None:
     """Have cuBLAS allocate what it keeps for the current stream, unless it has."""
-    if not _KEEPS_WORKSPACES:
+    if not compat.KEEPS_CUBLAS_WORKSPACES:
         return
     matrix = torch.empty(16, 16, dtype=torch.float32, device="cuda")
     torch.addmm(matrix[0], matrix @ matrix, matrix)  # a bias brings in cuBLASLt's too
 
 
-def explain(error: BaseException) -> str:
+def explain_failed_capture(error: BaseException) -> str:
     """Why a capture failed, at which line of the model, and the fix where one is known."""
-    cause = _first(error)
+    cause = _first_cause(error)
     frames = traceback.extract_tb(cause.__traceback__)
     text = f"{type(cause).__name__}: {str(cause).partition(chr(10))[0]}"
     if isinstance(error, SpoiledError):
@@ -216,7 +204,7 @@ def explain(error: BaseException) -> str:
     return text
 
 
-def _first(error: BaseException) -> BaseException:
+def _first_cause(error: BaseException) -> BaseException:
     while error.__context__:
         error = error.__context__
     return error
@@ -253,13 +241,17 @@ class Graphs:
         return self._graphs.get((layout.code, size, slot))
 
     def drop(self, layout: Layout | None = None) -> None:
-        """That layout's graphs, or all. None of them may be running."""
+        """Drops that layout's graphs, or all. None of them may be running."""
         graphs = self._graphs.items()
         self._graphs = {key: graph for key, graph in graphs if layout and key[0] != layout.code}
         self._pool = None  # torch can't capture into a pool whose graphs are all gone
 
     def capture(self, layout: Layout, outputs: dict[int, Layout]) -> None:
-        """`outputs` has what an eager pass gave at each size. No batch may be in flight."""
+        """Captures a graph for each size in `outputs`, which has the layout that an eager pass
+        gave.
+
+        No batch may be in flight. A capture that another thread has spoiled is tried again.
+        """
         for pause in *_PAUSES, None:
             try:
                 # The largest first, so that the others fit in the memory that it takes.
@@ -315,6 +307,6 @@ class Graphs:
             target.copy_(tensor, non_blocking=True)
 
     def _new_seed(self) -> int:
-        """It follows from the process's seed, and draws none of the learner's numbers."""
+        """A seed that follows from the process's, and draws none of the learner's numbers."""
         name = f"{self._replica} {next(self._recorders)}".encode()
         return xxhash.xxh3_64_intdigest(name, torch.cuda.initial_seed())

@@ -1,11 +1,10 @@
-"""The CUDA pipeline: up to three batches in flight, each eager or as a graph that has been proved.
+"""The CUDA pipeline: up to three batches in flight, each run eagerly or as a graph.
 
 The compute stream is the inference thread's current one.
 
-Graphs are trusted only after they have matched the eager model, on inputs that the user gave.
-
-An invented input could hold a bad index or length, and the device assert that follows would end
-CUDA for the whole process.
+A graph is trusted only after it has matched the eager model on the example, and on the first other
+sample that comes. An invented input could hold a bad index or length, and the device assert that
+follows would end CUDA for the whole process.
 """
 
 import functools
@@ -16,45 +15,52 @@ import numpy as np
 import torch
 
 from prefetch._data import leaves
-from prefetch._data.errors import BrokenError, warn_from_thread
+from prefetch._data.errors import BrokenError
 from prefetch._data.layout import Array, Layout
 from prefetch._data.rows import Rows
 from prefetch._system.pool import Pool
 from prefetch._system.process import keep_forever
 from prefetch._torch import tensors
-from prefetch._torch.cuda.graphs import Graphs, explain, lock_of
+from prefetch._torch.cuda.graphs import Graphs, explain_failed_capture, lock_of
 from prefetch._torch.cuda.slot import (
     Results,
     Slot,
     SlotFlight,
     Staging,
     Views,
-    borrow,
-    fatal,
-    give_back,
+    borrow_streams,
+    fatal_cuda_error,
+    give_back_streams,
     offsets,
 )
 from prefetch._torch.flight import Output
-from prefetch._torch.tensors import RunPass, is_exhausted
+from prefetch._torch.tensors import RunPass, is_out_of_memory
 
 _MOST_RESERVED = 256 << 20  # bytes set aside in a slot for a full batch that may never come
-_RUNS_EAGERLY = "prefetch: CUDA graph capture failed, so the model runs eagerly. "
+# An engine shows one warning for each first line, so the reason follows on a second.
+_RUNS_EAGERLY = "prefetch: CUDA graph capture failed, so the model runs eagerly.\n"
 _DIFFERS = "A replay differs from the eager result"
 _DRAWS = 8
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2
 _ACROSS_SIZES = 2e-2  # of a leaf's largest value: other batch sizes use other kernels
 
-Run = Callable[[], Output]
-RunRows = Callable[[int], Output]  # given the batch size, with one sample in every row
+Run = Callable[..., Output]  # runs one sample in every row, given the size and `may_replay`
 
 
 class CudaPipeline:
     depth = 3
 
-    def __init__(self, device: torch.device, forward: RunPass, max_batch: int, pool: Pool) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        forward: RunPass,
+        max_batch: int,
+        pool: Pool,
+        warn: Callable[[str], None],
+    ) -> None:
         torch.cuda.set_device(device)
         self.device_lock = lock_of(device)
-        self._streams = borrow(device)
+        self._streams = borrow_streams(device)
         torch.cuda.set_stream(self._streams.compute)
         self._forward = forward
         self._max_batch = max_batch
@@ -62,8 +68,8 @@ class CudaPipeline:
         self._free = deque(self._slots)
         self._graphs = Graphs(self._streams, self._slots, self.device_lock, forward)
         # By layout, the example and sizes of graphs that have met no other sample yet.
-        self._unproved: dict[bytes, tuple[Rows, list[int]]] = {}
-        self._warned = False
+        self._unverified: dict[bytes, tuple[Rows, list[int]]] = {}
+        self._warn = warn
 
     # ---- Batches
 
@@ -72,9 +78,9 @@ class CudaPipeline:
 
         If this raises, call `drain` before the next launch: the slot's upload may be in flight.
         """
-        if self._unproved and parts[0].layout.code in self._unproved:
-            self._prove(parts[0].layout, parts)
-        return self._launch(parts, rows, size, True)
+        if self._unverified and parts[0].layout.code in self._unverified:
+            self._verify(parts[0].layout, parts)
+        return self._launch(parts, rows, size, may_replay=True)
 
     def _launch(self, parts: list[Rows], rows: int, size: int, may_replay: bool) -> SlotFlight:
         slot, layout = self._free[0], parts[0].layout
@@ -104,8 +110,9 @@ class CudaPipeline:
         # Make room in all idle slots for a full batch now, so that later ones allocate nothing.
         if not staging.knows(layout, size):
             full = offsets(layout, self._max_batch)[-1]
-            for slot in self._free if full <= _MOST_RESERVED else ():
-                getattr(slot, side).reserve(full)
+            if full <= _MOST_RESERVED:
+                for slot in self._free:
+                    getattr(slot, side).reserve(full)
         return staging.views(layout, size)
 
     # ---- Graphs
@@ -114,63 +121,59 @@ class CudaPipeline:
         return bool(self._graphs.get(layout, 1, self._slots[0]) if layout else self._graphs)
 
     def drop_graphs(self, layout: Layout | None = None) -> None:
-        """That layout's, or all."""
+        """Drops that layout's graphs, or all, and frees their memory."""
         self.drain()
         with self.device_lock:
             self._graphs.drop(layout)
             torch.cuda.empty_cache()
         if layout is None:
-            self._unproved.clear()
+            self._unverified.clear()
 
-    def capture(self, example: Rows, eager: dict[int, Output]) -> list[str]:
-        """`eager` has the example's result at each size to capture. Returns warnings."""
+    def capture(self, example: Rows, eager: dict[int, Output]) -> None:
+        """Captures and verifies graphs, or else warns. `eager` has the result at each size."""
         layout = example.layout
         try:
-            self._graphs.capture(layout, {size: out.rows.layout for size, out in eager.items()})
+            self._graphs.capture(layout, {size: output.layout for size, output in eager.items()})
             self.drain()  # torch sets up a graph's random state on the stream of its capture
-            sound = all(
-                holds(
-                    expected,
-                    functools.partial(self._repeated, example, False, size),
-                    functools.partial(self._repeated, example, True, size),
-                )
+            run = functools.partial(self._run_repeated, example)
+            if all(
+                replay_matches(run, expected, size, eager_size=size)
                 for size, expected in eager.items()
                 for _ in self._slots  # they take turns, and each has its own graph
-            )
-            reason = None if sound else f"{_DIFFERS} on the example."
+            ):
+                self._unverified[layout.code] = example, list(eager)
+                return
+            reason = f"{_DIFFERS} on the example."
         except BrokenError:
             raise
         except Exception as error:
-            reason = explain(error)
-        if reason:
-            return self._give_up(layout, reason)
-        self._unproved[layout.code] = example, list(eager)
-        return []
+            reason = explain_failed_capture(error)
+        self._give_up(layout, reason)
 
-    def _prove(self, layout: Layout, parts: list[Rows]) -> None:
-        """A graph that ignores its input is right on the example, and on that alone."""
-        example, sizes = self._unproved[layout.code]
-        if (row := other_row(parts, example)) is None:
+    def _verify(self, layout: Layout, parts: list[Rows]) -> None:
+        """Tries a second sample, since a graph that ignores its input is right on the example."""
+        example, sizes = self._unverified[layout.code]
+        (known,) = example.singles()
+        others = (row for part in parts if part.count for row in part.unlike(known))
+        if (row := next(others, None)) is None:
             return
-        eager, replay = (functools.partial(self._repeated, row, x) for x in (False, True))
         try:
-            sound = holds_at_every_size(sizes, eager, replay)
+            sound = replay_matches_at_every_size(functools.partial(self._run_repeated, row), sizes)
             reason = None if sound else f"{_DIFFERS} on a second input."
         except Exception as error:
-            if not is_exhausted(error):
+            if not is_out_of_memory(error):
                 raise
             reason = "There was no memory left to compare a replay with the eager result."
-        del self._unproved[layout.code]
-        for message in self._give_up(layout, reason) if reason else ():
-            warn_from_thread(message)
+        del self._unverified[layout.code]
+        if reason:
+            self._give_up(layout, reason)
 
-    def _repeated(self, row: Rows, may_replay: bool, size: int) -> Output:
+    def _run_repeated(self, row: Rows, size: int, *, may_replay: bool) -> Output:
         return self._launch([row] * size, size, size, may_replay).result()
 
-    def _give_up(self, layout: Layout, reason: str) -> list[str]:
+    def _give_up(self, layout: Layout, reason: str) -> None:
         self.drop_graphs(layout)
-        warned, self._warned = self._warned, True
-        return [] if warned else [_RUNS_EAGERLY + reason]
+        self._warn(_RUNS_EAGERLY + reason)
 
     # ---- Waiting and closing
 
@@ -178,11 +181,9 @@ class CudaPipeline:
         """Wait for the three streams. That fails only after an error that nothing survives."""
         try:
             for stream in self._streams[:3]:
-                event = torch.cuda.Event(blocking=True)
-                event.record(stream)
-                event.synchronize()
+                tensors.wait_for_stream(stream)
         except RuntimeError as error:
-            raise fatal(error) from error
+            raise fatal_cuda_error(error) from error
 
     def close(self) -> None:
         """Call it once the model is gone, so that its memory goes back to the device too."""
@@ -190,6 +191,7 @@ class CudaPipeline:
             self.drain()
         except BrokenError:
             # CUDA now fails every call, which in one of torch's destructors aborts the process.
+            del self._warn  # which would keep the whole engine alive too
             keep_forever(self)
             return
         with self.device_lock:
@@ -197,44 +199,33 @@ class CudaPipeline:
             self._slots.clear()
             self._free.clear()
             torch.cuda.empty_cache()  # torch would keep it for these streams, and lend it to none
-        give_back(self._streams)
+        give_back_streams(self._streams)
 
 
-def other_row(parts: Iterable[Rows], example: Rows) -> Rows | None:
-    """The first row that is not the example."""
-    (known,) = example.singles()
-    for part in parts:
-        for place in range(part.count):
-            if (row := part.slice(place, place + 1).singles()[0]).leaves != known.leaves:
-                return row
-    return None
+def replay_matches_at_every_size(run: Run, sizes: Iterable[int]) -> bool:
+    """One eager row stands for all sizes where it can, since a large eager pass needs memory."""
+    one_row = run(1, may_replay=False)
+    return all(
+        (size > 1 and replay_matches(run, one_row, size, eager_size=1))
+        or replay_matches(run, run(size, may_replay=False), size, eager_size=size)
+        for size in sizes
+    )
 
 
-def holds_at_every_size(sizes: Iterable[int], eager: RunRows, replay: RunRows) -> bool:
-    """One eager row stands for all sizes where it can: a large pass needs memory of its own."""
-    one_row = eager(1)
-    for size in sizes:
-        replayed = functools.partial(replay, size)
-        if size > 1 and holds(one_row, functools.partial(eager, 1), replayed, _ACROSS_SIZES):
-            continue
-        if not holds(eager(size), functools.partial(eager, size), replayed):
-            return False
-    return True
-
-
-def holds(expected: Output, eager: Run, replay: Run, slack: float = 0.0) -> bool:
-    """Whether each leaf of a replay equals the eager one, or is random."""
-    first = replay()
-    if first.rows.layout.code != expected.rows.layout.code:
+def replay_matches(run: Run, expected: Output, size: int, eager_size: int) -> bool:
+    """Whether each leaf of a replay at `size` is random, or equals the eager result `expected`."""
+    slack = 0.0 if size == eager_size else _ACROSS_SIZES
+    first = run(size, may_replay=True)
+    if first.layout.code != expected.layout.code:
         return False
-    doubtful = _differing(expected, first, slack)
+    suspects = _differing(expected, first, slack)
     for _ in range(_DRAWS):
-        if doubtful:  # a frozen value never varies
-            doubtful -= _differing(replay(), first)
+        if suspects:  # a leaf that varies between replays is random, and was not built in
+            suspects -= _differing(run(size, may_replay=True), first)
     for _ in range(_DRAWS):
-        if doubtful:  # the expected value may have been a rare random outcome
-            doubtful &= _differing(eager(), first, slack)
-    return not doubtful
+        if suspects:  # the expected value may have been a rare random outcome
+            suspects &= _differing(run(eager_size, may_replay=False), first, slack)
+    return not suspects
 
 
 def _differing(expected: Output, found: Output, slack: float = 0.0) -> set[int]:

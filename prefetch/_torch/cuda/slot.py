@@ -1,11 +1,4 @@
-"""The three CUDA streams of a pipeline, handed on from one engine to the next.
-
-Before 2.15, torch keeps a cuBLAS workspace for every stream that has run a matrix product, and
-never frees it. With new streams for each engine, every closed one would leave 32 MiB behind.
-
-Reused pinned and device memory for one direction of one batch.
-
-The memory and events of one batch on its way through a CUDA device.
+"""The streams, memory and events that a batch uses on its way through a CUDA device.
 
 A batch owns its slot from its launch until its results have been copied out. That one rule covers
 every write-after-read hazard, so three waits are enough: compute for the upload, the download for
@@ -32,7 +25,7 @@ from prefetch._torch.flight import Output
 
 _POOLED = 32  # streams of one priority, which torch deals out in turn
 _ALIGNMENT = 512  # what torch's own allocator gives, and kernels may assume
-_MAX_VIEWS = 256
+_MOST_VIEWS = 256
 _WORTH_ITS_OWN_COPY = 2 << 10  # bytes in a part; smaller ones are quicker joined first
 
 
@@ -48,7 +41,12 @@ _idle: defaultdict[torch.device, list[Streams]] = defaultdict(list)
 _taken: set[torch.cuda.Stream] = set()
 
 
-def borrow(device: torch.device) -> Streams:
+def borrow_streams(device: torch.device) -> Streams:
+    """Returns a pipeline's three streams, which are a closed engine's if there are any.
+
+    Before 2.15, torch keeps a cuBLAS workspace for every stream that has run a matrix product, and
+    never frees it. With new streams for each engine, every closed one would leave 32 MiB behind.
+    """
     with _streams_lock:
         if _idle[device]:
             return _idle[device].pop()
@@ -56,14 +54,14 @@ def borrow(device: torch.device) -> Streams:
     return Streams(upload, compute, download, torch.cuda.graph_pool_handle())
 
 
-def give_back(streams: Streams) -> None:
-    """Only once they are idle, and their graphs are gone."""
+def give_back_streams(streams: Streams) -> None:
+    """Call this only once they are idle, and their graphs are gone."""
     with _streams_lock:
         _idle[streams.compute.device].append(streams)
 
 
 def _unshared(device: torch.device) -> torch.cuda.Stream:
-    """From the urgent pool, which user code seldom draws on."""
+    """A stream that no engine has. It is from the high-priority pool, which users seldom use."""
     for _ in range(_POOLED):
         stream = torch.cuda.Stream(device, priority=-1)
         if stream not in _taken:
@@ -73,7 +71,7 @@ def _unshared(device: torch.device) -> torch.cuda.Stream:
 
 
 def offsets(layout: Layout, rows: int) -> list[int]:
-    """Where each leaf's rows start in a flat buffer; last, the buffer's size."""
+    """Where each leaf's rows start in a flat buffer, followed by the buffer's size."""
     sizes = (-(-size * rows // _ALIGNMENT) * _ALIGNMENT for size in layout.sizes)
     return list(itertools.accumulate(sizes, initial=0))
 
@@ -123,27 +121,34 @@ class Views(NamedTuple):
 
 
 def _pinned(size: int) -> torch.Tensor:
-    """Pinned memory that torch's allocator does not recognise in a copy, by its offset.
+    """Allocates pinned memory, at an offset so that torch's allocator won't recognise it in a copy.
 
-    Freeing memory that it has seen copied records an event, which after a fatal CUDA error aborts
-    the process. The slot rule makes that event needless.
+    Freeing memory that the allocator has seen copied records an event, which after a fatal CUDA
+    error aborts the process. The slot rule makes that event needless.
     """
     block = torch.empty(size + _ALIGNMENT, dtype=torch.uint8, device="cpu", pin_memory=True)
     return torch.from_numpy(block.numpy()[_ALIGNMENT:])
 
 
 class Staging:
-    """Only ever grows, so all shapes together take the memory of the largest."""
+    """Pinned and device memory for one direction of one slot.
+
+    It only ever grows, so all shapes together take the memory of the largest.
+    """
 
     def __init__(self, stream: torch.cuda.Stream) -> None:
-        """`stream` only copies, so its cache holds no block of a pass that this would pin down."""
+        """Device memory is allocated on `stream`, which must only be used for copies.
+
+        On the compute stream, it could be cut from a pass's large cached block, and keep all of
+        that.
+        """
         self._stream = stream
         self._capacity = -1
         self._host = self._device = torch.empty(0)
         self._views: dict[tuple[Layout, int], Views] = {}
 
     def reserve(self, size: int) -> None:
-        """Only while no work that uses this memory is in flight."""
+        """Makes room for `size` bytes. No work that uses this memory may be in flight."""
         if size <= self._capacity:
             return
         # The pinned allocator rounds up to a power of two, of which `_pinned` skips the start.
@@ -160,12 +165,12 @@ class Staging:
         return (layout, rows) in self._views
 
     def views(self, layout: Layout, rows: int) -> Views:
-        """Kept, since every slice of a tensor gives up the GIL."""
+        """The place of such a batch. It is cached, since slicing a tensor gives up the GIL."""
         if known := self._views.get((layout, rows)):
             return known
         *starts, size = offsets(layout, rows)
         self.reserve(size)
-        make_room(self._views, _MAX_VIEWS)
+        make_room(self._views, _MOST_VIEWS)
         host, device = self._host[:size].detach(), self._device[:size].detach()
         memory = host.numpy()
         host_leaves: list[Array] = [
@@ -231,7 +236,7 @@ class Slot:
         return results
 
     def seconds(self, overlapped: bool) -> tuple[float, float, float]:
-        """Of the upload, the compute and the download. Copies inside a graph count as compute."""
+        """The times of upload, compute and download. Copies inside a graph count as compute."""
         if not overlapped:
             return 0.0, self.started.elapsed_time(self.done) / 1000, 0.0
         return (
@@ -242,6 +247,8 @@ class Slot:
 
 
 class SlotFlight:
+    """A batch in its slot. Taking its result puts the slot back among the `free` ones."""
+
     def __init__(
         self, slot: Slot, free: deque[Slot], results: Results, rows: int, overlapped: bool
     ) -> None:
@@ -256,7 +263,7 @@ class SlotFlight:
         try:
             return bool(self._slot.done.query())
         except RuntimeError as error:
-            raise fatal(error) from error
+            raise fatal_cuda_error(error) from error
 
     def result(self) -> Output:
         slot, rows, (layout, _, arrays) = self._slot, self._rows, self._results
@@ -265,11 +272,11 @@ class SlotFlight:
                 slot.done.synchronize()
             seconds = slot.seconds(self._overlapped)
         except RuntimeError as error:
-            raise fatal(error) from error
+            raise fatal_cuda_error(error) from error
         results = Rows.copied(layout, [array[:rows] for array in arrays], rows, slot.pool)
         self._free.append(slot)
         return Output(results, *seconds)
 
 
-def fatal(error: RuntimeError) -> BrokenError:
+def fatal_cuda_error(error: RuntimeError) -> BrokenError:
     return BrokenError(f"a fatal CUDA error: {type(error).__name__}: {error}")

@@ -1,9 +1,7 @@
-"""A true copy of a module: closures, hooks and weak references lead to the copy, too.
+"""The engine's own copy of a module, in which closures, hooks and weak references lead to the copy.
 
-Lists and dicts that show another's contents as they are now, but for some values.
-
-A config or a pool of opponents that also holds the module goes on changing after the copy. Code
-in C reads the contents as they were then.
+`deepcopy` does most of the work. It shares functions and weak references with the original, though,
+so `Redirection` then rebuilds those that lead back to it.
 """
 
 import contextlib
@@ -11,7 +9,7 @@ import copy
 import functools
 import types
 import weakref
-from collections.abc import Iterable, MutableMapping, MutableSequence
+from collections.abc import Callable, Iterable, MutableMapping, MutableSequence
 from typing import Any
 
 import torch
@@ -19,18 +17,19 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from prefetch._data.weights import module_of
+from prefetch._torch import compat
 from prefetch._torch.model import references
-from prefetch._torch.model.references import Holders, Names
+from prefetch._torch.model.references import Names, ReferenceFinder, cells_of
 
 _FIXED = tuple, functools.partial, types.MethodType  # copied, but not to be changed in place
 _FIXES = "copy=False adopts it, and factory= builds it where it runs"
-# Their methods come before the builtins', in an order that the stubs deny.
+# The live containers put these before `list` and `dict`, in an order that the type stubs forbid.
 _Sequence: Any = MutableSequence
 _Mapping: Any = MutableMapping
 
 
-class Copy:
-    """Keep it for as long as its model: weak references may lead to what only it holds."""
+class ModelCopy:
+    """Keep it for as long as its model, since weak references may lead to what only it holds."""
 
     def __init__(self, model: Any, functions: dict[str, Any]) -> None:
         """The model is a module, or a method of one. The functions may lead to it too."""
@@ -64,18 +63,20 @@ class Copy:
 
 
 class Redirection:
-    """Makes what leads to a module's parts lead to their twins, where that can be done.
+    """Makes what leads to a module's parts lead to their twins in the copy, where that can be done.
 
-    What still leads to the original is found when a pass reads it: see `watch.py`.
+    Whatever still leads to the original is caught when a pass reads it: see `watch.py`.
     """
 
     def __init__(self, pairs: Iterable[tuple[Any, Any]], memo: dict[int, Any]) -> None:
-        """`memo` is from `deepcopy`. What that has made is mended in place."""
+        """Takes each part with its twin, and the memo of `deepcopy`, whose copies it mends in
+        place.
+        """
         self._pairs = [(x, twin) for x, twin in pairs if x is not twin]
-        self._kept = memo.pop(id(memo), None)  # the originals, so that their ids stay theirs
+        self._kept = memo.pop(id(memo), None)  # the originals, so that their ids are not reused
         self._made = memo | {id(x): twin for x, twin in self._pairs}
         new = {id(x): x for x in self._made.values() if not issubclass(type(x), _FIXED)}
-        self._holders = Holders([x for x, _ in self._pairs], lambda value: id(value) in new)
+        self._finder = ReferenceFinder([x for x, _ in self._pairs], lambda value: id(value) in new)
         for value in memo.values():
             if id(value) in new:
                 self._mend(value)
@@ -83,7 +84,7 @@ class Redirection:
     def finish(self) -> list[weakref.ref[torch.Tensor]]:
         """Lets go of the originals. Returns their tensors, which no pass may read."""
         tensors = [weakref.ref(x) for x, _ in self._pairs if isinstance(x, torch.Tensor)]
-        del self._pairs, self._kept, self._holders
+        del self._pairs, self._kept, self._finder
         return tensors
 
     def _mend(self, value: Any) -> None:
@@ -94,13 +95,14 @@ class Redirection:
                     slots[key] = mended
 
     def of(self, value: Any) -> Any:
+        """Returns the value redirected, or else as it is, if it can't be rebuilt."""
         with contextlib.suppress(Exception):
             return self._rebuilt(value, frozenset())
         return value
 
     def _rebuilt(self, value: Any, names: Names) -> Any:
         """Only the way to the module is new. All else that the value holds stays shared."""
-        if type(value) in (int, float, bool, str) or not self._holders.holds(value, names):
+        if type(value) in (int, float, bool, str) or not self._finder.leads_to_module(value, names):
             return value
         if id(value) not in self._made:
             try:
@@ -108,29 +110,22 @@ class Redirection:
             except Exception:
                 self._made.pop(id(value), None)
                 raise
-            self._made[-id(value)] = value  # so that no other gets its id
+            self._made[-id(value)] = value  # so that its id is not reused
         return self._made[id(value)]
 
     def _new(self, value: Any, names: Names) -> Any:
         kind, rebuilt = type(value), functools.partial(self._rebuilt, names=names)
         if kind is types.FunctionType:
-            return self._function(value, rebuilt)
-        if kind is types.MethodType:
-            return kind(rebuilt(value.__func__), rebuilt(value.__self__))
-        if kind is types.BuiltinMethodType:
-            return getattr(rebuilt(value.__self__), value.__name__)
-        if kind is functools.partial:
-            made = kind(rebuilt(value.func), *rebuilt(value.args), **rebuilt(value.keywords))
-            vars(made).update(rebuilt(vars(value)))
+            return self._function(value, names)
+        if references.wrapped_by(value):
+            made = references.rewrapped(value, rebuilt)
+            if kind is functools.partial:
+                vars(made).update(rebuilt(vars(value)))
             return made
-        if references.is_weak(value):
-            return references.weak_like(value)(rebuilt(references.target_of(value)))
         if issubclass(kind, tuple):
             return tuple.__new__(kind, map(rebuilt, value))
         if kind in (list, dict, LiveList, LiveDict):
-            made = self._made[id(value)] = over(value)
-            fill(made, [(x, rebuilt(x)) for x in (value.values() if _is_dict(value) else value)])
-            return made
+            return _live_view(value, rebuilt, self._made)
         if kind in (set, frozenset):
             return kind(map(rebuilt, value))
         if _is_dict(value):
@@ -139,28 +134,18 @@ class Redirection:
             return made
         return self._view(value, names)
 
-    def _function(self, function: Any, rebuilt: Any) -> Any:
-        if compiled := references.compiled_parts(function):
-            return compiled[0](rebuilt(compiled[1]))
-        code, cells, scope = function.__code__, references.cells_of(function), function.__globals__
-        leads = functools.partial(self._holders.holds, names=rebuilt.keywords["names"])
-        own = {name: types.CellType() for name, value in cells.items() if leads(value)}
-        closure = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        named = [name for name, value in references.globals_of(function).items() if leads(value)]
-        if named and references.globals_in(code, "STORE_GLOBAL"):
+    def _function(self, function: Any, names: Names) -> Any:
+        rebuilt = functools.partial(self._rebuilt, names=names)
+        leads = functools.partial(self._finder.leads_to_module, names=names)
+        if compiled := compat.compiled_parts(function):
+            decorator, original = compiled
+            return decorator(rebuilt(original))
+        cells = {name: types.CellType() for name, x in cells_of(function).items() if leads(x)}
+        named = {name: x for name, x in references.globals_of(function).items() if leads(x)}
+        if named and references.globals_in(function.__code__, "STORE_GLOBAL"):
             raise TypeError("it would write to its own globals, and not to the program's")
-        made = self._made[id(function)] = types.FunctionType(
-            code,
-            Globals(scope) if named else scope,
-            function.__name__,
-            closure=tuple(own.get(name, cell) for name, cell in closure),
-        )
-        made.__defaults__, made.__kwdefaults__ = map(
-            rebuilt, (function.__defaults__, function.__kwdefaults__)
-        )
-        for name, cell in own.items():
-            cell.cell_contents = rebuilt(cells[name])
-        made.__globals__.update({name: rebuilt(scope[name]) for name in named})
+        scope = Globals(function.__globals__) if named else function.__globals__
+        made = copy_function(function, rebuilt, self._made, cells=cells, scope=scope, named=named)
         vars(made).update(rebuilt(vars(function)))
         return made
 
@@ -182,7 +167,7 @@ class Redirection:
 
 
 class Globals(dict[str, Any]):
-    """What it lacks is read from the module's own, as that is at the time."""
+    """Globals for a copied function. Any name that it lacks is read from the real ones."""
 
     def __init__(self, scope: dict[str, Any]) -> None:
         super().__init__({key: scope[key] for key in scope.copy() if key.startswith("__")})
@@ -190,6 +175,36 @@ class Globals(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         return self._scope[name]
+
+
+def copy_function(
+    function: Any,
+    convert: Callable[[Any], Any],
+    memo: dict[int, Any],
+    *,
+    cells: dict[str, types.CellType],
+    scope: dict[str, Any],
+    named: dict[str, Any],
+) -> types.FunctionType:
+    """Returns a function with the same code, whose defaults have been through `convert`.
+
+    The copy enters `memo` first, since what a function holds may lead back to it.
+
+    Args:
+        cells: New cells by variable, which get converted values. Other variables stay shared.
+        scope: The copy's globals.
+        named: The globals that are converted, and put into `scope`.
+    """
+    code, values = function.__code__, cells_of(function)
+    old_cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    closure = tuple(cells.get(name, cell) for name, cell in old_cells) or None
+    made = memo[id(function)] = types.FunctionType(code, scope, function.__name__, closure=closure)
+    made.__defaults__ = convert(function.__defaults__)
+    made.__kwdefaults__ = convert(function.__kwdefaults__)
+    for name, cell in cells.items():
+        cell.cell_contents = convert(values[name])
+    scope.update({name: convert(value) for name, value in named.items()})
+    return made
 
 
 def _is_dict(value: Any) -> bool:
@@ -215,6 +230,13 @@ def deep_copy(value: Any, memo: dict[int, Any]) -> Any:
 
 
 class Live:
+    """A list or dict that shows another's present contents, with some values replaced by twins.
+
+    A config or a pool of opponents that also holds the module goes on changing after the copy was
+    made, and the copy must see that. Code in C bypasses these methods, and reads the contents as
+    they were.
+    """
+
     _source: Any
     _twins: dict[int, tuple[Any, Any]]  # by id: a value, and what stands for it
 
@@ -249,16 +271,14 @@ class LiveDict(Live, _Mapping, dict[Any, Any]):  # type: ignore[misc]
         return key in self._source
 
 
-def over(source: Any) -> Any:
-    """Pass it to `fill` before it is used."""
-    live = LiveDict() if isinstance(source, dict) else LiveList()
+def _live_view(source: Any, convert: Callable[[Any], Any], memo: dict[int, Any]) -> Any:
+    live: Any = LiveDict() if _is_dict(source) else LiveList()
     live._source, live._twins = source, {}
-    return live
-
-
-def fill(live: Any, twins: Iterable[tuple[Any, Any]]) -> None:
-    live._twins = {id(value): (value, twin) for value, twin in twins if twin is not value}
-    if isinstance(live, dict):
+    memo[id(source)] = live  # first, since its values may lead back to it
+    pairs = [(x, convert(x)) for x in (source.values() if _is_dict(source) else source)]
+    live._twins = {id(value): (value, twin) for value, twin in pairs if twin is not value}
+    if _is_dict(source):
         dict.update(live, list(live.items()))
     else:
-        list.extend(live, list(map(live._shown, live._source)))
+        list.extend(live, list(map(live._shown, source)))
+    return live

@@ -6,7 +6,7 @@ a node holds is a scalar, or a list that starts with a tag:
     ["node", path]          another node
     ["state", path]         a parameter or a persistent buffer, which the state dict carries
     ["tensor", path, ...]   any other tensor or array, whose values travel beside the description
-    ["other", path, text]   what is no data, such as a function. Equal texts mean equal values.
+    ["other", path, text]   what is not data, such as a function. Equal texts mean equal values.
     ["kept"]                what the engine keeps its own of: see `_is_the_engines_own`
     ["unread"]              what no pass can read, and is too large to take along anyway
 
@@ -30,24 +30,20 @@ from torch import nn
 
 from prefetch._data.layout import STORAGE
 from prefetch._system.signals import reraise_interruption
-from prefetch._torch import tensors
+from prefetch._torch import compat, tensors
 from prefetch._torch.model import references
+from prefetch._torch.model.program import package_of
 from prefetch._torch.model.reach import Reach, reach_of
 from prefetch._torch.model.watch import GENERATORS
 
 KEPT, UNREAD = ["kept"], ["unread"]
 SCALARS = frozenset([type(None), bool, int, float, str, bytes])
 CONTAINERS = {x.__name__: x for x in (list, set, dict, collections.OrderedDict, collections.deque)}
-HOOKS = tuple(name for name in sorted(references.BOOKKEEPING) if name.startswith("_forward_"))
+HOOKS = tuple(name for name in sorted(references.MODULE_INTERNALS) if name.startswith("_forward_"))
 SCRIPT = "script"
 
-_WRAPPED = {
-    "DataParallel": "module",
-    "DistributedDataParallel": "module",
-    "OptimizedModule": "_orig_mod",
-}
 _SMALL_BYTES, _SMALL_ITEMS, _SMALL_DEPTH = 1 << 16, 256, 3
-_NO_ATTRIBUTES = references.BOOKKEEPING - {"training"} | {"_compiled_call_impl"}
+_NO_ATTRIBUTES = references.MODULE_INTERNALS - {"training"} | {compat.COMPILED_CALL}
 
 
 class Node(msgspec.Struct, array_like=True):
@@ -58,17 +54,25 @@ class Node(msgspec.Struct, array_like=True):
 
 
 class Description:
+    """Describes a module, and keeps the real objects by their paths.
+
+    Small attributes are described at once. A large one waits until some code of a pass turns out to
+    name it.
+    """
+
     def __init__(
         self, module: nn.Module, entry_names: Iterable[str], parts_only: bool = False
     ) -> None:
+        """With `parts_only`, it only finds the paths of the submodules and of their state."""
         self.nodes: dict[str, Node] = {}
         self.modules: dict[str, nn.Module] = {}  # the registered ones, inside any wrappers
         self.objects: dict[str, Any] = {}  # all that has a path
-        self.tensors: dict[str, Any] = {}  # with the arrays
-        self.others: dict[str, Any] = {}
-        self.texts: dict[str, str] = {}  # of those
+        self.tensors: dict[str, Any] = {}  # the tensors and arrays that are not in the state dict
+        self.others: dict[str, Any] = {}  # what is not data, such as functions
+        self.picklable_others: dict[str, Any] = {}
+        self.texts: dict[str, str] = {}  # the others' fingerprints
         self.paths: dict[int, str] = {}  # by id, of the module's parts and of the nodes
-        self.state: set[str] = set()
+        self.state: set[str] = set()  # the paths of parameters and persistent buffers
         self._names = set(entry_names)
         self._unread: list[tuple[dict[str, Any], str, Any, str]] = []
         self._register(module, "")
@@ -79,7 +83,7 @@ class Description:
         self._device = None if first is None else first.device
         for path, each in self.modules.items():
             self._describe_module(each, path)
-        while self._unread and self._take_up_what_is_read():
+        while self._unread and self._describe_what_is_read():
             pass
 
     def reach(self) -> Reach:
@@ -89,20 +93,27 @@ class Description:
         return reach_of(self.classes().values(), self.others.values(), names)
 
     def classes(self) -> dict[str, type]:
-        """Of the nodes that are no containers, by path."""
+        """The class of each node that is not a container, by path."""
         kinds = {path: type(self.modules.get(path, self.objects[path])) for path in self.nodes}
         return {path: kind for path, kind in kinds.items() if kind not in CONTAINERS.values()}
 
     def portable_classes(self) -> dict[str, type]:
-        """Torch makes a class for each graph and each parametrized layer, and ties the two."""
+        """Leaves out the classes that torch makes for a single graph or parametrized layer.
+
+        Such a class is tied to its one instance, so no other module can use it.
+        """
         return {
             path: kind
             for path, kind in self.classes().items()
             if not self.nodes[path].code and kind.__module__ != "torch.nn.utils.parametrize"
         }
 
-    def _take_up_what_is_read(self) -> bool:
-        """Whether there was any. Its classes and functions may name yet more."""
+    def _describe_what_is_read(self) -> bool:
+        """Describes the waiting attributes that a pass can read, and returns whether there were
+        any.
+
+        If so, their classes and functions may name yet more.
+        """
         reach, waiting, self._unread = self.reach(), self._unread, []
         found = False
         for entry in waiting:
@@ -138,7 +149,8 @@ class Description:
         node = self.nodes[path] = Node(type(module).__name__)
         if isinstance(module, torch.jit.ScriptModule):
             node.kind, node.code = getattr(module, "original_name", node.kind), SCRIPT
-            attributes = _attributes_of_a_script(module)
+            listed = compat.script_attributes(module).items()
+            attributes = {k: x for k, x in listed if type(x) in (*SCALARS, torch.Tensor)}
         else:
             attributes = {k: x for k, x in vars(module).items() if k not in _NO_ATTRIBUTES}
             for table in "_parameters", "_buffers":
@@ -158,7 +170,8 @@ class Description:
             values = [self._value(x, _joined(path, name)) for name, x in children.items()]
             node.slots["_modules"] = list(map(list, zip(children, values, strict=True)))
         tables = {name: hooks for name in HOOKS if (hooks := vars(module).get(name))}
-        # A hook's number only shows how many the process had made before it.
+        # A hook's own number only shows how many hooks the process had made before it, so they are
+        # numbered anew. Negative numbers can't clash with those of later hooks.
         numbers: dict[int, int] = {}
         for name, hooks in tables.items():
             node.slots[name] = [
@@ -209,10 +222,13 @@ class Description:
             self._describe_object(value, path)
             return ["node", path]
         self.others[path] = self.objects[path] = value
-        self.texts[path] = summary(value, self.parts)
+        self.texts[path], is_picklable = _fingerprint(value, self.parts)
+        if is_picklable:
+            self.picklable_others[path] = value
         return ["other", path, self.texts[path]]
 
     def _form_of(self, value: Any) -> str | None:
+        """How a tensor or an array is rebuilt from its values, or `None` for any other value."""
         if type(value) is np.ndarray or isinstance(value, np.generic):
             if value.dtype.name not in STORAGE:
                 return None
@@ -243,15 +259,11 @@ class Description:
         return None
 
 
-def part_paths(module: nn.Module) -> dict[int, str]:
-    """By id, the paths of its submodules and of their state."""
-    return Description(module, (), parts_only=True).parts
-
-
 def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside any of torch's wrappers, such as DDP or that of `torch.compile`."""
     for kind in type(module).__mro__[:-2]:
-        if kind.__name__ in _WRAPPED and kind.__module__.startswith("torch."):
-            return unwrapped(getattr(module, _WRAPPED[kind.__name__]))
+        if kind.__name__ in compat.WRAPPERS and kind.__module__.startswith("torch."):
+            return unwrapped(getattr(module, compat.WRAPPERS[kind.__name__]))
     return module
 
 
@@ -264,16 +276,6 @@ def _generated_code(module: nn.Module) -> str | None:
         return module.code
     is_from_export = type(module).__module__.startswith("torch.export")
     return "" if is_from_export else vars(module).get(references.GENERATED)
-
-
-def _attributes_of_a_script(module: Any) -> dict[str, Any]:
-    listed = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
-    own = {*module._parameters.keys(), *module._buffers.keys(), "_is_full_backward_hook"}
-    return {
-        name: value
-        for name, value in listed
-        if name not in own and (type(value) in SCALARS or type(value) is torch.Tensor)
-    }
 
 
 def _is_small(value: Any, depth: int) -> bool:
@@ -292,9 +294,12 @@ def _is_small(value: Any, depth: int) -> bool:
 
 
 def _is_the_engines_own(value: Any) -> bool:
-    """Its device is the engine's choice, and a learner's generator would have it
-    repeat its draws after each update. The state dict carries packed weights, and an optimiser
-    is tied to its own parameters."""
+    """Whether an update must leave the engine's value as it is.
+
+    The device is the engine's choice. A learner's generator would make the engine repeat its draws
+    after each update. Packed weights travel in the state dict, and an optimiser is tied to its own
+    parameters.
+    """
     return issubclass(
         type(value),
         (torch.device, torch.ScriptObject, torch.optim.Optimizer, torch.Generator, *GENERATORS),
@@ -304,10 +309,9 @@ def _is_the_engines_own(value: Any) -> bool:
 @functools.lru_cache(1024)
 def _has_plain_instances(kind: Any) -> bool:
     """Whether an instance is all in its `__dict__`, and nothing of torch's own machinery."""
-    package = kind.__module__.partition(".")[0]
-    if package in sys.stdlib_module_names:
+    if package_of(kind.__module__) in sys.stdlib_module_names:
         return kind.__name__ in ("SimpleNamespace", "Namespace")
-    if package == "torch" and not kind.__module__.startswith(("torch.nn", "torch.distributions")):
+    if references.is_torch_machinery(kind):
         return False
     special = "__reduce__", "__reduce_ex__", "__getstate__", "__deepcopy__", "__del__", "__new__"
     bases = kind.__mro__[:-1]
@@ -322,21 +326,29 @@ def _is_a_plain_object(value: Any) -> bool:
     return _has_plain_instances(type(value))  # type: ignore[arg-type]
 
 
-# ---- What is no data
+# ---- Fingerprints of what is not data
 
 
-def summary(value: Any, parts: dict[int, str]) -> str:
-    """The same in any process for values that behave alike, as far as that can be told."""
+def fingerprint(value: Any, parts: dict[int, str]) -> str:
+    """A text that is the same in any process for values that behave alike, as far as one can tell.
+
+    `parts` has the paths of the module's parts by id. These count by their paths alone.
+    """
+    return _fingerprint(value, parts)[0]
+
+
+def _fingerprint(value: Any, parts: dict[int, str]) -> tuple[str, bool]:
+    """Also returns whether the value could be pickled. If not, the text is only its type's name."""
     file = io.BytesIO()
     try:
-        _Summariser(file, parts).dump(value)
+        _FingerprintPickler(file, parts).dump(value)
     except Exception as error:  # such as a lock, which holds nothing that an answer depends on
         reraise_interruption(error)
-        return type(value).__name__
-    return f"{type(value).__name__} {xxhash.xxh3_64_hexdigest(file.getvalue())}"
+        return type(value).__name__, False
+    return f"{type(value).__name__} {xxhash.xxh3_64_hexdigest(file.getvalue())}", True
 
 
-class _Summariser(cloudpickle.Pickler):  # type: ignore[misc]
+class _FingerprintPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Its pickles are only compared, and never loaded."""
 
     def __init__(self, file: io.BytesIO, parts: dict[int, str]) -> None:
@@ -352,7 +364,7 @@ class _Summariser(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(kind, (type, types.ModuleType)):
             return str(value.__name__)
         if kind in (set, frozenset):  # whose order depends on the process
-            return str(sorted(summary(item, self._parts) for item in value))
+            return str(sorted(fingerprint(item, self._parts) for item in value))
         if kind is types.FunctionType:
             return self._function(value)
         if issubclass(kind, (torch.jit.ScriptFunction, torch.jit.ScriptModule)):
@@ -364,16 +376,16 @@ class _Summariser(cloudpickle.Pickler):  # type: ignore[misc]
         return None
 
     def _function(self, function: Any) -> str:
-        """By its code, and by the numbers and arrays that it closes over.
+        """A function counts by its code, and by the numbers and arrays that it closes over.
 
         An object that it closes over is the program's, such as a logger, and is not followed.
         """
-        if compiled := references.compiled_parts(function):
-            return summary(compiled[1], self._parts)
+        if compiled := compat.compiled_parts(function):
+            return fingerprint(compiled[1], self._parts)
         code = function.__code__
         if not function.__closure__ and "<" not in code.co_qualname:
             return str(code.co_name)
         held = [*references.cells_of(function).values(), *(function.__defaults__ or ())]
         data = [x for x in held if type(x) in (*SCALARS, tuple, np.ndarray, torch.Tensor)]
         constants = [x for x in code.co_consts if type(x) in SCALARS]
-        return summary([code.co_code, code.co_names, constants, data], self._parts)
+        return fingerprint([code.co_code, code.co_names, constants, data], self._parts)

@@ -31,7 +31,7 @@ _MISSING = object()
 
 
 class Code(NamedTuple):
-    """What is no data, by path. Only the engine's owner can send it."""
+    """The learner's classes and functions, by path. Only the engine's owner can send them."""
 
     classes: dict[str, type]
     others: dict[str, Any]
@@ -42,7 +42,10 @@ class _Unavailable(Exception):
 
 
 class Graft:
-    """Making one changes nothing, and raises `ValueError` if the learner can't be matched."""
+    """A plan of the writes that make a module like a learner. `apply` carries them out.
+
+    Making the plan changes nothing, and raises `ValueError` if the learner can't be matched.
+    """
 
     def __init__(
         self,
@@ -54,8 +57,19 @@ class Graft:
         alike: bool,
         same_precision: bool = True,
     ) -> None:
-        """`alike` says that both have the same state. Otherwise the learner is only a relative,
-        such as the eager twin of a scripted model, and gives what the two have in common."""
+        """Plans the writes.
+
+        Args:
+            own: The description of the engine's module.
+            nodes: The nodes of the learner's description.
+            tensors: The learner's tensors and arrays that are not in its state dict.
+            code: The learner's code, or `None` if it is a client's.
+            device: Where new tensors go.
+            alike: Whether both have the same state dict. Otherwise the learner is only a relative,
+                such as the eager twin of a scripted model, and gives what the two have in common.
+            same_precision: Whether their weights have the same dtypes. If not, attributes that
+                hold a dtype stay as they are.
+        """
         self._own, self._nodes, self._tensors = own, nodes, tensors
         self._code, self._device, self._same_precision = code, device, same_precision
         self._writes: list[Callable[[], object]] = []
@@ -79,11 +93,12 @@ class Graft:
             write()
 
     def _is_a_relative(self, path: str, same_state: bool) -> bool:
+        """Whether both have the same class here. Raises if one of torch's layers was swapped."""
         mine, theirs = self._own.nodes[path], self._nodes[path]
         kinds = {mine.kind, theirs.kind}
         are_layers = all(hasattr(nn, kind) for kind in kinds) and "_modules" not in theirs.slots
         if same_state and are_layers and mine.kind != theirs.kind:
-            raise _Unavailable(_classes(path, mine, theirs))
+            raise _Unavailable(_class_mismatch(path, mine, theirs))
         return mine.kind == theirs.kind
 
     # ---- Nodes
@@ -97,9 +112,9 @@ class Graft:
         if not self._alike and path in own.modules and mine and mine.kind != node.kind:
             return own.objects[path]
         if self._alike and mine and mine.code and (mine.kind, mine.code) != (node.kind, node.code):
-            raise _Unavailable(_classes(path, mine, node))
+            raise _Unavailable(_class_mismatch(path, mine, node))
         if mine is None or (
-            path not in own.modules and (mine.kind, _bound(mine)) != (node.kind, _bound(node))
+            path not in own.modules and (mine.kind, _maxlen(mine)) != (node.kind, _maxlen(node))
         ):
             target, mine = self._new(path, node), Node(node.kind)
             self._made[path] = target
@@ -120,7 +135,9 @@ class Graft:
     def _new(self, path: str, node: Node) -> Any:
         if node.kind in CONTAINERS:
             is_a_deque = node.kind == "deque"
-            return collections.deque(maxlen=_bound(node)) if is_a_deque else CONTAINERS[node.kind]()
+            return (
+                collections.deque(maxlen=_maxlen(node)) if is_a_deque else CONTAINERS[node.kind]()
+            )
         kind = self._class_of(path, node)
         made = kind() if kind is types.SimpleNamespace else object.__new__(kind)
         if isinstance(made, nn.Module):
@@ -133,7 +150,7 @@ class Graft:
         if self._code and path in self._code.classes:
             return self._code.classes[path]
         if node.code:
-            raise _Unavailable(_classes(path, self._own.nodes.get(path), node))
+            raise _Unavailable(_class_mismatch(path, self._own.nodes.get(path), node))
         for kind in self._own.classes().values():
             if kind.__name__ == node.kind:
                 return kind
@@ -141,10 +158,10 @@ class Graft:
             found = vars(library).get(node.kind)
             if isinstance(found, type) and issubclass(found, base):
                 return found
-        raise _Unavailable(_classes(path, self._own.nodes.get(path), node))
+        raise _Unavailable(_class_mismatch(path, self._own.nodes.get(path), node))
 
     def _change_class(self, target: Any, path: str, mine: Node, node: Node) -> None:
-        """Also where a notebook has defined it again under the same name."""
+        """Gives it the learner's class, even if a notebook has only defined the same one again."""
         kind = self._code.classes.get(path, type(target)) if self._code else type(target)
         if mine.kind != node.kind:
             kind = self._class_of(path, node)
@@ -153,17 +170,19 @@ class Graft:
             self._writes.append(functools.partial(object.__setattr__, target, "__class__", kind))
 
     def _fill(self, target: Any, path: str, mine: Node, node: Node) -> None:
+        """Plans the new contents of a container."""
         old = (
             [x for pair in target.items() for x in pair] if isinstance(target, dict) else [*target]
         )
         olds = dict(enumerate(old))
         values = [self._value(x, olds.get(n, _MISSING)) for n, x in enumerate(node.items)]
-        if _lacks(values):
+        if _any_missing(values):
             raise _Unavailable(f"{path!r}, which holds something that the model lacks")
         if len(values) != len(old) or any(map(_differ, values, old)):
             self._writes.append(functools.partial(_refill, target, values))
 
     def _assign(self, target: Any, path: str, mine: Node, node: Node) -> None:
+        """Plans the new attributes of a module or an object."""
         for key, given in node.slots.items():
             had = mine.slots.get(key, _MISSING)
             if type(given) is not list and type(given) is type(had) and given == had:
@@ -181,16 +200,20 @@ class Graft:
         if not self._alike:
             return
         # A plain attribute would hide the submodule or the buffer that has taken its name.
-        moved = {*map(_name, node.slots), *(name for name, _ in node.slots.get("_modules", ()))}
+        moved = {
+            *map(_attribute_name, node.slots),
+            *(name for name, _ in node.slots.get("_modules", ())),
+        }
         for key in mine.slots.keys() - node.slots.keys():
             if key in _TABLES:
                 self._assign_table(target, key, [])
             elif (
-                _name(key) in moved
+                _attribute_name(key) in moved
                 or hasattr(type(target), key)
-                or self._own.reach().may_do_without(_name(key))
+                or self._own.reach().may_do_without(_attribute_name(key))
             ):
-                # Whatever else only the engine has, its factory has put there.
+                # Any other attribute that the learner lacks stays, since a factory has put it
+                # there.
                 self._writes.append(functools.partial(_write, target, key, _MISSING, mine))
 
     def _assign_table(self, module: nn.Module, key: str, pairs: list[Any]) -> None:
@@ -209,7 +232,7 @@ class Graft:
     # ---- Values
 
     def _value(self, given: Any, old: Any) -> Any:
-        """`old` is what the engine has in its place, or `_MISSING`."""
+        """Decodes a value. `old` is what the engine has in its place, or `_MISSING`."""
         if type(given) is not list:
             return given
         if given in (KEPT, UNREAD):
@@ -228,7 +251,7 @@ class Graft:
             case ["tuple" | "Size" as kind, *items]:
                 olds = dict(enumerate(old)) if isinstance(old, tuple) else {}
                 values = [self._value(x, olds.get(n, _MISSING)) for n, x in enumerate(items)]
-                if _lacks(values):
+                if _any_missing(values):
                     return old
                 return torch.Size(values) if kind == "Size" else tuple(values)
             case ["weak", how, target]:
@@ -255,8 +278,10 @@ class Graft:
         return nn.Parameter(made, False) if form.endswith("parameter") else made
 
     def _other(self, path: str, text: str, old: Any) -> Any:
+        """Chooses the engine's value for something that is not data, given its fingerprint."""
         sent = self._code.others.get(path, _MISSING) if self._code else _MISSING
-        if callable(sent):  # a text does not show all that a function refers to
+        # A fingerprint misses some of what a function refers to, so one that came is always used.
+        if callable(sent):
             self.restructures |= self._own.texts.get(path) != text
             return sent
         for place in path, *self._own.texts:
@@ -264,30 +289,31 @@ class Graft:
                 return self._own.others[place]
         if sent is not _MISSING:
             return sent
-        if self._code and old is not _MISSING:  # the owner sends only what has changed, and can go
+        # The owner leaves out only what has not changed, or can't be sent.
+        if self._code and old is not _MISSING:
             return old
         # What a pass assigns may only be left over from the learner's last one.
-        if _name(path) in self._own.reach().assigned and not callable(old):
+        if _attribute_name(path) in self._own.reach().assigned and not callable(old):
             return old
         raise _Unavailable(f"{path!r}, a {text.partition(' ')[0]}")
 
 
-def _classes(path: str, mine: Node | None, theirs: Node) -> str:
+def _class_mismatch(path: str, mine: Node | None, theirs: Node) -> str:
     name = repr(path) if path else "its class"
     if mine and mine.kind == theirs.kind:
         return f"the generated code of {name}"
     return f"{name}, a {theirs.kind} where the model has {f'a {mine.kind}' if mine else 'none'}"
 
 
-def _bound(node: Node) -> Any:
+def _maxlen(node: Node) -> Any:
     return node.slots.get("maxlen") if node.kind == "deque" else None
 
 
-def _name(key: str) -> str:
+def _attribute_name(key: str) -> str:
     return key.rpartition(".")[2]
 
 
-def _lacks(values: list[Any]) -> bool:
+def _any_missing(values: list[Any]) -> bool:
     return any(value is _MISSING for value in values)
 
 
@@ -327,7 +353,7 @@ def _read(owner: Any, key: str, node: Node) -> Any:
 
 
 def _write(owner: Any, key: str, value: Any, node: Node) -> None:
-    """`_MISSING` deletes it."""
+    """Sets an attribute, or deletes it if the value is `_MISSING`."""
     if node.code == SCRIPT:
         if value is not _MISSING:
             setattr(owner, key, value)

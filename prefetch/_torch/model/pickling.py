@@ -1,15 +1,16 @@
 """A model and its options as plain data, for a process that the engine itself starts.
 
 Pickled as they are, CUDA tensors would open a context on the learner's GPU, whichever device the
-replica is meant for. So a module's state is loaded where the replica runs. Other tensors, such as
-a closure's, stay where their owner put them, as they do in an engine in this process.
+replica is meant for. So a module's state is loaded where the replica runs. Other tensors, such as a
+closure's, stay where their owner put them, as they do in an engine in this process.
+
+A program that only passes a factory may never import torch, so this file must load without it.
 """
 
 import contextlib
 import functools
 import importlib
 import io
-import itertools
 import pickle
 import pkgutil
 import sys
@@ -22,7 +23,6 @@ from typing import Any, NamedTuple
 import cloudpickle
 import msgspec
 
-from prefetch._data import weights
 from prefetch._data.options import Options
 from prefetch._system.signals import reraise_interruption
 from prefetch._torch.model import program
@@ -53,16 +53,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """`names` has, by id, what the other process has already."""
         super().__init__(file)
         self._names = names
-        self.tied_to_a_gpu = False
         self.by_value: list[ModuleType] = []  # registered with cloudpickle, for this pickle alone
-        self._state = _cuda_memory_of(model)
         self._examined = set(cloudpickle.list_registry_pickle_by_value())
         self._homes: dict[int, str] = {}  # by id, the globals that go by name
         self.reducers = None
         if "torch" in sys.modules:
-            self.reducers = importlib.import_module("prefetch._torch.model.reducers").Reducers(
-                model
-            )
+            from prefetch._torch.model.reducers import Reducers
+
+            self.reducers = Reducers(model)
         for name in _starters.copy():
             if (module := sys.modules.get(name)) and name not in self._examined:
                 self._send_by_value(module)
@@ -96,7 +94,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _examine(self, name: str | None) -> None:
         """Code that was loaded by path can't be imported there, so it goes along."""
-        if (package := str(name).partition(".")[0]) in self._examined:
+        if (package := program.package_of(name)) in self._examined:
             return
         self._examined.add(package)
         module = sys.modules.get(package)
@@ -106,7 +104,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _goes_by_value(self, name: str) -> bool:
         self._examine(name)
         listed = cloudpickle.list_registry_pickle_by_value()
-        return name == "__main__" or name in listed or name.partition(".")[0] in listed
+        return name == "__main__" or name in listed or program.package_of(name) in listed
 
     def _send_by_value(self, module: ModuleType) -> None:
         self._examined.add(module.__name__)
@@ -114,7 +112,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.by_value.append(module)
 
     def _note_homes(self, function: FunctionType) -> None:
-        """A closure takes its globals along. One that can't go, such as a lock, is there too."""
+        """Notes the globals of a closure that can't be pickled, such as a lock.
+
+        A closure takes its globals along. For these, it uses those of the same module in the other
+        process.
+        """
         scope = function.__globals__
         if not self._goes_by_value(home := scope.get("__name__", "__main__")):
             for name in scope.keys() & function.__code__.co_names:
@@ -123,20 +125,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                     self._homes[id(value)] = f"{home}:{name}"
 
     def persistent_id(self, obj: Any) -> str | bytes | None:
-        """A name, or the contents of CUDA memory that holds a module's state."""
+        """Returns a part's name, or the contents of CUDA memory that holds a module's state."""
         if id(obj) in self._names:
             return self._names[id(obj)]
-        if type(obj).__module__ != "torch.storage":
-            return None
-        memory = getattr(obj, "_untyped_storage", obj)
-        if not getattr(memory, "is_cuda", False):
-            return None
-        if memory._cdata not in self._state:
-            self.tied_to_a_gpu = True
-            return None
-        saved = io.BytesIO()
-        sys.modules["torch"].save(obj, saved, _use_new_zipfile_serialization=False)
-        return saved.getvalue()
+        if self.reducers and type(obj).__module__ == "torch.storage":
+            return self.reducers.movable_storage(obj)
+        return None
 
 
 def _cached(function: FunctionType, parameters: dict[str, Any]) -> Any:
@@ -164,19 +158,8 @@ def _can_be_imported(name: str, module: ModuleType) -> bool:
     )
 
 
-def _cuda_memory_of(model: Any) -> set[int]:
-    if (module := weights.module_of(model)) is None:
-        return set()
-    torch = sys.modules["torch"]
-    return {
-        tensor.untyped_storage()._cdata
-        for tensor in itertools.chain(module.parameters(), module.buffers())
-        if tensor.is_cuda and not tensor.is_sparse and not torch.nn.parameter.is_lazy(tensor)
-    }
-
-
 def _modules_being_imported() -> set[str]:
-    """On this thread."""
+    """The modules whose top-level code is running on this thread."""
     frames = [
         frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>"
     ]
@@ -185,6 +168,7 @@ def _modules_being_imported() -> set[str]:
 
 
 def pack(model: Any, options: Options) -> PickledModel:
+    """Pickles a model with its options and settings. Raises `TypeError` if it can't be sent."""
     if (importing := _modules_being_imported()) and _loading:
         raise RuntimeError(_IMPORTS_ITSELF)
     _starters.update(importing)
@@ -204,12 +188,14 @@ def pack(model: Any, options: Options) -> PickledModel:
             raise TypeError(message) from error
     settings = {}
     if "torch" in sys.modules:
-        settings = importlib.import_module("prefetch._torch.model.reducers").read_settings()
+        from prefetch._torch.model.reducers import read_settings
+
+        settings = read_settings()
     paths = [str(Path(path).absolute()) for path in sys.path]
     return PickledModel(
         file.getvalue(),
         options.devices,
-        pickler.tied_to_a_gpu,
+        bool(reducers and reducers.tied_to_a_gpu),
         pickle.dumps(settings),
         paths,
         pickle.dumps(program.settings()),
@@ -217,7 +203,7 @@ def pack(model: Any, options: Options) -> PickledModel:
 
 
 def pack_code(code: Any, learner: Any, names: Mapping[int, str]) -> bytes:
-    """For an update: classes, functions and the like, which lead to the model's parts by name."""
+    """Pickles an update's classes and functions, which refer to the model's parts by `names`."""
     file = io.BytesIO()
     with _Pickler(file, learner, names) as pickler:
         try:
@@ -233,7 +219,7 @@ def pack_code(code: Any, learner: Any, names: Mapping[int, str]) -> bytes:
 
 @contextlib.contextmanager
 def loading() -> Iterator[None]:
-    """Around all that an engine's process does to get its model."""
+    """Put this around all that an engine's process does to get its model."""
     global _loading
     _loading = True
     try:
@@ -243,6 +229,7 @@ def loading() -> Iterator[None]:
 
 
 def unpack(pickled: PickledModel) -> tuple[Any, Options]:
+    """Loads what `pack` has made, and gives this process the sender's paths and settings."""
     import torch
 
     from prefetch._torch.model.reducers import apply_settings

@@ -1,7 +1,8 @@
-"""The program's own settings: the plain globals of its modules, as opposed to its libraries'.
+"""Tells the user's program from its libraries, and carries its settings to another process.
 
-Another process imports those modules anew, and so would miss what the program has set since, such
-as `config.SCALE = arguments.scale`.
+The settings are the plain globals of the program's own modules. Another process imports those
+modules anew, and so would miss what the program has set since, such as `config.SCALE =
+arguments.scale`. This file must load without torch.
 """
 
 import functools
@@ -22,13 +23,24 @@ _ELSEWHERE = "__main__", "__mp_main__", "prefetch", "torch", "numpy"
 
 
 def settings() -> dict[Place, Any]:
-    """Without private flags: `_loaded = True` speaks of something that does not go along."""
+    """The program's plain globals, as they are now.
+
+    Private flags are left out: `_loaded = True` speaks of something that does not go along.
+    """
     found = own_globals(is_plain).items()
     return {place: x for place, x in found if not (type(x) is bool and place[2].startswith("_"))}
 
 
+def package_of(module: object) -> str:
+    """The top-level package in a module's name."""
+    return str(module).partition(".")[0]
+
+
 def is_its_own(module: str) -> bool:
-    """Whether the module is the program's, and no library's. Code that came by value is."""
+    """Whether the module is the program's, and not a library's.
+
+    Code that was pickled by value has no module here, and counts as the program's.
+    """
     return (
         module in ("__main__", "__mp_main__")
         or module not in sys.modules
@@ -37,7 +49,7 @@ def is_its_own(module: str) -> bool:
 
 
 def own_globals(wanted: Callable[[Any], bool]) -> dict[Place, Any]:
-    """Also the attributes of the modules' classes, and of their global objects."""
+    """The wanted globals of the program's modules, and attributes of their classes and objects."""
     found = {}
     for name in _own_modules(len(sys.modules)):
         scope = dict(getattr(sys.modules.get(name), "__dict__", {}))
@@ -70,12 +82,12 @@ def holds_settings(value: Any) -> bool:
 
 @functools.lru_cache(1)
 def _own_modules(count: int) -> frozenset[str]:
-    """`count` is that of all modules, so that they are searched again only after an import."""
+    """`count` is the number of imported modules, so that the cache lasts until the next import."""
     files = {name: _file_of(module) for name, module in sys.modules.copy().items()}
     return frozenset(
         name
         for name, file in files.items()
-        if file.endswith(".py") and name.partition(".")[0] not in _ELSEWHERE
+        if file.endswith(".py") and package_of(name) not in _ELSEWHERE
         if not file.startswith(_STANDARD_LIBRARY) and not _is_installed(name, file)
     )
 
@@ -92,7 +104,7 @@ def _holds_distributions(folder: str) -> bool:
 
 
 def _file_of(module: Any) -> str:
-    """Not by `getattr`, which would make a lazy module import itself."""
+    """Avoids `getattr`, which would make a lazy module import itself."""
     try:
         return str(object.__getattribute__(module, "__dict__").get("__file__"))
     except AttributeError:
@@ -100,6 +112,7 @@ def _file_of(module: Any) -> str:
 
 
 def is_plain(value: Any, depth: int = _DEEPEST) -> bool:
+    """Whether it is a scalar, or a small list, tuple or dict of such values."""
     if type(value) not in (list, tuple, dict):
         return type(value) in _SCALARS
     if not depth or len(value) > _MOST_ITEMS:
@@ -109,7 +122,7 @@ def is_plain(value: Any, depth: int = _DEEPEST) -> bool:
 
 
 def assign(values: dict[Place, Any]) -> dict[Place, Any]:
-    """Returns those that were assigned: no module is imported for this."""
+    """Sets the values whose modules have been imported here, and returns those."""
     assigned = {}
     for (name, key, attribute), value in values.items():
         module = sys.modules.get(name)

@@ -1,6 +1,9 @@
-"""Which attributes a pass can read: those that its code names.
+"""Works out which attributes a pass can read, from the names in its bytecode.
 
 An update leaves the others out, since a learner may also hold an optimiser or a replay buffer.
+There are two searches, which err in opposite directions. `reach_of` finds all that a pass may read,
+so that an update misses nothing. `own_code` finds only the code that a pass surely runs, so that no
+update is refused over a global that only training reads.
 """
 
 import dis
@@ -35,15 +38,18 @@ _NOT_FOLLOWED = frozenset(["torch", "numpy", "prefetch", *sys.stdlib_module_name
 
 
 class Reach(NamedTuple):
+    """The names in all the code that a pass may run."""
+
     names: frozenset[str]
-    assigned: frozenset[str]
-    texts: frozenset[str]  # its strings, by which it may ask whether there is such an attribute
-    prefixes: tuple[str, ...]  # as in `getattr(self, f"mask_{n}")`
+    prefixes: tuple[str, ...] = ()  # of names that it builds, as in `getattr(self, f"mask_{n}")`
+    assigned: frozenset[str] = frozenset()  # the attributes that it sets
+    texts: frozenset[str] = frozenset()  # its strings, which it may pass to `hasattr`
 
     def includes(self, name: str) -> bool:
         return _ANY in self.names or name in self.names or name.startswith(self.prefixes)
 
     def may_do_without(self, name: str) -> bool:
+        """Whether a pass may cope with this attribute's absence, by a test or by setting it."""
         return name in self.assigned or name in self.texts
 
 
@@ -51,7 +57,7 @@ _known: dict[object, Reach] = {}
 
 
 def reach_of(classes: Iterable[type], callables: Iterable[Any], names: Iterable[str]) -> Reach:
-    """Of a pass that may call the callables, and the methods of these classes that are named."""
+    """The reach of a pass that may call the callables, and the named methods of these classes."""
     callables = list(callables)
     while inner := [x for x in callables if type(x) in (functools.partial, types.MethodType)]:
         callables = [x for x in callables if not any(x is each for each in inner)]
@@ -61,7 +67,7 @@ def reach_of(classes: Iterable[type], callables: Iterable[Any], names: Iterable[
     functions = [x for x in callables if type(x) is types.FunctionType]
     objects = [type(x) for x in callables if _is_followed(type(x))]
     classes, names = {*classes, *objects}, _ALWAYS.union(names)
-    # Not by the classes and functions themselves, which may keep a learner alive.
+    # The key holds no class or function itself, since one of those may keep a learner alive.
     key = (
         frozenset((id(kind), kind.__qualname__) for kind in classes),
         frozenset(function.__code__ for function in functions),
@@ -94,30 +100,35 @@ def own_code(
             unread += _called_by(value)
         elif isinstance(value, type) and program.is_its_own(value.__module__):
             owners.add(value)
-            unread += _members({value}, set(names), set(reach.prefixes))
+            unread += _members({value}, Reach(names, reach.prefixes))
         elif isinstance(value, types.FunctionType) and program.is_its_own(value.__module__):
             functions.append(value)
-            unread += [*_called_by(value), *_members(owners, _named_on_self(value.__code__), set())]
+            unread += [*_called_by(value), *_members(owners, Reach(_named_on_self(value.__code__)))]
         elif type(value) is types.FunctionType:  # a library's decorator, such as `no_grad`
             unread += _functions_among(cells_of(value).values())
     return owners, functions
 
 
-def _named_on_self(code: types.CodeType) -> set[str]:
+def _named_on_self(code: types.CodeType) -> frozenset[str]:
     pairs = itertools.pairwise(dis.get_instructions(code))
-    return {
+    return frozenset(
         second.argval
         for first, second in pairs
         if first.argval == "self" and second.argval in code.co_names
-    }
+    )
 
 
 def _search(classes: set[type], unread: list[Any], names: set[str]) -> Reach:
+    """Reads functions, and then the methods that they name, until no new one turns up."""
     seen: dict[int, Any] = {}
     assigned: set[str] = set()
     texts: set[str] = set()
     prefixes: set[str] = set()
-    while unread := unread + [x for x in _members(classes, names, prefixes) if id(x) not in seen]:
+    while True:
+        reach = Reach(frozenset(names), tuple(prefixes), frozenset(assigned), frozenset(texts))
+        unread += [x for x in _members(classes, reach) if id(x) not in seen]
+        if not unread:
+            return reach
         while unread:
             if id(value := unread.pop()) in seen:
                 continue
@@ -135,11 +146,10 @@ def _search(classes: set[type], unread: list[Any], names: set[str]) -> Reach:
                     prefixes |= {text for text in own_texts if text.isidentifier() and text != "_"}
                     if program.is_its_own(value.__module__) and _asks_by_a_variable(value.__code__):
                         names.add(_ANY)
-    return Reach(frozenset(names), frozenset(assigned), frozenset(texts), tuple(prefixes))
 
 
-def _members(classes: set[type], names: set[str], prefixes: set[str]) -> Iterator[Any]:
-    reach = Reach(frozenset(names), frozenset(), frozenset(), tuple(prefixes))
+def _members(classes: set[type], reach: Reach) -> Iterator[Any]:
+    """The methods of these classes that are within reach, or that Python calls by itself."""
     for owner in {base for kind in classes for base in kind.__mro__} - {nn.Module, object}:
         for name, member in list(vars(owner).items()):
             is_special = name.startswith("__") and name.endswith("__")
@@ -148,6 +158,7 @@ def _members(classes: set[type], names: set[str], prefixes: set[str]) -> Iterato
 
 
 def _called_by(value: Any) -> list[Any]:
+    """The functions and classes that a function names, or that a wrapper holds."""
     if isinstance(value, property):
         return list(_functions_among([value.fget]))
     if type(value) is not types.FunctionType:
@@ -164,7 +175,7 @@ def _called_by(value: Any) -> list[Any]:
 
 
 def _is_followed(code: Any) -> bool:
-    return str(code.__module__).partition(".")[0] not in _NOT_FOLLOWED
+    return program.package_of(code.__module__) not in _NOT_FOLLOWED
 
 
 _WRAPPERS = (
@@ -200,7 +211,11 @@ def _asks_by_a_variable(code: types.CodeType) -> bool:
 
 
 def entry_names(model: Any, entries: Iterable[Any]) -> tuple[str, ...]:
-    """The names in `forward` and `methods`, with which a learner in any process begins."""
+    """The names that `forward=` and `methods=` use.
+
+    The engine tells its clients these, so that a learner in any process starts its search from
+    them.
+    """
     entries = list(entries)
     names = {name for entry in entries if isinstance(entry, str) for name in entry.split(".")}
     # The model's own class is searched with the learner's others.

@@ -1,12 +1,12 @@
-"""How to pickle the kinds of model that refuse it, or that would come back changed.
+"""The part of sending a model to another process that needs torch.
 
-Torch's process-wide settings, for a model that runs in another process.
+`Reducers` pickles the kinds of model that refuse it, or that would come back changed. The rest of
+this file carries torch's process-wide settings, which change a model's answers too.
 """
 
 import contextlib
 import copy
 import functools
-import io
 import operator
 import sys
 import types
@@ -19,14 +19,17 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from prefetch._data.weights import module_of
+from prefetch._torch import compat
 from prefetch._torch.model import references
-from prefetch._torch.model.references import BOOKKEEPING, GENERATED
+from prefetch._torch.model.copying import copy_function
+from prefetch._torch.model.references import GENERATED, MODULE_INTERNALS
 
 _SCRIPTED = torch.jit.ScriptModule, torch.jit.ScriptFunction
 _TRANSFORMERS = "transformers.modeling_utils"
 _Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 
 _UNKNOWN = object()
+# The settings, by their paths in torch: first each getter with its setter, and then attributes.
 _FUNCTIONS = {
     "get_default_dtype": "set_default_dtype",
     "get_float32_matmul_precision": "set_float32_matmul_precision",
@@ -51,65 +54,83 @@ _ATTRIBUTES = [
     *(f"backends.{x}.fp32_precision" for x in ("cudnn", "cuda.matmul", "cudnn.conv", "cudnn.rnn")),
     *(f"backends.mkldnn{x}.fp32_precision" for x in ("", ".matmul", ".conv", ".rnn")),
     "utils.deterministic.fill_uninitialized_memory",
-    "distributions.Distribution._validate_args",
+    compat.VALIDATE_ARGS,
 ]
 
 
 class Reducers:
     def __init__(self, model: Any) -> None:
         parts = () if (module := module_of(model)) is None else references.parts_of(module)
-        self._holders = references.Holders(part for _, part in parts)
-        self.is_a_part = self._holders.is_a_part
+        self._finder = references.ReferenceFinder(part for _, part in parts)
+        self.is_a_part = self._finder.is_a_part
         self.twins: list[Any] = []  # what shares the module's memory here, and will not there
         self._pretrained = getattr(sys.modules.get(_TRANSFORMERS), "PreTrainedModel", None)
         self._clones: dict[Any, Any] = {}
         self._exported: set[nn.Module] = set()
+        self._cuda_state = _cuda_storages_of(module)
+        self.tied_to_a_gpu = False  # by tensors that are not the module's state
+
+    def movable_storage(self, storage: Any) -> bytes | None:
+        """The contents of a CUDA storage that holds the module's state; else `None`."""
+        if (identity := compat.cuda_storage_id(storage)) is None:
+            return None
+        if identity in self._cuda_state:
+            return compat.storage_to_bytes(storage)
+        self.tied_to_a_gpu = True
+        return None
 
     def reduce(self, value: Any) -> Any:
-        """Or `None`, where cloudpickle does right."""
+        """Returns what `__reduce__` should, or `None` where cloudpickle does right by itself."""
         kind = type(value)
         may_share = issubclass(kind, (torch.Tensor, torch.jit.ScriptModule))
-        if may_share and not self.is_a_part(value) and self._holders.holds(value):
+        if may_share and not self.is_a_part(value) and self._finder.leads_to_module(value):
             self.twins.append(value)
         if references.is_weak(value):
             return references.weak_like(value), (references.target_of(value),)
         if kind is types.FunctionType:
             return self._function(value)
         if issubclass(kind, _SCRIPTED):
-            # Torch 2.16 can still make a script function, but has no public `save` or `load`.
-            torch.jit._serialization.save(value, file := io.BytesIO())
+            saved = compat.script_to_bytes(value)
             hooks = references.python_hooks(value) if isinstance(value, nn.Module) else {}
-            return _scripted, (file.getvalue(),), hooks or None, None, None, references.add_hooks
+            return (
+                compat.script_from_bytes,
+                (saved,),
+                hooks or None,
+                None,
+                None,
+                references.add_hooks,
+            )
         if kind is nn.parallel.DistributedDataParallel:
             return object.__new__, (nn.DataParallel,), references.without_its_process_group(value)
         if kind is torch.ScriptMethod:
-            return getattr, (torch.jit._recursive.wrap_cpp_module(value.owner), value.name)
+            return getattr, (compat.owner_of_script_method(value), value.name)
         if issubclass(kind, torch.fx.GraphModule):
             return self._graph_module(value)
-        if kind.__name__ == "GuardsFn" and _is_exports(kind):  # its check, without dynamo around it
+        # The input check of an exported module travels without dynamo's wrapper around it.
+        if kind.__name__ == "GuardsFn" and _is_from_export(kind):
             check = references.cells_of(value.forward).get("func", value.forward)
             return nn.Module, (), vars(value) | {"forward": check, GENERATED: ""}
         if issubclass(kind, nn.Module) and parametrize.is_parametrized(value):
             original: Any = parametrize.type_before_parametrizations(value)
             state = original.__getstate__(value)
-            return object.__new__, (original,), state, None, None, _parametrize
+            return object.__new__, (original,), state, None, None, compat.restore_parametrizations
         if (base := self._pretrained) and issubclass(kind, base):
             return _registered, (kind, base, value.config), value.__getstate__()
         return None
 
     def _function(self, function: Any) -> Any:
-        if (compiled := references.compiled_parts(function)) and "<locals>" in _place_of(function):
+        compiled = compat.compiled_parts(function)
+        if compiled and "<locals>" in function.__code__.co_qualname:
             return operator.call, compiled
-        named = list(references.globals_of(function).values())
-        if function in self._clones.values() or not any(map(self._holders.holds, named)):
+        named = references.globals_of(function).values()
+        if function in self._clones.values() or not any(map(self._finder.leads_to_module, named)):
             return None
-        # Imported by its name, it would find another model among its globals. A clone has no name.
+        # Imported by its name, it would find another model among its globals. A clone can't be
+        # found by name, so cloudpickle sends it by value, with the globals that it uses.
         if function not in self._clones:
-            clone = self._clones[function] = types.FunctionType(
-                function.__code__, function.__globals__, closure=function.__closure__
+            self._clones[function] = copy_function(
+                function, lambda x: x, {}, cells={}, scope=function.__globals__, named={}
             )
-            clone.__defaults__ = function.__defaults__
-            clone.__kwdefaults__ = function.__kwdefaults__
         return operator.getitem, ([self._clones[function]], 0)
 
     def _graph_module(self, module: Any) -> Any:
@@ -121,25 +142,25 @@ class Reducers:
         state = {
             name: value
             for name, value in vars(module).items()
-            if name in (*BOOKKEEPING, "_in_spec", "_out_spec") or torch.is_tensor(value)
+            if name in (*MODULE_INTERNALS, *compat.EXPORT_SPECS) or torch.is_tensor(value)
         }
         for hooks in "_forward_pre_hooks", "_forward_hooks":  # export's own need its graph
-            state[hooks] = OrderedDict(x for x in state[hooks].items() if not _is_exports(x[1]))
+            state[hooks] = OrderedDict(x for x in state[hooks].items() if not _is_from_export(x[1]))
         state |= {"forward": types.MethodType(type(module).forward, module), GENERATED: module.code}
         return nn.Module, (), state
 
 
-def _is_exports(value: Any) -> bool:
+def _is_from_export(value: Any) -> bool:
     return str(getattr(value, "__module__", "")).startswith("torch.export.")
 
 
-def _place_of(function: Any) -> str:
-    return str(function.__code__.co_qualname)
-
-
-def _scripted(saved: bytes) -> Any:
-    device = None if torch.cuda.is_available() else "cpu"
-    return torch.jit._serialization.load(io.BytesIO(saved), device)
+def _cuda_storages_of(module: nn.Module | None) -> set[int | None]:
+    state = () if module is None else [*module.parameters(), *module.buffers()]
+    return {
+        compat.cuda_storage_id(tensor.untyped_storage())
+        for tensor in state
+        if tensor.is_cuda and not tensor.is_sparse and not nn.parameter.is_lazy(tensor)
+    }
 
 
 def _registered(kind: Any, base: Any, config: Any) -> Any:
@@ -149,27 +170,20 @@ def _registered(kind: Any, base: Any, config: Any) -> Any:
     return object.__new__(kind)
 
 
-def _parametrize(module: Any, state: dict[str, Any]) -> None:
-    module.__setstate__(state)
-    parametrize._inject_new_class(module)
-    for name in module.parametrizations:
-        parametrize._inject_property(module, name)
-
-
 def read_settings() -> dict[str, Any]:
-    values = {name: _present(get) for name, (get, _) in _settings().items()}
+    values = {name: _current(get) for name, (get, _) in _settings().items()}
     return {name: value for name, value in values.items() if value is not _UNKNOWN}
 
 
 def apply_settings(values: dict[str, Any]) -> None:
-    """Only what differs, since some settings are slow or warn."""
+    """Sets only those that differ, since setting some is slow or warns."""
     for name, (get, put) in _settings().items():
-        if name in values and _present(get) not in (values[name], _UNKNOWN):
+        if name in values and _current(get) not in (values[name], _UNKNOWN):
             put(values[name])
 
 
-def _present(get: Callable[[], Any]) -> Any:
-    # This torch may lack it, or refuse the older question once the newer setting is in use.
+def _current(get: Callable[[], Any]) -> Any:
+    # This torch may lack the setting, or refuse an older getter once its successor is in use.
     with contextlib.suppress(AttributeError, RuntimeError):
         return get()
     return _UNKNOWN

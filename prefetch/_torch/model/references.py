@@ -1,4 +1,9 @@
-"""Finds what leads to a module's parts by a way that `deepcopy` and pickle don't follow."""
+"""Finds references to a module's parts that `deepcopy` and pickle don't follow.
+
+A hook may close over the module, a lambda may name it as a global, and a helper may hold a weak
+reference to it. In a copy all of those would still lead to the original. This file has the search
+for them, and the helpers with which the copiers look inside functions and wrappers.
+"""
 
 import dis
 import functools
@@ -13,24 +18,28 @@ from typing import Any
 import torch
 from torch import nn
 
+from prefetch._torch.model import program
 from prefetch._torch.tensors import memory_of
 
 Names = frozenset[str]  # the attributes that some code can ask for
 
-BOOKKEEPING = frozenset(vars(nn.Module()))  # the attributes that every module has
+MODULE_INTERNALS = frozenset(vars(nn.Module()))  # the attributes that every module has
 REDIRECTED = "_prefetch_redirected"  # in a view's class: the attributes that it does not share
 GENERATED = "_prefetch_code"  # of an exported module that has travelled as a plain one
 _MOST_ITEMS = 256  # of one container: a replay buffer holds no module
 _MOST_STEPS = 20_000
+# Python or torch calls these methods, though no code names them.
 _ALWAYS = frozenset(["__call__", "__getattr__", "__getitem__", "__wrapped__", "forward"])
 
 
-class Holders:
+class ReferenceFinder:
+    """Tells whether a value leads to one of a module's parts, or to a view of its tensors."""
+
     def __init__(self, parts: Iterable[Any], ends: Callable[[Any], bool] = lambda _: False) -> None:
-        """The search does not go on through a value that `ends`."""
+        """`parts` are the submodules and tensors. The search stops at any value that `ends`."""
         self._given, self._ends = parts, ends
 
-    # Found on first need, since most updates have nothing to search.
+    # These two are computed on first need, since most updates have nothing to search.
     @functools.cached_property
     def _parts(self) -> dict[int, Any]:
         return {id(part): part for part in self._given}
@@ -42,22 +51,23 @@ class Holders:
     def is_a_part(self, value: Any) -> bool:
         return id(value) in self._parts
 
-    def holds(self, value: Any, names: Names = frozenset()) -> bool:
-        for held, _ in self._walk(value, names):
-            if id(held) in self._parts or memory_of(held) in self._memory:
-                return True
-        return False
+    def leads_to_module(self, value: Any, names: Names = frozenset()) -> bool:
+        """Searches breadth first, and gives up after a fixed number of steps.
 
-    def _walk(self, value: Any, names: Names) -> Iterator[tuple[Any, Names]]:
-        seen: dict[tuple[int, Names], Any] = {}  # with the value, so that its id stays its own
+        Of an object's attributes it follows only the `names`, and those that code on the way names.
+        So a closure over a large trainer does not lead to everything in that trainer.
+        """
+        seen: dict[tuple[int, Names], Any] = {}  # with the value, so that its id is not reused
         steps = deque([(value, names)])
         while steps and len(seen) < _MOST_STEPS:
             value, names = steps.popleft()
-            yield value, names
-            if not ((id(value), names) in seen or id(value) in self._parts or self._ends(value)):
+            if id(value) in self._parts or memory_of(value) in self._memory:
+                return True
+            if not ((id(value), names) in seen or self._ends(value)):
                 seen[id(value), names] = value
                 names = names_through(value, names)
                 steps.extend((held, names) for held in _held_by(value, names))
+        return False
 
 
 def parts_of(module: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -67,7 +77,7 @@ def parts_of(module: nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def names_through(value: Any, names: Names) -> Names:
-    """Those with which to look at what the value holds."""
+    """Adds the attribute names that the value's own code, or its named methods, can ask for."""
     kind = type(value)
     if kind is types.FunctionType:
         return names | names_in(value.__code__)
@@ -87,6 +97,7 @@ def names_through(value: Any, names: Names) -> Names:
 
 @functools.lru_cache(1024)
 def names_in(code: types.CodeType) -> Names:
+    """The attributes, globals and strings that the code names, with the code nested in it."""
     inner = [names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
     texts = [each for each in code.co_consts if isinstance(each, str)]  # for `getattr`
     return frozenset([*code.co_names, *texts]).union(*inner)
@@ -94,6 +105,7 @@ def names_in(code: types.CodeType) -> Names:
 
 @functools.lru_cache(1024)
 def globals_in(code: types.CodeType, operation: str = "LOAD_GLOBAL") -> Names:
+    """The globals that the code reads, or with "STORE_GLOBAL" those that it assigns."""
     inner = [globals_in(x, operation) for x in code.co_consts if isinstance(x, types.CodeType)]
     own = [each.argval for each in dis.get_instructions(code) if each.opname == operation]
     return frozenset(own).union(*inner)
@@ -104,14 +116,8 @@ def _held_by(value: Any, names: Names) -> Iterable[Any]:
     if kind is types.FunctionType:
         defaults = value.__defaults__, value.__kwdefaults__
         return [*cells_of(value).values(), *defaults, vars(value), *globals_of(value).values()]
-    if kind is types.MethodType:
-        return value.__func__, value.__self__
-    if kind is types.BuiltinMethodType:
-        return [value.__self__]
-    if kind is functools.partial:
-        return value.func, value.args, value.keywords
-    if is_weak(value):
-        return [target_of(value)]
+    if wrapped := wrapped_by(value):
+        return wrapped
     if issubclass(kind, (dict, list, tuple, set, frozenset, deque)):
         items = value.values() if issubclass(kind, dict) else value
         return list(itertools.islice(items, _MOST_ITEMS))
@@ -120,16 +126,40 @@ def _held_by(value: Any, names: Names) -> Iterable[Any]:
     return attributes_of(value, names).values()
 
 
+def wrapped_by(value: Any) -> list[Any]:
+    """What a bound method, a partial or a weak reference is made of. Other values have nothing."""
+    kind = type(value)
+    if kind is types.MethodType:
+        return [value.__func__, value.__self__]
+    if kind is types.BuiltinMethodType:
+        return [value.__self__]
+    if kind is functools.partial:
+        return [value.func, value.args, value.keywords]
+    return [target_of(value)] if is_weak(value) else []
+
+
+def rewrapped(wrapper: Any, convert: Callable[[Any], Any]) -> Any:
+    """A wrapper of the same kind around what `convert` makes of each thing in `wrapped_by`."""
+    kind, parts = type(wrapper), list(map(convert, wrapped_by(wrapper)))
+    if kind is types.MethodType:
+        return kind(*parts)
+    if kind is types.BuiltinMethodType:
+        return getattr(parts[0], wrapper.__name__)
+    if kind is functools.partial:
+        return kind(parts[0], *parts[1], **parts[2])
+    return wrapper if parts[0] is None else weak_like(wrapper)(parts[0])
+
+
 def cells_of(function: Any) -> dict[str, Any]:
-    """Those that are filled, by name."""
+    """The values of the variables that the function closes over, by name, if they are set."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
 
 
 def globals_of(function: Any) -> dict[str, Any]:
-    """Those that it names, but for other modules' functions."""
+    """The globals that the function names, without plain functions from other modules."""
     scope = function.__globals__
-    if str(scope.get("__name__")).partition(".")[0] == "torch":
+    if program.package_of(scope.get("__name__")) == "torch":
         return {}
     named = {name: scope[name] for name in globals_in(function.__code__) if name in scope}
     return {
@@ -142,13 +172,20 @@ def globals_of(function: Any) -> dict[str, Any]:
 
 
 def has_attributes(value: Any) -> bool:
+    """Whether it is an ordinary object with a `__dict__`."""
     kind = type(value)
-    return bool(kind.__dictoffset__) and not issubclass(
-        kind, (type, types.ModuleType, torch.Tensor)
-    )
+    is_special = issubclass(kind, (type, types.ModuleType, torch.Tensor))
+    return bool(kind.__dictoffset__) and not is_special
+
+
+def is_torch_machinery(kind: type) -> bool:
+    """Whether the class is torch's own, and is neither a layer nor a distribution."""
+    is_model_part = kind.__module__.startswith(("torch.nn", "torch.distributions"))
+    return program.package_of(kind.__module__) == "torch" and not is_model_part
 
 
 def attributes_of(value: Any, names: Names) -> dict[str, Any]:
+    """Its attributes of these names. A module also gives all its children and tensors."""
     if not has_attributes(value):
         return {}
     own = vars(value) | vars(type(value)).get(REDIRECTED, {})
@@ -160,12 +197,15 @@ def attributes_of(value: Any, names: Names) -> dict[str, Any]:
 
 
 def python_hooks(module: nn.Module) -> dict[tuple[str, str], dict[int, Any]]:
-    """Of its TorchScript parts, which lose them in a copy. By the part's and the table's name."""
+    """The forward hooks of the module's TorchScript parts, which a copy or a pickle loses.
+
+    They are keyed by the names of the part and of its table, as `add_hooks` takes them.
+    """
     return {
         (name, table): hooks
         for name, part in module.named_modules()
         if isinstance(part, torch.jit.ScriptModule)
-        for table in BOOKKEEPING
+        for table in MODULE_INTERNALS
         if table.startswith("_forward_")
         if (own := vars(part).get(table))
         if (hooks := {n: x for n, x in own.items() if type(x) is not torch.jit.ScriptFunction})
@@ -183,7 +223,9 @@ def without_its_process_group(ddp: nn.Module) -> dict[str, Any]:
 
     It stands in for DDP, whose passes would wait for the learner's other processes.
     """
-    return {name: x for name, x in vars(ddp).items() if name in BOOKKEEPING} | {"device_ids": []}
+    return {name: x for name, x in vars(ddp).items() if name in MODULE_INTERNALS} | {
+        "device_ids": []
+    }
 
 
 def is_a_method_by_name(value: Any) -> bool:
@@ -198,6 +240,7 @@ def is_weak(value: Any) -> bool:
 
 
 def target_of(weak: Any) -> Any:
+    """What a weak reference or proxy refers to, or `None` if that is gone."""
     if issubclass(type(weak), weakref.ref):
         return weak()
     try:
@@ -207,15 +250,7 @@ def target_of(weak: Any) -> Any:
 
 
 def weak_like(weak: Any) -> Callable[[Any], Any]:
-    """What makes such a reference."""
+    """The function that makes weak references of the same kind."""
     if type(weak) in weakref.ProxyTypes:
         return weakref.proxy
     return weakref.WeakMethod if type(weak) is weakref.WeakMethod else weakref.ref
-
-
-def compiled_parts(function: Any) -> tuple[Callable[[Any], Any], Any] | None:
-    """For what `torch.compile` and its like return: the decorator, and the function inside."""
-    if "_torchdynamo_orig_callable" not in vars(function):
-        return None
-    cells = cells_of(function)
-    return (cells["self"], cells["fn"]) if cells.keys() >= {"self", "fn"} else None

@@ -1,7 +1,4 @@
-"""One replica of the user's model: where it comes from, and its entry points.
-
-Eval mode, also for modules whose `train()` and `eval()` do more than set a flag.
-"""
+"""One replica of the user's model: where it comes from, its entry points, and its mode."""
 
 import contextlib
 import functools
@@ -22,7 +19,7 @@ from prefetch._data.options import Options, check_model
 from prefetch._system.process import after_fork
 from prefetch._torch import tensors
 from prefetch._torch.model import reach
-from prefetch._torch.model.copying import Copy
+from prefetch._torch.model.copying import ModelCopy
 from prefetch._torch.model.description import unwrapped
 from prefetch._torch.model.references import is_a_method_by_name
 from prefetch._torch.model.scratch import Scratch
@@ -40,23 +37,29 @@ after_fork(_adopters.clear)
 
 
 class Model:
+    """A copy of the user's model, or the model itself, or what a factory has built.
+
+    `calls` has what to call for each method's name, and under "" for a plain call.
+    """
+
     def __init__(self, model: Any, options: Options, device: torch.device, adopt: bool) -> None:
+        """With `adopt`, the model itself is used, and not a copy."""
         self.options, self.device = options, device
         self.code_digest = options.code_digest
         self.is_frozen = False
-        self._copy: Copy | None = None
+        self._copy: ModelCopy | None = None
         # The learner's tensors, which no pass may read: it changes them while the engine works.
         self._foreign: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self.leave_alone(weakref.ref(x) for twin in options.twins for x in _tensors_of(twin))
+        self.mark_foreign(weakref.ref(x) for twin in options.twins for x in _tensors_of(twin))
         entries = options.functions()
         if options.factory:
             with torch.enable_grad():
                 model = check_model("what factory() returns", options.factory())
         self.entry_names = reach.entry_names(model, entries.values())
         if not (adopt or options.factory) and weights.module_of(model) is not None:
-            self._copy = Copy(model, entries)
+            self._copy = ModelCopy(model, entries)
             model, entries = self._copy.model, self._copy.functions
-            self.leave_alone(self._copy.originals)
+            self.mark_foreign(self._copy.originals)
         self._model = model
         self.module: nn.Module | None = weights.module_of(model)
         # A method is looked up again after an update, which may have replaced its class.
@@ -76,7 +79,7 @@ class Model:
         self.floats = self._first_float()
 
     def take_functions(self, entries: dict[str, Any], digest: bytes) -> None:
-        """`forward` and the `methods`, by name. The model's own call has none."""
+        """Binds `forward=`, whose name is "", and the `methods=` to the model."""
         if self._method:
             self._model = getattr(self.module, self._method)
         self.calls = {name: _call_of(self._model, entry) for name, entry in entries.items()}
@@ -84,12 +87,11 @@ class Model:
 
     @property
     def has_a_call_of_its_own(self) -> bool:
+        """False for a module without `forward`, of which only methods can be called."""
         if self.entries[""] is not None or self._model is not self.module:
             return True
-        return (
-            getattr(getattr(self._model, "forward", None), "__func__", None)
-            is not nn.Module.forward
-        )
+        forward = getattr(self._model, "forward", None)
+        return getattr(forward, "__func__", None) is not nn.Module.forward
 
     def _adopt(self) -> None:
         own = frozenset(map(id, [self.module, *_tensors_of(self.module)]))
@@ -102,27 +104,28 @@ class Model:
         with _adopting:
             _adopters.pop(self, None)
 
-    def leave_alone(self, references: Iterable[weakref.ref[torch.Tensor]]) -> None:
+    def mark_foreign(self, references: Iterable[weakref.ref[torch.Tensor]]) -> None:
         for reference in references:
             if (tensor := reference()) is not None:
                 self._foreign[id(tensor)] = tensor
 
     def foreign_memory(self) -> set[int]:
+        """The addresses of the learner's tensors, which no pass may read."""
         own = set(map(memory_of, _tensors_of(self.module)))
         return set(map(memory_of, self._foreign.values())) - own - {0}
 
-    def has_weights_of_zero(self) -> bool:
-        """A branch that starts at zero shows in no answer yet."""
+    def has_zero_weights(self) -> bool:
+        """Whether some weight ends in zeros. The checks can't see a branch that starts at zero."""
         named = () if self.module is None else self.module.named_parameters()
         weights = [x for name, x in named if "bias" not in name and tensors.is_dense(x)]
         return any(x.numel() and not x.detach().reshape(-1)[-64:].cpu().any() for x in weights)
 
     def copied(self) -> "Model":
-        """For a frozen handle, with the weights as they are now."""
+        """A copy for a frozen handle, with the weights as they are now."""
         methods = {name: self.entries[name] for name in self.options.methods}
         options = replace(self.options, factory=None, forward=self.entries[""], methods=methods)
         made = Model(self._model, options, self.device, adopt=False)
-        made.leave_alone(map(weakref.ref, self._foreign.values()))
+        made.mark_foreign(map(weakref.ref, self._foreign.values()))
         made.is_frozen, made.code_digest = True, self.code_digest
         made.entry_names = self.entry_names
         return made
@@ -157,26 +160,26 @@ def _tensors_of(value: nn.Module | torch.Tensor | None) -> Iterator[torch.Tensor
 
 
 def await_callers_writes(model: Any) -> None:
-    """On the caller's thread, whose current CUDA stream may still be writing the weights."""
+    """Waits for the calling thread's CUDA streams, which may still be writing the weights."""
     if torch.cuda.is_initialized():
         module = weights.module_of(model)
         devices = (tensor.device for tensor in _tensors_of(module))
-        tensors.settle([torch.device("cuda")] if module is None else devices)
+        tensors.wait_for_devices([torch.device("cuda")] if module is None else devices)
 
 
 def put_in_eval_mode(module: nn.Module) -> None:
-    """One that is in it already keeps its layers' modes, such as a dropout that is switched on."""
+    """A module that is in eval mode already keeps its layers' modes, such as a live dropout."""
     if getattr(unwrapped(module), "training", True):
         _set_mode(module, False)
 
 
-def acts_on_its_mode(module: nn.Module) -> bool:
+def overrides_train_or_eval(module: nn.Module) -> bool:
     kinds = {type(each) for each in module.modules()}
     return any(x.train is not nn.Module.train or x.eval is not nn.Module.eval for x in kinds)
 
 
-def weights_that_follow_the_mode(module: nn.Module) -> set[str]:
-    """The names of those that `train()` changes, as when LoRA takes its product out of them."""
+def weights_changed_by_mode(module: nn.Module) -> set[str]:
+    """The names of the weights that `train()` changes, as LoRA does when it unmerges."""
     scratch = Scratch(module)
     with Watch(scratch.shared) as watch:
         _set_mode(scratch.root, True)
@@ -184,8 +187,12 @@ def weights_that_follow_the_mode(module: nn.Module) -> set[str]:
 
 
 @contextlib.contextmanager
-def in_training_mode(module: nn.Module) -> Iterator[None]:
-    """There a module drops what it has derived from its weights, and afterwards derives it anew."""
+def reset_eval_caches(module: nn.Module) -> Iterator[None]:
+    """Keeps the module in training mode meanwhile, and then restores each layer's mode.
+
+    In training mode a module drops what it has derived from its weights, and `eval()` derives it
+    anew.
+    """
     modes = [(each, getattr(each, "training", False)) for each in module.modules()]
     _set_mode(module, True)
     yield

@@ -9,7 +9,6 @@ import collections
 import contextlib
 import copy
 import copyreg
-import functools
 import sys
 import types
 from typing import Any
@@ -18,22 +17,31 @@ import numpy as np
 import torch
 from torch import nn
 
-from prefetch._torch import tensors
+from prefetch._torch import compat, tensors
 from prefetch._torch.model import program, references
-from prefetch._torch.model.copying import Globals, Live, deep_copy
-from prefetch._torch.model.watch import GENERATORS, state_of
+from prefetch._torch.model.copying import Globals, Live, copy_function, deep_copy
+from prefetch._torch.model.program import package_of
+from prefetch._torch.model.watch import GENERATORS, generator_state
 from prefetch._torch.tensors import memory_of
 
 _LARGEST_TENSOR, _LARGEST_ARRAY = 1 << 20, 16 << 20  # bytes
 # A closure can lead to a whole program: its replay buffer, its search tree, its environments.
 _MOST_ITEMS, _MOST_OBJECTS, _DEEPEST = 1000, 10_000, 100
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes, torch.dtype, torch.device, range])
-_SIGNALS = frozenset(["Event", "Condition", "Semaphore", "Barrier", "Queue", "SimpleQueue"])
+_SYNCHRONISERS = frozenset(["Event", "Condition", "Semaphore", "Barrier", "Queue", "SimpleQueue"])
+_MUTABLE = list, dict, torch.Tensor  # whose builtin methods, such as `log.append`, follow the copy
 _SHARED_PACKAGES = frozenset(["prefetch", "numpy", *sys.stdlib_module_names])
 _slot_names: Any = vars(copyreg)["_slotnames"]
 
 
 class Scratch:
+    """A copy of a value, in `root`, with notes on what the copying has met.
+
+    It is not a `ModelCopy`, which duplicates the weights and shares everything outside the module.
+    This one shares the weights, and duplicates what closures and globals hold, where state may
+    hide.
+    """
+
     def __init__(self, value: Any, foreign: set[int] | None = None) -> None:
         """Memory that is `foreign` stays where it is, so that a pass can be seen to read it."""
         self.shared: set[int] = set()  # the memory of tensors
@@ -44,13 +52,13 @@ class Scratch:
         self._generators: list[tuple[Any, bytes]] = []
         self._foreign = foreign or set()
         self._made: dict[int, Any] = {}
-        self._originals: list[Any] = []  # so that their ids stay theirs
+        self._originals: list[Any] = []  # so that their ids are not reused
         self._objects = self._depth = 0
         self.root = self._copied(value)
 
     def has_drawn(self) -> bool:
-        """From a generator that the model holds."""
-        return any(state_of(generator) != state for generator, state in self._generators)
+        """Whether a pass has drawn from a NumPy or Python generator that the model holds."""
+        return any(generator_state(generator) != state for generator, state in self._generators)
 
     def _copied(self, value: Any) -> Any:
         if type(value) in _ATOMS or self._depth > _DEEPEST:
@@ -78,19 +86,10 @@ class Scratch:
             return self._array(value)
         if kind is types.FunctionType:
             return self._function(value)
-        if kind is types.MethodType:
-            return kind(self._copied(value.__func__), self._copied(value.__self__))
-        if kind is types.BuiltinMethodType and isinstance(
-            value.__self__, (list, dict, torch.Tensor)
-        ):
-            return getattr(self._copied(value.__self__), value.__name__)
-        if kind is functools.partial:
-            parts = map(self._copied, [value.func, value.args, value.keywords])
-            function, positional, named = parts
-            return kind(function, *positional, **named)
-        if references.is_weak(value):
-            target = references.target_of(value)
-            return value if target is None else references.weak_like(value)(self._copied(target))
+        if kind is types.BuiltinMethodType and not isinstance(value.__self__, _MUTABLE):
+            return value
+        if references.wrapped_by(value):
+            return references.rewrapped(value, self._copied)
         if kind in GENERATORS:
             return self._generator(value)
         if issubclass(kind, torch.jit.ScriptModule):
@@ -142,13 +141,13 @@ class Scratch:
         return made
 
     def _generator(self, generator: Any) -> Any:
-        """Seeded anew, so that its noise is not taken for a difference between two passes."""
+        """The copy is seeded anew, so that its noise is not taken for a lasting difference."""
         if generator is np.random.mtrand._rand:
             return generator
         made = (
             np.random.default_rng() if type(generator) is np.random.Generator else type(generator)()
         )
-        self._generators.append((made, state_of(made)))
+        self._generators.append((made, generator_state(made)))
         return made
 
     def _script(self, module: Any) -> Any:
@@ -163,45 +162,37 @@ class Scratch:
         return made
 
     def _function(self, function: Any) -> Any:
-        """A compiled one gives way to its original, since the copy would be compiled anew."""
-        if compiled := references.compiled_parts(function):
+        if compiled := compat.compiled_parts(function):
+            # The eager original takes its place, since a copy would be compiled anew.
             self.has_compiled_parts = True
             return self._copied(compiled[1])
-        cells, named = references.cells_of(function), _own_globals(function)
-        writes = named is not None and references.globals_in(function.__code__, "STORE_GLOBAL")
-        if not (cells or named or writes or function.__defaults__):
-            return function
         code, scope = function.__code__, function.__globals__
-        held = cells | (named or {})
-        if any(map(_is_a_signal, held.values())):  # the rest is how it talks to another thread
-            held = {name: x for name, x in held.items() if callable(x) or torch.is_tensor(x)}
+        variables, named = references.cells_of(function), _own_globals(function)
+        writes = named is not None and references.globals_in(code, "STORE_GLOBAL")
+        if not (variables or named or writes or function.__defaults__):
+            return function
+        held = variables | (named or {})
+        if any(map(_is_a_synchroniser, held.values())):
+            # It talks to another thread through its variables, so only code and tensors are copied.
+            held, named = {k: x for k, x in held.items() if callable(x) or torch.is_tensor(x)}, None
         elif named is not None:
             scope = self._made.setdefault(id(scope), Globals(scope))
-        old_cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         # Functions that share a variable go on sharing it.
-        own = {
-            x: self._made.setdefault(id(cell), types.CellType())
-            for x, cell in old_cells.items()
-            if x in held
+        cells = {
+            name: self._made.setdefault(id(cell), types.CellType())
+            for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
+            if name in held
         }
-        closure: Any = tuple(own.get(name, cell) for name, cell in old_cells.items())
-        made = self._made[id(function)] = types.FunctionType(
-            code, scope, function.__name__, None, closure
+        made = copy_function(
+            function, self._copied, self._made, cells=cells, scope=scope, named=named or {}
         )
-        made.__defaults__ = self._copied(function.__defaults__)
-        made.__kwdefaults__ = self._copied(function.__kwdefaults__)
         vars(made).update(vars(function))
-        for name, cell in own.items():
-            cell.cell_contents = self._copied(cells[name])
-        if named and scope is not function.__globals__:
-            scope.update({name: self._copied(value) for name, value in named.items()})
         return made
 
     def _object(self, value: Any) -> Any:
         kind, is_a_module = type(value), isinstance(value, nn.Module)
-        if not (references.has_attributes(value) or hasattr(kind, "__slots__")) or isinstance(
-            value, (type, types.ModuleType)
-        ):
+        has_state = references.has_attributes(value) or hasattr(kind, "__slots__")
+        if not has_state or isinstance(value, (type, types.ModuleType)):
             return value
         attributes = dict(getattr(value, "__dict__", {}))
         if references.REDIRECTED in vars(kind):  # a view, whose class leads to the engine's copy
@@ -215,8 +206,8 @@ class Scratch:
             if (
                 not held
                 or self._objects > _MOST_OBJECTS
-                or _stays_shared(kind)
-                or any(map(_is_a_signal, held))
+                or _is_never_copied(kind)
+                or any(map(_is_a_synchroniser, held))
             ):
                 return value
         try:
@@ -237,7 +228,7 @@ class Scratch:
 
 
 def _own_globals(function: Any) -> dict[str, Any] | None:
-    """Those that it names; or `None` if it is a library's, whose globals are no model's state."""
+    """The globals that it names. A library's function gives `None`: its globals are not state."""
     if not program.is_its_own(str(function.__globals__.get("__name__"))):
         return None
     scope, named = function.__globals__, {}
@@ -248,18 +239,16 @@ def _own_globals(function: Any) -> dict[str, Any] | None:
     return named
 
 
-def _stays_shared(kind: type) -> bool:
+def _is_never_copied(kind: type) -> bool:
+    """Whether its objects are a library's machinery, own a resource, or are an enum's members."""
     if kind.__name__ in ("SimpleNamespace", "Namespace"):
         return False
-    package = kind.__module__.partition(".")[0]
-    if package == "torch" and not kind.__module__.startswith(("torch.nn", "torch.distributions")):
+    if references.is_torch_machinery(kind) or package_of(kind.__module__) in _SHARED_PACKAGES:
         return True
-    return package in _SHARED_PACKAGES or hasattr(kind, "__del__") or hasattr(kind, "_member_map_")
+    return hasattr(kind, "__del__") or hasattr(kind, "_member_map_")
 
 
-def _is_a_signal(value: Any) -> bool:
+def _is_a_synchroniser(value: Any) -> bool:
     """What holds one waits for another thread, and a copy of it would wait for ever."""
-    return (
-        type(value).__name__ in _SIGNALS
-        and type(value).__module__.partition(".")[0] in _SHARED_PACKAGES
-    )
+    kind = type(value)
+    return kind.__name__ in _SYNCHRONISERS and package_of(kind.__module__) in _SHARED_PACKAGES

@@ -1,15 +1,25 @@
-"""Loads an update into a module, in place, so that graphs and compiled code see it.
+"""An update from end to end, and the older weights that frozen handles still use.
 
-One replica's frozen weights. The present ones are the live model's own, until an update.
+The caller's thread reads the learner. The inference thread then loads what it has read in place, so
+that graphs and compiled code see it.
+
+The globals and class attributes that a pass reads belong to the program in which the model runs, so
+a client may not set them. Its update brings their fingerprints instead, and is refused if the
+engine's differ.
 """
 
 import contextlib
 import copy
+import dis
+import enum
+import functools
 import gc
 import io
 import pickle
+import types
 import weakref
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -17,24 +27,26 @@ import torch
 import xxhash
 from torch import nn
 
-from prefetch._data import fitting, packing, weights
+from prefetch._data import fitting, leaves, packing, weights
 from prefetch._data.errors import BrokenError, Fault, Refused
 from prefetch._data.fitting import Entry
 from prefetch._data.layout import STORAGE, Array
 from prefetch._data.messages import Freeze, Learner, Replay, Update
+from prefetch._data.tree import Unusable
 from prefetch._data.weights import Weight
-from prefetch._torch import tensors
-from prefetch._torch.model import program
+from prefetch._system.pool import LARGE, Pool
+from prefetch._system.signals import reraise_interruption
+from prefetch._torch import compat, tensors
+from prefetch._torch.model import program, reach, references
 from prefetch._torch.model.copying import Redirection, deep_copy
-from prefetch._torch.model.description import Description, Node, unwrapped
+from prefetch._torch.model.description import Description, Node, fingerprint, unwrapped
 from prefetch._torch.model.graft import Code, Graft
-from prefetch._torch.model.learner import LocalLearner, differing_globals
 from prefetch._torch.model.replica import (
     Model,
-    acts_on_its_mode,
-    in_training_mode,
+    overrides_train_or_eval,
     put_in_eval_mode,
-    weights_that_follow_the_mode,
+    reset_eval_caches,
+    weights_changed_by_mode,
 )
 from prefetch._torch.tensors import memory_of
 
@@ -54,6 +66,9 @@ _OTHER_GLOBALS = (
     "the learner's program has other values than the engine's for {}. A client can't set globals "
     "or class attributes: keep them in the module's own attributes, or pass a state dict."
 )
+_OTHER_SETTINGS = enum.Enum, np.ndarray, torch.Tensor
+_MUTATORS = "append", "extend", "update", "setdefault"
+_DEEPEST = 4  # as in `config.TRAINING["policy"].temperature`
 _QUANTISATION = "torch.ao.quantization."
 _decode = msgspec.msgpack.Decoder(dict[str, Node]).decode
 _UNCOPIED = "the frozen weights could not be copied before they changed, and are lost"
@@ -64,7 +79,126 @@ _SHARED_STATE = Fault(
 )
 
 
+# ---- Reading the learner, on the caller's thread
+
+
+class LocalLearner(NamedTuple):
+    """What an engine in the same process gets of a learner, beside its description."""
+
+    parts: list[tuple[str, Any]]  # with their paths; its closures must be led away from these
+    code: Code
+
+
+def snapshot(given: dict[str, Any], pool: Pool) -> dict[str, Any]:
+    """Returns finished private copies of the weights, on the devices where they are."""
+    copies = {name: _copy_weight(name, value, pool) for name, value in given.items()}
+    tensors.wait_for_devices(
+        each.device for each in copies.values() if isinstance(each, torch.Tensor)
+    )
+    return copies
+
+
+def _copy_weight(name: str, value: Any, pool: Pool) -> torch.Tensor | Weight:
+    if not leaves.is_tensor(value):
+        return weights.copied(name, value, pool)
+    try:
+        tensors.check(value)
+    except Unusable as problem:
+        raise ValueError(problem.describe(repr(name))) from None
+    plain = type(value) in (torch.Tensor, nn.Parameter) and value.dtype in tensors.NAMES
+    if plain and value.is_cpu and value.nbytes >= LARGE:
+        return weights.copied(name, value, pool)
+    return torch.clone(value.detach())
+
+
+def local_learner(description: Description) -> LocalLearner:
+    """Copies the learner's functions and the like now, since it may change them at any time."""
+    parts = [(x, description.objects[x]) for x in description.parts.values()]
+    parts += description.modules.items()
+    others, memo = {}, {id(part): part for _, part in parts}
+    for path, value in description.others.items():
+        try:
+            others[path] = deep_copy(value, memo.copy())
+        except Exception as error:  # such as a lock, of which the engine keeps its own
+            reraise_interruption(error)
+    return LocalLearner(parts, Code(description.portable_classes(), others))
+
+
+def digest_globals(description: Description) -> dict[str, str]:
+    """Fingerprints of the settings that a pass reads from outside its module.
+
+    Each has a name that an error can show, such as "SCALE in Net.forward".
+    """
+    reached, found = description.reach(), dict[str, Any]()
+    classes, functions = reach.own_code(
+        description.classes().values(), description.others.values(), reached
+    )
+    names = frozenset[str]().union(*[references.names_in(x.__code__) for x in functions])
+    # What a pass changes is its state or its log, in which two copies are bound to differ.
+    names -= reached.assigned
+    changed = {name for function in functions for name in _changed_globals(function.__code__)}
+    for kind in classes:
+        found |= dict(_settings_in(kind.__name__, kind, reached.names - reached.assigned))
+    for function in functions:
+        code, scope = function.__code__, function.__globals__
+        for name in (references.globals_in(code) - changed) & scope.keys():
+            found |= {
+                f"{path} in {code.co_qualname}": x
+                for path, x in _settings_in(name, scope[name], names)
+            }
+    return {path: fingerprint(value, description.parts) for path, value in found.items()}
+
+
+def differing_globals(own: Description, theirs: dict[str, str]) -> list[str]:
+    """The names of the settings that both programs have, with different values."""
+    mine = digest_globals(own) if theirs else {}
+    return [path for path in mine.keys() & theirs.keys() if mine[path] != theirs[path]]
+
+
+def _settings_in(
+    path: str, value: Any, names: references.Names, depth: int = _DEEPEST
+) -> Iterator[tuple[str, Any]]:
+    """Yields the value if it is plain, or else its attributes and string keys that code names."""
+    if issubclass(type(value), np.generic):  # such as a float that has been through `np.exp`
+        value = value.item()
+    if type(value) is dict and not names.isdisjoint(value):
+        entries = value
+    elif type(value) is types.ModuleType:
+        entries = vars(value) if program.is_its_own(value.__name__) else {}
+    elif program.holds_settings(value):
+        entries = getattr(value, "__dict__", {})
+    else:
+        entries = {}
+        is_a_setting = program.is_plain(value) or issubclass(type(value), _OTHER_SETTINGS)
+        if is_a_setting and not path.lower().endswith("device"):  # each process has its own
+            yield path, value
+    for name in names & entries.keys():
+        if depth and not name.startswith("__"):
+            yield from _settings_in(f"{path}.{name}", entries[name], names, depth - 1)
+
+
+@functools.lru_cache(1024)
+def _changed_globals(code: types.CodeType) -> references.Names:
+    """The globals that the code changes.
+
+    It finds `STEP = ...`, `LOG.append(...)`, `CACHE[size] = ...` and `STATS["calls"] += 1`.
+    """
+    steps = list(dis.get_instructions(code))
+    return references.globals_in(code, "STORE_GLOBAL") | {
+        first.argval
+        for first, second, third in zip(steps, steps[1:], steps[2:], strict=False)
+        if first.opname == "LOAD_GLOBAL"
+        if second.argval in _MUTATORS
+        or third.opname == "STORE_SUBSCR"
+        or (third.opname, third.arg) == ("COPY", 2)
+    }
+
+
+# ---- Loading, on the inference thread
+
+
 def entries_of(module: nn.Module, state: dict[str, Any] | None = None) -> dict[str, Entry]:
+    """The kind and shape of each entry in the module's state dict, which an update must fit."""
     entries, owners = {}, module.named_modules()
     observers = {x for x, owner in owners if type(owner).__module__.startswith(_QUANTISATION)}
     for name, value in (module.state_dict() if state is None else state).items():
@@ -81,14 +215,16 @@ def entries_of(module: nn.Module, state: dict[str, Any] | None = None) -> dict[s
 
 
 def load_update(model: Model, update: Update) -> bool:
-    """Returns whether more than numbers and weights have changed.
+    """Loads an update, and returns whether more than numbers and weights have changed.
 
-    Raises `ValueError` before anything has changed, or else `BrokenError`.
+    Raises:
+        ValueError: The update does not fit, and nothing has changed.
+        BrokenError: It has failed halfway.
     """
     earlier = update.earlier if type(update) is Replay else ()
     restructured = [load_update(model, each) for each in earlier]
     module, key, device = model.updatable(), model.options.key, model.device
-    if isinstance(module, torch.jit.ScriptModule) and not module._c.hasattr("training"):
+    if compat.is_frozen_script(module):
         raise ValueError(_FROZEN)
     if isinstance(learner := update.learner, list):
         raise ValueError(_OLD_CLIENT)
@@ -103,9 +239,11 @@ def load_update(model: Model, update: Update) -> bool:
 
     # A factory may have made the engine's model in half precision, and its dtype attributes too.
     same_precision = all(given[name].dtype == own[name].dtype for name in dense)
-    takeover = _Takeover(model, learner, update.strict, same_precision) if learner else None
-    rederives = not (learner and update.strict) and acts_on_its_mode(module)
-    merging = weights_that_follow_the_mode(module) if rederives and not learner else set()
+    attributes = (
+        _AttributeUpdate(model, learner, update.strict, same_precision) if learner else None
+    )
+    resets_caches = not (learner and update.strict) and overrides_train_or_eval(module)
+    merging = weights_changed_by_mode(module) if resets_caches and not learner else set()
     if merged := merging & given.keys():
         raise ValueError(_MERGES.format(fitting.listed(map(weights.plain_name, merged))))
     # A buffer that the model has rebound under inference mode can be changed only there.
@@ -113,22 +251,22 @@ def load_update(model: Model, update: Update) -> bool:
     try:
         with (
             torch.inference_mode() if inference else contextlib.nullcontext(),
-            in_training_mode(module) if rederives else contextlib.nullcontext(),
+            reset_eval_caches(module) if resets_caches else contextlib.nullcontext(),
         ):
-            if takeover:
-                takeover.apply()
+            if attributes:
+                attributes.apply()
             module.load_state_dict(_completed(own, given), strict=False)
         put_in_eval_mode(module)
     except Exception as error:
         raise BrokenError(f"an update failed halfway, so the weights are mixed: {error}") from error
-    return any(restructured) or bool(takeover and takeover.restructures)
+    return any(restructured) or bool(attributes and attributes.restructures)
 
 
-class _Takeover:
+class _AttributeUpdate:
     """All that the model takes over from a learner beside its state dict."""
 
     def __init__(self, model: Model, learner: Learner, alike: bool, same_precision: bool) -> None:
-        """Changes nothing yet, and raises `ValueError` if it could not."""
+        """Plans the changes, and makes none yet. Raises `ValueError` if they can't be made."""
         self._model, self._learner = model, learner
         self._functions: dict[str, Any] | None = None
         self._redirection: Redirection | None = None
@@ -160,6 +298,7 @@ class _Takeover:
             self._digest = b""
 
     def _redirected(self, local: LocalLearner, own: Description) -> Code:
+        """Copies the code of a learner in this process, so that it leads to the engine's module."""
         # A wrapper such as DDP has the same path as the module inside it.
         bare = own.objects | own.modules
         pairs = [
@@ -179,6 +318,8 @@ class _Takeover:
         return Code(local.code.classes, others)
 
     def _unpickled(self, data: bytes, own: Description) -> Code:
+        """Loads the code from the owner's process, which refers to the module's parts by path."""
+
         class Unpickler(pickle.Unpickler):
             def persistent_load(self, path: str) -> Any:
                 return own.objects[path]
@@ -194,7 +335,7 @@ class _Takeover:
         if self._graft:
             self._graft.apply()
         if self._redirection:
-            model.leave_alone(self._redirection.finish())
+            model.mark_foreign(self._redirection.finish())
         model.take_functions(self._functions or model.entries, self._digest)
         if (packed := self._learner.globals) and not model.is_frozen:
             program.follow(pickle.loads(packing.opened("globals", packed, model.options.key)))
@@ -218,20 +359,13 @@ def _untied(own: dict[str, Any], given: dict[str, torch.Tensor]) -> set[str]:
     for name, value in given.items():
         if memory_of(weight := own[name]):
             first = first_names.setdefault((weight.data_ptr(), weight.shape, weight.stride()), name)
-            if first != name and not _are_equal(given[first], value):
+            if first != name and not tensors.are_equal(given[first], value.to(given[first])):
                 found |= {first, name}
     return found
 
 
-def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
-    other = other.to(one)
-    return one.shape == other.shape and (
-        torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
-    )
-
-
 def _completed(own: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """Some modules' loaders need every name, and the metadata."""
+    """Fills in the rest of the state dict, since some loaders need every name and the metadata."""
     state = copy.copy(own)
     state.update(given)
     if left_out := own.keys() - given.keys():
@@ -242,13 +376,22 @@ def _completed(own: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
+# ---- Frozen weights
+
+
 class FrozenModels:
+    """The models behind one replica's frozen handles. Handles on the same weights share one.
+
+    Freezing the present weights costs nothing at first: the live model serves until the next
+    update.
+    """
+
     def __init__(self, live: Model) -> None:
         self._live = live
-        self._names: dict[bytes, bytes] = {}  # by token
+        self._names: dict[bytes, bytes] = {}  # of the weights, by each handle's token
         self._models: dict[bytes, Model | Fault] = {}  # by name
-        self._of_the_present: set[bytes] = set()  # the tokens of those that `frozen()` has made
-        self.are_apart = False  # the model keeps state, so none may be the live model
+        self._plain_tokens: set[bytes] = set()  # of handles from `frozen()` with no argument
+        self.always_copies = False  # the model keeps state, so none may be the live model
 
     def names(self) -> set[bytes]:
         return set(self._models)
@@ -259,62 +402,67 @@ class FrozenModels:
             raise Refused(found)
         return found
 
-    def hold(self, freeze: Freeze, version: int) -> None:
+    def add(self, freeze: Freeze, version: int) -> None:
+        """Gives a new handle its model. `version` is that of the live weights."""
         name, live = freeze.name_at(version), self._live
-        if self.are_apart and not freeze.name and name in self._models:
+        if self.always_copies and not freeze.name and name in self._models:
             raise _SHARED_STATE.exception()
         if name not in self._models:
             if freeze.update:
                 live.updatable()
                 try:
-                    load_update(model := _copy_of(live), freeze.update)
+                    load_update(model := _frozen_copy(live), freeze.update)
                 except BrokenError as error:  # only the new copy is broken
                     raise ValueError(f"the weights can't be loaded: {error.__cause__}") from None
                 self._models[name] = model
             elif name == freeze.token:
-                self._models[name] = live if live.module is None else _copy_of(live)
+                self._models[name] = live if live.module is None else _frozen_copy(live)
             elif name == Freeze.name_of_version(version):
-                self._models[name] = _copy_of(live) if self.are_apart else live
+                self._models[name] = _frozen_copy(live) if self.always_copies else live
         self.model(name)
         self._names[freeze.token] = name
         if not freeze.name:
-            self._of_the_present.add(freeze.token)
+            self._plain_tokens.add(freeze.token)
 
-    def keep_apart(self) -> None:
-        """For a model that has turned out to keep state, before its next pass."""
-        self.are_apart = True
-        self.part_from_the_live_model()
-        names = [self._names[token] for token in self._of_the_present]
+    def copy_from_now_on(self) -> None:
+        """Call this before the next pass of a model that has turned out to keep state."""
+        self.always_copies = True
+        self.detach_from_live_model()
+        names = [self._names[token] for token in self._plain_tokens]
         self._models |= {name: _SHARED_STATE for name in names if names.count(name) > 1}
 
-    def part_from_the_live_model(self) -> list[str]:
-        """For an update, which goes ahead whatever happens here. Returns warnings."""
+    def detach_from_live_model(self) -> str | None:
+        """Makes a copy for the handles that use the live model, before that changes.
+
+        An update goes ahead even if the copy fails, so this returns a warning then.
+        """
         name = next((name for name, model in self._models.items() if model is self._live), None)
         if name is None:
-            return []
+            return None
         try:
-            self._models[name] = _copy_of(self._live)
-            return []
+            self._models[name] = _frozen_copy(self._live)
+            return None
         except BrokenError:
             raise
         except Exception as error:
             why = f"{_UNCOPIED}: {error}"
         self._models[name] = Fault("Lost", why)
-        return [f"prefetch: {why}"]
+        return f"prefetch: {why}"
 
     def release(self, tokens: list[bytes]) -> None:
-        self._of_the_present.difference_update(tokens)
+        self._plain_tokens.difference_update(tokens)
         names = {self._names.pop(token) for token in tokens if token in self._names}
         freed = [self._models.pop(name) for name in names.difference(self._names.values())]
         modules = [
             weakref.ref(x.module) for x in freed if isinstance(x, Model) and x is not self._live
         ]
         del freed
-        if any(module() is not None for module in modules):  # it refers to itself
+        # A module that refers to itself would keep its memory until the next collection.
+        if any(module() is not None for module in modules):
             gc.collect()
 
 
-def _copy_of(model: Model) -> Model:
+def _frozen_copy(model: Model) -> Model:
     try:
         return model.copied()
     except TypeError as error:  # whose advice is for the start of an engine

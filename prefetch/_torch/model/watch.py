@@ -1,14 +1,9 @@
-"""Looks at each operator of a pass that runs on a scratch copy.
+"""Observes a pass that runs on a scratch copy.
 
-It sees whether the pass draws random numbers or reads the learner's memory, and what it computes
-from its own input or from an earlier pass's. It makes each draw a constant, so that two passes can
-be compared, and afterwards undoes any write to shared tensors.
-
-Follows which memory has been computed from a pass's input, operator by operator.
-
-State that a mask multiplies by zero shows in no answer, but it shows here.
-
-NumPy's and Python's random generators, whose draws no dispatch mode sees.
+`Watch` looks at each of torch's operators. It sees whether the pass draws random numbers or reads
+the learner's memory, and what it computes from its own input or from an earlier pass's. It makes
+each draw a constant, so that two passes can be compared, and afterwards undoes any write to shared
+tensors. `GeneratorWatch` sees draws from NumPy's and Python's generators, which are no operators.
 """
 
 import contextlib
@@ -23,8 +18,9 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from prefetch._torch import compat
+from prefetch._torch.model.program import package_of
 from prefetch._torch.tensors import memory_of
 
 # A loop that draws until it likes the outcome would never end on a constant.
@@ -40,49 +36,37 @@ _HALVES = torch.float16, torch.bfloat16
 Tensors = list[torch.Tensor]
 Span = tuple[int, int]  # of a storage's bytes, from a tensor's first to its last
 GENERATORS = np.random.Generator, np.random.RandomState, random.Random
-_SHARED = np.random.mtrand._rand, random._inst
+_GLOBAL_GENERATORS = np.random.mtrand._rand, random._inst
 
 
 class _Stop(Exception):
     """Ends a pass before it can change memory that is not its own."""
 
 
-class Watch(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class Watch(compat.ThreadDispatchMode):
     def __init__(self, shared: set[int], foreign: set[int] | None = None) -> None:
-        """The sets are of memory, as `memory_of` names it."""
+        """Both sets hold addresses from `memory_of`.
+
+        Writes to `shared` memory are undone at the end, and any use of `foreign` memory stops the
+        pass.
+        """
         super().__init__()  # type: ignore[no-untyped-call]
         self._shared, self._foreign = shared - {0}, foreign or set()
         self._saved: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
         self.written: set[int] = set()  # of the shared memory
-        self.from_the_input = Derived()  # of any pass so far
-        self.from_earlier_inputs = Derived()  # of the passes before this one
+        self.from_the_input = Taint()  # of any pass so far
+        self.from_earlier_inputs = Taint()  # of the passes before this one
         self.reads_earlier_inputs = False
         self.reads_foreign_memory = self.uses_half_precision = False
         self.draws = 0
-        # What was drawn from or chosen among. It shows a difference that the choice itself may not.
+        # The tensors that the pass has drawn from or chosen among, such as the logits before an
+        # argmax. They show a difference that the choice itself may hide.
         self.choices: list[torch.Tensor] = []
-        if "torch._dynamo" in sys.modules:  # which must not compile this code with the model's
-            self._look = torch.compiler.disable(self._look)  # type: ignore[method-assign]
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Torch's own way of doing so would import it, which takes seconds."""
-        return False
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Otherwise compiled code that is met here would run eagerly from then on, everywhere."""
-        return True
-
-    def __enter__(self) -> Self:
-        # The base class would also set flags for the whole process, and so for the learner.
-        torch._C._push_on_torch_dispatch_stack(self)
-        return self
+        if compat.is_dynamo_loaded():  # which must not compile this code with the model's
+            self._observe = torch.compiler.disable(self._observe)  # type: ignore[method-assign]
 
     def __exit__(self, *_: object) -> None:
-        torch._C._pop_torch_dispatch_stack(None)
+        super().__exit__()
         with torch.inference_mode():  # which may write to any tensor
             for tensor, values in reversed(self._saved.values()):
                 tensor.copy_(values)
@@ -93,17 +77,17 @@ class Watch(TorchDispatchMode):
         self.draws, self.choices = 0, []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._look(op, args, kwargs or {})
+        return self._observe(op, args, kwargs or {})
 
-    def _look(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not isinstance(op, torch._ops.OpOverload):
+    def _observe(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not isinstance(op, compat.Operator):
             return op(*args, **kwargs)
         inputs = list(_tensors_in([*args, *kwargs.values()]))
         if self._foreign and not self._foreign.isdisjoint(map(memory_of, inputs)):
             self.reads_foreign_memory = True
             raise _Stop
         self.uses_half_precision |= any(x.dtype in _HALVES for x in inputs)
-        name, names, defaults, written, may_draw = _facts_of(op)
+        name, names, defaults, written, may_draw = _describe_operator(op)
         given = {}
         if written or may_draw:
             given = defaults | dict(zip(names, args, strict=False)) | kwargs
@@ -123,9 +107,11 @@ class Watch(TorchDispatchMode):
         reads_no_values = op.is_view or name.endswith("_like") or name.startswith("new_")
         if not reads_no_values:
             overwrites = "out" in kwargs or self._overwrites(name, given)
-            # Statistics that an operator takes beside its result may be left as they were.
+            # An operator may also write to arguments beside its result, as batch norm does to its
+            # statistics. It may as well leave those alone, so they count only if there is no
+            # result.
             results = [*_tensors_in([output])] or targets
-            self._follow(inputs, results, targets if overwrites else [])
+            self._spread_taint(inputs, results, targets if overwrites else [])
         if draws:
             self.draws += 1
             if torch.is_tensor(output) and self.draws <= _MOST_CONSTANT_DRAWS:
@@ -142,7 +128,7 @@ class Watch(TorchDispatchMode):
         indices = _tensors_in([given.get("indices"), given.get("index")])
         return not self.from_the_input.overlaps(indices)
 
-    def _follow(self, inputs: Tensors, results: Tensors, overwritten: Tensors) -> None:
+    def _spread_taint(self, inputs: Tensors, results: Tensors, overwritten: Tensors) -> None:
         sources = [x for x in inputs if not any(x is each for each in overwritten)]
         self.reads_earlier_inputs |= self.from_earlier_inputs.overlaps(sources)
         for derived in self.from_the_input, self.from_earlier_inputs:
@@ -160,7 +146,7 @@ class Watch(TorchDispatchMode):
 
 
 def _constant(name: str, output: torch.Tensor, given: dict[str, Any]) -> float:
-    """A value that the draw could have given."""
+    """The constant that replaces a draw. It is a value that the draw could have given."""
     if name in _COUNTS:
         return 1
     if name == "_sample_dirichlet":
@@ -179,9 +165,9 @@ def _tensors_in(values: list[Any]) -> Iterator[torch.Tensor]:
 
 
 @functools.cache
-def _facts_of(op: Any) -> tuple[str, list[str], dict[str, Any], list[str], bool]:
+def _describe_operator(op: Any) -> tuple[str, list[str], dict[str, Any], list[str], bool]:
     """Its name, its arguments' names and defaults, those that it writes to, and if it may draw."""
-    arguments = op._schema.arguments
+    arguments = compat.arguments_of(op)
     return (
         op.overloadpacket.__name__,
         [x.name for x in arguments],
@@ -191,20 +177,23 @@ def _facts_of(op: Any) -> tuple[str, list[str], dict[str, Any], list[str], bool]
     )
 
 
-class Derived:
-    """Memory whose values come from some source."""
+class Taint:
+    """Tracks which bytes of memory have been computed from some source, such as a pass's input.
+
+    State that a mask multiplies by zero shows in no answer, but it shows here.
+    """
 
     def __init__(self) -> None:
-        # Weakly, since the address of a tensor that has gone is used again.
+        # The keys are weak references and not addresses, since a freed address is used again.
         self._spans = weakref.WeakKeyDictionary[torch.UntypedStorage, set[Span]]()
 
-    def copy(self) -> "Derived":
-        made = Derived()
+    def copy(self) -> "Taint":
+        made = Taint()
         made._spans.update({storage: spans.copy() for storage, spans in self._spans.items()})
         return made
 
     def memory(self) -> set[int]:
-        """As `memory_of` names it."""
+        """The addresses, as from `memory_of`, of the storages that have tainted bytes."""
         return {storage.data_ptr() for storage, spans in self._spans.items() if spans}
 
     def overlaps(self, tensors: Iterable[torch.Tensor]) -> bool:
@@ -220,7 +209,7 @@ class Derived:
             self._spans.setdefault(tensor.untyped_storage(), set()).add(_span_of(tensor))
 
     def discard(self, tensors: Iterable[torch.Tensor]) -> None:
-        """They have been overwritten. The rest of a buffer that they are part of has not."""
+        """Clears tensors that have been overwritten, but not the rest of their storages."""
         for tensor in filter(memory_of, tensors):
             (start, stop), storage = _span_of(tensor), tensor.untyped_storage()
             spans = self._spans.get(storage, ())
@@ -257,19 +246,19 @@ class GeneratorWatch:
         sys.setprofile(self._profile)
 
     def have_moved(self) -> bool:
-        return any(state_of(generator) != state for generator, state in self._states.items())
+        return any(generator_state(generator) != state for generator, state in self._states.items())
 
     def _note(self, frame: types.FrameType, event: str, _: object) -> None:
         if event != "call" or frame.f_code in self._seen:
             return
         self._seen.add(frame.f_code)
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "prefetch"):
+        if package_of(frame.f_globals.get("__name__")) not in ("torch", "prefetch"):
             for generator in _named_in(frame):
-                self._states.setdefault(generator, state_of(generator))
+                self._states.setdefault(generator, generator_state(generator))
 
 
 def _named_in(frame: types.FrameType) -> list[Any]:
-    """As a global or an argument, or as an attribute of one: `rng`, `utils.rng`, `self.rng`."""
+    """The generators that the frame's code names, as in `rng`, `utils.rng` or `self.rng`."""
     names = frame.f_code.co_names
     values: list[Any] = list(map(frame.f_globals.get, names))
     # Before Python 3.13, locals that were read are written back afterwards. For a closure, that
@@ -282,11 +271,11 @@ def _named_in(frame: types.FrameType) -> list[Any]:
     values += [getattr(x, "__self__", None) for x in values if type(x).__name__.endswith("method")]
     found = [x for x in values if type(x) in GENERATORS]
     names_a_module = any(x is np.random or x is random for x in values) or "random" in names
-    return [*found, *_SHARED] if names_a_module else found
+    return [*found, *_GLOBAL_GENERATORS] if names_a_module else found
 
 
 def _attributes_of(value: Any) -> list[Any]:
-    """Not by `getattr`, which would run a property, or make a lazy module import itself."""
+    """Its tables of attributes. `getattr` would run a property, or import a lazy module."""
     kind = value if issubclass(type(value), type) else type(value)
     tables = list(map(vars, kind.__mro__[:-1]))
     with contextlib.suppress(AttributeError):
@@ -294,7 +283,7 @@ def _attributes_of(value: Any) -> list[Any]:
     return tables
 
 
-def state_of(generator: Any) -> bytes:
+def generator_state(generator: Any) -> bytes:
     if isinstance(generator, np.random.Generator):
         return pickle.dumps(generator.bit_generator.state)
     if isinstance(generator, np.random.RandomState):

@@ -1,10 +1,8 @@
-"""Finds the least casting and padding with which a model takes a kind of call.
+"""Casts and pads rows, so that the model takes them and they can share a batch.
 
-A sample reaches the model as it is, and is changed only if the model raises on it.
-
-A padded batch: how long it is made, whether the filler shows, and what is cut from its output.
-
-What to cut is learnt by comparing one row's output with and without filler.
+A sample reaches the model as it is, and `Adapter` changes it only if the model raises on it.
+`Padding` decides how long a padded batch is made. By comparing one row's output with and without
+filler, it learns whether the filler changes the answer, and what to cut from the output.
 """
 
 import functools
@@ -27,14 +25,14 @@ from prefetch._torch.run.forward import Forward
 from prefetch._torch.run.trials import (
     Answer,
     Findings,
-    Knowledge,
+    FindingsTable,
     PaddingTrials,
     Setup,
     Trials,
     Values,
     row_of,
 )
-from prefetch._torch.tensors import is_exhausted
+from prefetch._torch.tensors import is_out_of_memory
 
 _MOST_LEAVES_TRIED = 8  # for a milder cast
 _SHOWS = (
@@ -49,14 +47,16 @@ _CHANGES_SHAPES = (
 
 
 class Adapter:
+    """Finds the least casting and padding with which a model takes a kind of call."""
+
     def __init__(self, forward: Forward, trials: Trials, padder: Padder, casts: bool) -> None:
         """`casts` says that the user has left the dtype to the engine."""
         self._forward, self._trials, self._padder, self._casts = forward, trials, padder, casts
 
     def fit(self, found: Findings, *batches: Rows) -> list[Answer | Exception]:
-        """Runs the batches in the first way that the model takes the first one in, and notes that.
+        """Finds a way in which the model takes the first batch, notes it, and runs all that way.
 
-        If there is none, all get the error of the last way.
+        If there is none, all get the error of the last way that was tried.
         """
         layout = batches[0].layout
         own, candidates = self._padder.lengths(layout), self._candidates(found, layout)
@@ -67,22 +67,22 @@ class Adapter:
             padded = [self._padder.padded([rows], length) for rows in batches]
             answers = self._trials.run(setup, *padded)
             if isinstance(answers[0], Exception):
-                if is_exhausted(answers[0]):
+                if is_out_of_memory(answers[0]):
                     break
                 continue
-            if casts != found.casts or not found.fitted:
+            if casts != found.casts or not found.accepted:
                 found.casts = self._mildest(setup, padded[0])
-            found.watched, found.fitted = watched, True
+            found.watched, found.accepted = watched, True
             if length != own:
                 make_room(found.refused_lengths)
                 found.refused_lengths.add(own)
             return answers if found.casts == casts else self._trials.run(found, *padded)
-        if not found.fitted:  # so that the call gets its own error, and not one about a dtype
+        if not found.accepted:  # so that the call gets its own error, and not one about a dtype
             found.casts = candidates[-1]
         return answers
 
     def refit(self, found: Findings, parts: Sequence[Rows]) -> bool:
-        """After a pass has failed: whether there is another way to try its rows in."""
+        """After a pass has failed, looks for another way to run its rows. Says if it found one."""
         rows = max(parts, key=lambda part: (part.count > 0, self._padder.lengths(part.layout)))
         before, own = (found.casts, len(found.refused_lengths)), self._padder.lengths(rows.layout)
         may_cast = len({found.casts, *self._candidates(found, rows.layout)[-1:]}) > 1
@@ -91,23 +91,22 @@ class Adapter:
             self.fit(found, rows.slice(0, min(2, rows.count)))
         return (found.casts, len(found.refused_lengths)) != before
 
-    def length_for(self, found: Findings, rows: Rows) -> Lengths:
-        own = self._padder.lengths(rows.layout)
-        return padding.usual(own) if own in found.refused_lengths else own
-
     def padded_if_needed(self, found: Findings, rows: Rows) -> Rows:
-        return self._padder.padded([rows], self.length_for(found, rows))
+        return self._padder.padded([rows], found.least_lengths(self._padder.lengths(rows.layout)))
 
     def _candidates(self, found: Findings, layout: Layout) -> list[Casts]:
         if not self._casts:
             return [found.casts]
         floats = self._forward.model_for(layout.target).floats
         every = casting.candidates(found.dtypes_of(layout), floats)
-        # What it has needed once stays, so that its answers don't change their precision.
-        return list(dict.fromkeys([found.casts, *every[1:]])) if found.fitted else every
+        # A cast that was needed once stays, so that the answers don't change their precision.
+        return list(dict.fromkeys([found.casts, *every[1:]])) if found.accepted else every
 
     def _mildest(self, setup: Setup, rows: Rows) -> Casts:
-        """An observation may need a cast that would ruin the timestamp beside it."""
+        """Takes back each leaf's cast as far as the model allows.
+
+        An observation may need a cast that would ruin the timestamp beside it.
+        """
         casts, dtypes = setup.casts, setup.dtypes_of(rows.layout)
         if not (self._casts and 1 < sum(map(bool, casts)) <= _MOST_LEAVES_TRIED):
             return casts
@@ -121,7 +120,7 @@ class Adapter:
 
 class Padding:
     def __init__(
-        self, known: Knowledge, trials: Trials, padder: Padder, options: Options, device: str
+        self, known: FindingsTable, trials: Trials, padder: Padder, options: Options, device: str
     ) -> None:
         self._known, self._trials, self._padder = known, trials, padder
         self._options, self._device = options, device
@@ -129,7 +128,7 @@ class Padding:
     def launch(
         self, found: Findings, parts: list[Rows], alone: bool, run: Callable[[Rows], Flight]
     ) -> Flight:
-        """Raises `Replan` if the parts must not be padded."""
+        """Pads the parts and passes them to `run`. Raises `Replan` if they must not be padded."""
         lengths = [self._padder.lengths(part.layout) for part in parts]
         padded = self.length_of(found, lengths, alone)
         short = {own: part for own, part in zip(lengths, parts, strict=True) if part.count}
@@ -140,19 +139,21 @@ class Padding:
             return flight
         try:
             cuts = {
-                own: self._fitting(found, each, flight.layout, parts[0].layout, padded)
+                own: self._cuts_that_fit(found, each, flight.layout, parts[0].layout, padded)
                 for own, each in learnt.items()
             }
         except Exception:
             flight.result()  # which frees its slot
             raise
-        return Finishing(flight, functools.partial(self._unpadded, parts, lengths, cuts))
+        return _PaddedFlight(flight, functools.partial(self._unpadded, parts, lengths, cuts))
 
-    def length_of(self, found: Findings, lengths: Sequence[Lengths], alone: bool) -> Lengths:
-        """With as little filler as the device and the model allow."""
+    def length_of(
+        self, found: Findings, lengths: Sequence[Lengths], alone: bool = False
+    ) -> Lengths:
+        """The lengths to pad to, with as little filler as the device and the model allow."""
         options, longest = self._options, tuple(map(max, zip(*lengths, strict=True)))
         if alone or found.rules.unpadded:
-            return padding.usual(longest) if longest in found.refused_lengths else longest
+            return found.least_lengths(longest)
         # Without the checks, what `unpad` leaves in must not depend on the other calls.
         leaves_filler_in = not (options.check or options.unpad is True)
         if options.fixes_shapes(self._device) or found.refused_lengths or leaves_filler_in:
@@ -162,26 +163,28 @@ class Padding:
         return longest
 
     def examine_an_example(self, found: Findings, row: Rows) -> None:
+        """Runs the check of filler during warm-up, so that the first call need not wait for it."""
         own = self._padder.lengths(row.layout)
         if own == padding.usual(own) or found.rules.unpadded or not found.rules.shares_batches:
             return
         if self._device != "cpu" and not self._options.fixes_shapes(self._device):
-            return  # it may never be run so long, and there a position out of range is fatal
-        longer = self._padder.padded([row], padding.usual(own)).repeated(found.fewest_rows)
-        if isinstance(
-            self._trials.run(found, longer)[0], Answer
-        ):  # or it is past the model's limit
+            # No call may ever be padded so far, and on a GPU a position out of range is fatal.
+            return
+        longer = self._padder.padded([row], padding.usual(own)).repeated(found.min_rows)
+        (answer,) = self._trials.run(found, longer)
+        if isinstance(answer, Answer):  # otherwise that length is past the model's limit
             self._cuts_for(found, row, padding.usual(own))
 
     # ---- What to cut
 
-    def _fitting(
+    def _cuts_that_fit(
         self, found: Findings, learnt: Cuts | None, output: Layout, asked: Layout, padded: Lengths
     ) -> Cuts:
+        """The learnt cuts if they fit this output, or else those that `unpad` asks for."""
         if learnt is not None and padding.cuts_fit(learnt, output, padded):
             return learnt
         if learnt is not None and not (found.rules.unpadded or found.rules.alone):
-            raise self._forbid(found, asked, _CHANGES_SHAPES)
+            raise self._forbid_padding(found, asked, _CHANGES_SHAPES)
         return padding.cuts_by_name(self._options.unpad, output, padded, not self._options.methods)
 
     def _unpadded(
@@ -195,11 +198,15 @@ class Padding:
         return output
 
     def _cuts_for(self, found: Findings, rows: Rows, padded: Lengths) -> Cuts | None:
-        """`None` leaves it to `unpad`."""
+        """What to cut from these rows' output, after a comparison if one is due.
+
+        `None` leaves that to `unpad`.
+        """
         if not self._options.check:
             return None
         own = self._padder.lengths(rows.layout)
         pairs, is_refused = list(zip(own, padded, strict=True)), own in found.refused_lengths
+        # Which leaves have filler, and which of those have as much as each other.
         pattern = is_refused, *[pairs.index(pair) if pair[0] != pair[1] else None for pair in pairs]
         filler = max(whole - part for part, whole in pairs)
         # At another length a model may work in another way: it truncates, or stretches positions.
@@ -214,7 +221,7 @@ class Padding:
         if is_new or filler > 2 * tried.filler:
             row = rows.slice(0, 1).singles()[0]
             compare = self._cuts_at_two_lengths if is_refused else self._compare_with_unpadded
-            tried.cuts = compare(found, row.repeated(found.fewest_rows), own, padded)
+            tried.cuts = compare(found, row.repeated(found.min_rows), own, padded)
             tried.filler = max(filler, tried.filler)
             tried.rows.add(hash(row.leaves))
         return tried.cuts
@@ -225,15 +232,15 @@ class Padding:
         longer = self._padder.padded([rows], padded)
         plain, filled = (self._trials.run(found, each)[0] for each in (rows, longer))
         errors = [x for x in (plain, filled) if isinstance(x, Exception)]
-        if len(errors) == 2 or any(map(is_exhausted, errors)):  # which shows nothing
+        if len(errors) == 2 or any(map(is_out_of_memory, errors)):  # the trial shows nothing
             raise Replan(ALONE, lasting=False)
         if isinstance(plain, Exception):
             found.refused_lengths.add(own)
             raise Replan(found.rules)
         if isinstance(filled, Exception):
-            raise self._forbid(found, rows.layout)
+            raise self._forbid_padding(found, rows.layout)
         if (cuts := _cuts_between(plain, filled, own, padded)) is None:
-            raise self._forbid(found, rows.layout, _CHANGES_SHAPES)
+            raise self._forbid_padding(found, rows.layout, _CHANGES_SHAPES)
 
         found.fixed_sizes |= {n for x in filled.outputs().values() for n in x.shape[1:]} - {*padded}
 
@@ -249,8 +256,10 @@ class Padding:
             one, other = self._trials.run(found, rows, longer)
             return row_of(one, 0), cut(other)
 
-        if self._trials.differ((plain.row(0), cut(filled)), again, plain.is_rough, same_size=False):
-            raise self._forbid(found, rows.layout)
+        if self._trials.differ(
+            (plain.row(0), cut(filled)), again, plain.half_precision, same_size=False
+        ):
+            raise self._forbid_padding(found, rows.layout)
         return [[]] if plain.ragged else cuts  # ragged elements travel as one leaf
 
     def _cuts_at_two_lengths(
@@ -273,7 +282,7 @@ class Padding:
                 return _cuts_between(one, two, other, padded)
         return None
 
-    def _forbid(self, found: Findings, layout: Layout, why: str = _SHOWS) -> Replan:
+    def _forbid_padding(self, found: Findings, layout: Layout, why: str = _SHOWS) -> Replan:
         self._known.restrict(found, layout, why, unpadded=True)
         return Replan(found.rules)
 
@@ -295,7 +304,7 @@ def _cuts_between(short: Answer, long: Answer, own: Lengths, padded: Lengths) ->
     return cuts
 
 
-class Finishing(msgspec.Struct):
+class _PaddedFlight(msgspec.Struct):
     """A flight whose output needs a last step on the host."""
 
     flight: Flight

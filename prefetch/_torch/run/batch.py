@@ -1,6 +1,7 @@
 """A batch's way through one replica: its checks, its padding and casts, its size and its memory.
 
-How many rows fit in memory, learnt from passes that ran out of it.
+Most batches go straight from `launch` through `within_memory` to the pipeline, which calls `_pass`.
+The rest is for sessions, for padded or cast rows, and for calls that must run alone.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ from time import perf_counter
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 
 from prefetch._data import casting, ragged
@@ -20,42 +22,45 @@ from prefetch._data.memo import make_room
 from prefetch._data.messages import Request
 from prefetch._data.options import Options
 from prefetch._data.padding import Padder
-from prefetch._data.rows import Rows
+from prefetch._data.rows import Rows, columns, join_into
 from prefetch._data.rules import ALONE, NOT_IN_PARTS, Replan
-from prefetch._system.pool import Pool
-from prefetch._torch import tensors
+from prefetch._system.memory import Block, copy_on_write
+from prefetch._system.pool import LARGE, Pool
+from prefetch._torch import compat, tensors
 from prefetch._torch.cuda.pipeline import CudaPipeline
 from prefetch._torch.flight import Flight, Output
 from prefetch._torch.model.replica import Model
 from prefetch._torch.model.scratch import Scratch
 from prefetch._torch.model.watch import Watch
 from prefetch._torch.run.adapting import Adapter, Padding
-from prefetch._torch.run.checks import Checks, Piece
+from prefetch._torch.run.checks import BatchItem, Checks
 from prefetch._torch.run.forward import (
     Call,
     Forward,
     MisalignedError,
     States,
-    aligned,
+    check_batch_axis,
+    flatten_lone_output,
     flatten_output,
-    of_one_call,
     output_leaves,
 )
-from prefetch._torch.run.host import HostPipeline
-from prefetch._torch.run.trials import Findings, Knowledge, Setup, Trials
-from prefetch._torch.tensors import is_exhausted
+from prefetch._torch.run.trials import Findings, FindingsTable, Setup, Trials
+from prefetch._torch.tensors import RunPass, is_out_of_memory
 
 Run = Callable[[list[Rows], int], Flight]
+_LEAST_IN_PLACE = 2 << 20  # bytes; less is quicker copied than mapped
 _FIRST_PROBE = 256  # passes; the memory may have been another program's, and free again by then
 
 
-class Batches:
-    def __init__(self, options: Options, device: torch.device, pool: Pool) -> None:
+class BatchLauncher:
+    def __init__(
+        self, options: Options, device: torch.device, pool: Pool, warn: Callable[[str], None]
+    ) -> None:
         """`pool` is for gathered inputs and for results."""
-        self._options, self._device, self._pool = options, device, pool
+        self._options, self._device, self._pool, self._warn = options, device, pool, warn
         self.pipeline: HostPipeline | CudaPipeline
         if device.type == "cuda":
-            self.pipeline = CudaPipeline(device, self._pass, options.max_batch, pool)
+            self.pipeline = CudaPipeline(device, self._pass, options.max_batch, pool, warn)
         else:
             self.pipeline = HostPipeline(device, self._pass, pool)
         # cuDNN plans, compiled code and graphs all belong to a batch size, so these use only a few.
@@ -65,35 +70,47 @@ class Batches:
         self.profiling = False
         self.found = Findings()  # of the batch in hand
         self._states: States | None = None  # of the batch in hand, if it has sessions
-        self._stand_in: Call | None = None  # for the model, while nobody has asked for its passes
-        self._advice = ""  # for the error of a step
-        self._settled: set[Target | None] = set()  # sessions whose axis has proved right
+        self._scratch_call: Call | None = None  # runs in the model's place while it is set
+        self._advice = ""  # to append to the error of a session's step
+        self._checked_axes: set[Target | None] = set()  # sessions whose axis has proved right
 
-    def load(self, model: Model, warn: Callable[[str], None]) -> None:
-        """Once the pipeline has set up the thread's stream."""
+    def load(self, model: Model) -> None:
+        """Takes the model, which must be loaded after the pipeline has set this thread's stream."""
         options = self._options
         self.forward = forward = Forward(model, options)
-        self.known = known = Knowledge(options.dtype, warn)
+        self.known = known = FindingsTable(options.dtype, self._warn)
         self.trials = trials = Trials(forward, self.pipeline.device_lock, options.ragged)
         self._padder = padder = Padder(options.pad, options.pads_left)
         self._padding = Padding(known, trials, padder, options, self._device.type)
         self._adapter = Adapter(forward, trials, padder, casts=options.dtype == "auto")
         self._checks = Checks(known, trials, self._adapter, padder, options)
 
-    def launch(self, parts: list[Rows], rows: int, batch: Sequence[Piece]) -> Flight:
-        """Raises `Replan`, or else what the model raises: pass that to `diagnose`."""
+    def launch(self, parts: list[Rows], rows: int, batch: Sequence[BatchItem]) -> Flight:
+        """Starts a batch, after any checks that its kind of call still needs.
+
+        Args:
+            parts: The rows of each of the batch's items.
+            rows: Their total number.
+            batch: The items themselves.
+
+        Raises:
+            Replan: The batch breaks a rule of this model's, and none of its rows has run.
+            Exception: Whatever the model has raised. Pass it to `diagnose`.
+        """
         first, layout = batch[0], parts[0].layout
-        steps = [piece.session_step for piece in batch] if first.session_step else None
+        steps = [item.session_step for item in batch] if first.session_step else None
         if not rows:
-            return self._nothing(layout)
-        if steps and layout.target and layout.target.reads:
+            return self._empty_result(layout)
+        if steps and layout.target and layout.target.reads:  # it only reads its session's state
             self.found = Findings()
             return self._step(parts, rows, steps, self._launch)
         found, checks = self.known.cleared.get(layout), self._checks
-        if found is None or (found.witness and checks.is_overdue(found.witness, batch, parts)):
-            if self.known.stateful and not self.forward.frozen.are_apart:
+        if found is None or (
+            found.reference_row and checks.must_compare(found.reference_row, batch, parts)
+        ):
+            if self.known.stateful and not self.forward.frozen.always_copies:
                 with self.pipeline.device_lock:
-                    self.forward.frozen.keep_apart()
+                    self.forward.frozen.copy_from_now_on()
             found = checks.clear(batch)
         self.found, flight = found, None
         is_plain = not (found.casts or steps or first.alone or self._options.pad is not None)
@@ -101,17 +118,20 @@ class Batches:
             if is_plain:
                 flight = self.within_memory(parts, rows)
             else:
-                flight = self._adapted(batch, parts, rows)
+                flight = self._launch_adapted(batch, parts, rows)
         except Exception as error:
-            if not self._has_another_way(error, batch, parts):
+            if not self._can_retry(error, batch, parts):
                 raise
-        flight = flight or self._adapted(batch, parts, rows)
-        if not found.fitted and self._options.check:
+        flight = flight or self._launch_adapted(batch, parts, rows)
+        if not found.accepted and self._options.check:
             checks.ran_unexamined(found, layout)
         return flight
 
-    def _has_another_way(self, error: Exception, batch: Sequence[Piece], parts: list[Rows]) -> bool:
-        """After a pass has failed. It may also hand the batch back."""
+    def _can_retry(self, error: Exception, batch: Sequence[BatchItem], parts: list[Rows]) -> bool:
+        """After a pass has failed, looks for other casts or padding that the model takes.
+
+        Raises `Replan` if the batch's calls may succeed when each runs alone.
+        """
         first, found = batch[0], self.found
         if isinstance(error, MisalignedError):
             may_take_it = len(batch) == 1 or any(x.request and x.request.batched for x in batch)
@@ -119,25 +139,27 @@ class Batches:
                 self.pipeline.drain()
                 raise Replan(ALONE, lasting=False) from None  # a batched call gets it as it is
             return False
-        if isinstance(error, (Replan, Refused, BrokenError)) or is_exhausted(error):
+        if isinstance(error, (Replan, Refused, BrokenError)) or is_out_of_memory(error):
             return False
-        # A bad sample is the likelier cause, so this waits until halving has left it alone.
-        is_worth_it = len(batch) == 1 or not found.fitted or self._options.pad is not None
+        # A bad sample is the likelier cause. The scheduler halves a failed batch, so a kind of call
+        # that has worked before is tried in other ways only once the sample is alone.
+        is_worth_it = len(batch) == 1 or not found.accepted or self._options.pad is not None
         if self.known.stateful or not is_worth_it:
             return False
         self.pipeline.drain()
         with found.trying(first.session_step):
-            if found_one := self._adapter.refit(found, parts):
+            if has_changed := self._adapter.refit(found, parts):
                 self._advice = ""
-        return found_one
+        return has_changed
 
-    def _adapted(self, batch: Sequence[Piece], parts: list[Rows], rows: int) -> Flight:
+    def _launch_adapted(self, batch: Sequence[BatchItem], parts: list[Rows], rows: int) -> Flight:
+        """Wraps the launch in what this batch needs: running alone, sessions, casts, padding."""
         first = batch[0]
-        steps = [piece.session_step for piece in batch] if first.session_step else None
+        steps = [item.session_step for item in batch] if first.session_step else None
         # A step is never run in parts: after running out of memory, the scheduler halves it.
         run: Run = self._launch if steps else self.within_memory
         if first.alone:
-            run = functools.partial(self._alone, first.request)
+            run = functools.partial(self._run_alone, first.request)
         if steps:
             run = functools.partial(self._step, steps=steps, run=run)
 
@@ -151,10 +173,10 @@ class Batches:
 
     # ---- Warm-up
 
-    def prepared(self, example: Rows) -> Rows | None:
-        """The example as it will run, after all the checks that it allows.
+    def prepare_example(self, example: Rows) -> Rows | None:
+        """Runs the checks that an example allows, and returns it padded and cast as it will run.
 
-        `None` says that such calls run alone, so that those passes are all their warm-up.
+        Returns `None` if such calls run alone, in which case they need no further warm-up.
         """
         found = self.found = self.known.of(example.layout)
         with contextlib.suppress(Replan):
@@ -162,43 +184,50 @@ class Batches:
                 self._adapter.refit(found, [example])
             elif self._checks.examine_an_example(found, example):
                 self._padding.examine_an_example(found, example)
-            else:  # so the model itself raises its error
-                self._eagerly(casting.applied(example, found.casts))
+            else:  # the scratch copy has failed, so let the model itself raise its error
+                self._run_eagerly(casting.applied(example, found.casts))
                 self._checks.ran_unexamined(found, example.layout)
         self.examples.setdefault(example.layout.code, example)
         if self._device.type == "cuda" and self._options.check:
-            with self.pipeline.device_lock:  # the largest pass could not use the small ones' blocks
+            # The largest pass could not reuse the small blocks that the checks have left cached.
+            with self.pipeline.device_lock:
                 torch.cuda.empty_cache()
         if self.known.stateful or not found.rules.shares_batches:
             return None
         lengths = [self._padder.lengths(example.layout)]
-        padded = self._padder.padded([example], self._padding.length_of(found, lengths, False))
+        padded = self._padder.padded([example], self._padding.length_of(found, lengths))
         return casting.applied(padded, found.casts)
 
     @contextlib.contextmanager
     def on_a_scratch_copy(self, target: Target | None) -> Iterator[None]:
+        """Meanwhile passes run on a throw-away copy, and leave no trace in the model."""
         with self.pipeline.device_lock:
             scratch = Scratch(self.forward.call_for(target))
-        self._stand_in = scratch.root
+        self._scratch_call = scratch.root
         try:
             with Watch(scratch.shared) if self.found.watched else contextlib.nullcontext():
                 yield
         finally:
-            self._stand_in = None
+            self._scratch_call = None
 
     # ---- Sessions
 
     def _step(self, parts: list[Rows], rows: int, steps: list[Any], run: Run) -> Flight:
+        """Runs the batch with its sessions' states, which `_output` gathers and deals out."""
         target = parts[0].layout.target or Target()
         states = self._states = States(steps, target.axis, self._device)
         try:
             flight = run(parts, rows)
             size = self.size_for(rows) if self.fixed_sizes else rows
-            if target not in self._settled and states.may_be_confused(size) and not target.reads:
+            if (
+                target not in self._checked_axes
+                and states.may_be_confused(size)
+                and not target.reads
+            ):
                 flight = flight.result()
-                self._settle_axis(parts[0].slice(0, 1).repeated(2 if size != 2 else 3), steps[0])
-                make_room(self._settled)
-                self._settled.add(target)
+                self._check_axis(parts[0].slice(0, 1).repeated(2 if size != 2 else 3), steps[0])
+                make_room(self._checked_axes)
+                self._checked_axes.add(target)
             return flight
         except (RuntimeError, ValueError, IndexError, TypeError):  # as a wrong shape or place gives
             self._advice = f"\n{states.advice()}"
@@ -206,25 +235,31 @@ class Batches:
         finally:
             self._states = None
 
-    def _settle_axis(self, rows: Rows, step: Any) -> None:
-        """Two sessions of a two-layer LSTM would pass with axis=0, and get each other's layers."""
+    def _check_axis(self, rows: Rows, step: Any) -> None:
+        """Tries another number of rows, and raises if the session's `axis` only fitted by chance.
+
+        Two sessions of a two-layer LSTM would pass with axis=0, and get each other's layers.
+        """
         (outcome,) = self.trials.run(Setup(watched=self.found.watched, step=step), rows)
         if isinstance(outcome, Exception):
             raise outcome
 
     # ---- Passes outside the pipeline
 
-    def _alone(self, request: Request | None, parts: list[Rows], rows: int) -> Output:
+    def _run_alone(self, request: Request | None, parts: list[Rows], rows: int) -> Output:
         if request and request.first and (self.found.rules.alone or self.known.stateful):
             raise Refused(NOT_IN_PARTS)
         is_whole = request and request.rows.count == rows and not request.first
         as_it_is = bool(is_whole and request and request.batched)
-        if self.found.complaint and not as_it_is:
-            raise ValueError(self.found.complaint)
-        return self._eagerly(parts[0], as_it_is)
+        if self.found.split_error and not as_it_is:
+            raise ValueError(self.found.split_error)
+        return self._run_eagerly(parts[0], as_it_is)
 
-    def _eagerly(self, rows: Rows, as_it_is: bool = False) -> Output:
-        """Without filler rows, and in memory that the model may keep."""
+    def _run_eagerly(self, rows: Rows, as_it_is: bool = False) -> Output:
+        """Runs the rows without filler, in memory that the model may keep.
+
+        With `as_it_is`, the output need not have a batch axis.
+        """
         start = perf_counter()
         with self.pipeline.device_lock:
             output = self._output(rows.layout, self.forward.inputs_from(rows), rows.count)
@@ -232,50 +267,52 @@ class Batches:
                 count = len(output) if rows.layout.whole else rows.count
                 layout, found = self._flattened(output, count)
             else:
-                layout, found = of_one_call(output, rows, self.found.squeezed, as_it_is)
+                layout, found = flatten_lone_output(output, rows, self.found.squeezed, as_it_is)
             arrays = [tensors.read(tensor)[1] for tensor in found]
         result = Rows.copied(layout, arrays, len(arrays[0]), self._pool)
         return Output(result, 0, perf_counter() - start, 0)
 
-    def _nothing(self, layout: Layout) -> Output:
+    def _empty_result(self, layout: Layout) -> Output:
         """The result of no rows still has the structure and shapes of one."""
         row = self.examples.get(layout.code) or Rows(layout, 1, tuple(map(bytes, layout.sizes)))
         found = self.found = self.known.of(layout)
-        if not found.fitted:
+        if not found.accepted:
             self._adapter.refit(found, [row])
         row = casting.applied(self._adapter.padded_if_needed(found, row), found.casts)
         with self.on_a_scratch_copy(layout.target):
-            output = self._eagerly(row)
+            output = self._run_eagerly(row)
         output.rows = output.rows.slice(0, 0)
         return output
 
     # ---- Passes in the pipeline
 
     def within_memory(self, parts: list[Rows], rows: int) -> Flight:
+        """Launches the rows, in smaller parts if so many have run out of memory, now or before."""
         layout = parts[0].layout
         limit = self.row_limits.limit(layout) if self.row_limits.limits else None
         if limit is not None and rows > limit:
-            return self._in_parts(Rows.joined(parts), limit)
+            return self._run_in_parts(Rows.joined(parts), limit)
         try:
             if self.profiling:
                 with torch.profiler.record_function(f"prefetch: batch of {rows}"):
                     return self._launch(parts, rows)
             return self._launch(parts, rows)
         except Exception as error:
-            if rows < 2 or not is_exhausted(error):
+            if rows < 2 or not is_out_of_memory(error):
                 raise
-        # Outside the handler, whose traceback would keep the failed pass's memory alive.
+        # The retry is outside the handler, whose traceback would keep the failed pass's memory.
         self.pipeline.drain()
         before = copy.deepcopy(self.row_limits)
         self.row_limits.ran_out(layout, rows)
         try:
-            return self._in_parts(Rows.joined(parts), self.row_limits.limits[layout.code])
+            return self._run_in_parts(Rows.joined(parts), self.row_limits.limits[layout.code])
         except Exception as error:
-            if is_exhausted(error):  # by one sample, so the batch's size was not at fault
+            if is_out_of_memory(error):  # even for one row, so the size was not at fault
                 self.row_limits = before
             raise
 
     def _launch(self, parts: list[Rows], rows: int) -> Flight:
+        """Fills the batch to its size with copies of its last row, which is a valid input."""
         size = self.size_for(rows) if self.fixed_sizes else rows
         if size > rows:
             last = next(part for part in reversed(parts) if part.count)
@@ -285,7 +322,7 @@ class Batches:
     def size_for(self, rows: int) -> int:
         return min(round_up(rows), self._options.max_batch)
 
-    def _in_parts(self, rows: Rows, limit: int) -> Output:
+    def _run_in_parts(self, rows: Rows, limit: int) -> Output:
         parts = rows.split([*range(0, rows.count, limit), rows.count])
         outputs = [self.within_memory([part], part.count).result() for part in parts]
         results = ragged.evened([output.rows for output in outputs])
@@ -301,8 +338,9 @@ class Batches:
     def _pass(
         self, layout: Layout, inputs: list[torch.Tensor], size: int
     ) -> tuple[Layout, list[torch.Tensor]]:
+        """What the pipeline calls, once the inputs are on the device."""
         if self._states is None:
-            output = self.forward.output(layout, inputs, size, None, self._stand_in)
+            output = self.forward.output(layout, inputs, size, None, self._scratch_call)
         elif layout.target and layout.target.reads:
             return flatten_output(self._states.rows_first(size), size)
         else:
@@ -312,7 +350,7 @@ class Batches:
         return flatten_output(output, size)
 
     def _output(self, layout: Layout, inputs: list[torch.Tensor], size: int) -> Any:
-        output = self.forward.output(layout, inputs, size, self._states, self._stand_in)
+        output = self.forward.output(layout, inputs, size, self._states, self._scratch_call)
         if self._states:
             output, state = output
             self._states.keep(state, size)
@@ -322,32 +360,120 @@ class Batches:
         if self._options.ragged:
             packed, matrix = ragged.pack(output, size)
             return packed, [torch.from_numpy(matrix)]
-        return aligned(*output_leaves(output), size, self.found.squeezed)
+        return check_batch_axis(*output_leaves(output), size, self.found.squeezed)
 
     def diagnose(self, error: BaseException) -> Fault:
-        """Whether a failed launch was the batch's fault, or the end of the device."""
+        """Returns the fault for a failed launch: the batch's own, or the end of the device."""
         advice, self._advice = self._advice, ""
         try:
             self.pipeline.drain()
-        except BrokenError as fatal:
-            return Fault.of(fatal)
+        except BrokenError as broken:
+            return Fault.of(broken)
         if isinstance(error, Refused):
             return error.fault
-        if isinstance(error, MisalignedError):  # a private class
+        if isinstance(error, MisalignedError):  # callers should not see a private class
             error = ValueError(*error.args).with_traceback(error.__traceback__)
         fault = Fault.of_model(error)
         return msgspec.structs.replace(fault, message=fault.message + advice)
 
     def close(self) -> None:
+        """Also works if `load` has failed, or was never called."""
         if "forward" in vars(self):
             self.forward.model.close()
-        for name in "forward", "trials", "known", "found", "_padding", "_adapter", "_checks":
+        for name in (
+            "forward",
+            "trials",
+            "known",
+            "found",
+            "_padding",
+            "_adapter",
+            "_checks",
+            "_warn",
+        ):
             vars(self).pop(name, None)
         self.pipeline.close()
         del self.pipeline  # which refers back to this object
 
 
+class HostPipeline:
+    """The pipeline for the CPU, and for every device but CUDA: one batch at a time."""
+
+    depth = 1
+    device_lock = contextlib.nullcontext()
+
+    def __init__(self, device: torch.device, forward: RunPass, pool: Pool) -> None:
+        self._device = None if device.type == "cpu" else device
+        self._forward = forward
+        self._pool = pool
+        # A large input is mapped copy-on-write, and not copied. Writing to such a mapping is slow,
+        # so this ends once the model is seen to change its input.
+        self._in_place = True
+
+    def launch(self, parts: list[Rows], count: int, size: int) -> Output:
+        """Runs a batch. `parts` holds `size` rows, of which the first `count` are real."""
+        start, layout = perf_counter(), parts[0].layout
+        if layout.bare:
+            shape, dtype = layout.bare
+            buffers: Sequence[Any] = (
+                parts[0].leaves if len(parts) == 1 else [part.leaves[0] for part in parts]
+            )
+            total = size * layout.row_bytes
+            memory = (
+                bytearray().join(buffers) if total < LARGE else self._input_from(buffers, total)
+            )
+            inputs = [torch.from_numpy(np.ndarray((size, *shape), dtype, memory))]
+        else:
+            inputs = self._inputs_from(parts, layout, size)
+        if self._device:
+            inputs = [tensor.to(self._device) for tensor in inputs]
+            self.drain()
+        uploaded = perf_counter()
+        output, found = self._forward(layout, inputs, size)
+        if self._device:
+            self.drain()
+        computed = perf_counter()
+        if self._in_place and size * layout.row_bytes >= _LEAST_IN_PLACE:
+            self._in_place = not any(map(compat.may_have_been_written, inputs))
+        if len(found) == 1 and count == size and size * output.row_bytes < LARGE:
+            rows = Rows(output, count, (tensors.read(found[0])[1].tobytes(),))
+        else:
+            arrays = [tensors.read(tensor)[1][:count] for tensor in found]
+            rows = Rows.copied(output, arrays, count, self._pool)
+        return Output(rows, uploaded - start, computed - uploaded, perf_counter() - computed)
+
+    def _inputs_from(self, parts: list[Rows], layout: Layout, size: int) -> list[torch.Tensor]:
+        described = zip(layout.leaves, layout.storage, layout.sizes, columns(parts), strict=True)
+        return [
+            tensors.wrap(
+                np.ndarray((size, *leaf.shape), dtype, self._input_from(column, size * row_bytes)),
+                leaf.dtype,
+            )
+            for leaf, dtype, row_bytes, column in described
+        ]
+
+    def _input_from(self, buffers: Sequence[Any], size: int) -> Any:
+        """Joins buffers into memory that the model may keep or change, without spoiling a retry."""
+        whole = len(buffers) == 1 and size >= _LEAST_IN_PLACE and type(buffers[0]) is Block
+        if whole and self._in_place and (view := copy_on_write(buffers[0])) is not None:
+            return view
+        if size < LARGE or (block := self._pool.take(size)) is None:
+            return bytearray().join(buffers)
+        join_into(block.data, buffers)
+        return block
+
+    def drain(self) -> None:
+        """Waits until an accelerator, such as MPS, has done its work."""
+        accelerator = torch.accelerator.current_accelerator()
+        if self._device and accelerator and self._device.type == accelerator.type:
+            torch.accelerator.synchronize(self._device)
+
+    def close(self) -> None:
+        """Does nothing, since this pipeline keeps no memory."""
+
+
 class RowLimits:
+    """How many rows of each layout fit in memory, learnt from passes that ran out of it."""
+
     def __init__(self) -> None:
         self.limits: dict[bytes, int] = {}  # by layout code
         self._probe_after = self._passes_left = _FIRST_PROBE
@@ -362,7 +488,7 @@ class RowLimits:
         self._passes_left = self._probe_after
 
     def limit(self, layout: Layout) -> int | None:
-        """Asked once per batch. Ever more rarely, it allows twice the rows, to see if they fit."""
+        """Call it once per batch. Ever more rarely, it allows twice the rows, as a probe."""
         if layout.code in self.limits:
             self._passes_left -= 1
             if self._passes_left <= 0:

@@ -22,17 +22,17 @@ from prefetch._data.padding import Padder
 from prefetch._data.rows import Rows, are_copies
 from prefetch._data.rules import ALONE, FREE, IN_ORDER, SINGLE_ROWS, Replan, Rules
 from prefetch._torch.run.adapting import Adapter
-from prefetch._torch.run.forward import RAGGED_FIX, STATE_FIX, MisalignedError, lists_of
+from prefetch._torch.run.forward import RAGGED_FIX, STATE_FIX, MisalignedError, lists_of_length
 from prefetch._torch.run.trials import (
     Answer,
     Findings,
-    Knowledge,
+    FindingsTable,
     Trials,
     Values,
     leaves_of,
     row_of,
 )
-from prefetch._torch.tensors import is_exhausted
+from prefetch._torch.tensors import is_out_of_memory
 
 _ALONE = "so each call runs alone, uncached and without CUDA graphs"
 _KEEPS_STATE = (
@@ -70,7 +70,7 @@ _STATE_IN_MANY_PROCESSES = Fault(
 )
 
 
-class Piece(Protocol):
+class BatchItem(Protocol):
     """Part of a batch, as the scheduler has planned it."""
 
     rows: Rows
@@ -82,15 +82,20 @@ class Piece(Protocol):
 
 class Checks:
     def __init__(
-        self, known: Knowledge, trials: Trials, adapter: Adapter, padder: Padder, options: Options
+        self,
+        known: FindingsTable,
+        trials: Trials,
+        adapter: Adapter,
+        padder: Padder,
+        options: Options,
     ) -> None:
         self._known, self._trials, self._adapter = known, trials, adapter
         self._padder, self._options = padder, options
         self._runs_in_order = False  # the scheduler has been told to
 
-    def clear(self, batch: Sequence[Piece]) -> Findings:
+    def clear(self, batch: Sequence[BatchItem]) -> Findings:
         """Runs the checks that this batch is the first to need. Raises `Replan` if it can't run."""
-        first, known = next(piece for piece in batch if piece.rows.count), self._known
+        first, known = next(item for item in batch if item.rows.count), self._known
         found = known.of(first.rows.layout, first.session_step)
         if self._options.check:
             with found.trying(first.session_step):
@@ -106,38 +111,44 @@ class Checks:
             known.cleared[first.rows.layout] = found
         return found
 
-    def is_overdue(self, witness: Rows, batch: Sequence[Piece], parts: list[Rows]) -> bool:
-        """For a kind that has had only one row so far: whether this batch must wait for a check."""
-        if not self._needs_company(batch):
+    def must_compare(
+        self, reference_row: Rows, batch: Sequence[BatchItem], parts: list[Rows]
+    ) -> bool:
+        """Whether this batch must wait for the comparison of two rows that its kind lacks."""
+        if not self._relies_on_independence(batch):
             return False
         # Only these can be parts of a call whose other rows have gone elsewhere.
         may_be_cut = self._options.processes > 1 or batch[0].session_step
-        return bool(may_be_cut) or not are_copies(parts, witness)
+        return bool(may_be_cut) or not are_copies(parts, reference_row)
 
-    def _needs_company(self, batch: Sequence[Piece]) -> bool:
+    def _relies_on_independence(self, batch: Sequence[BatchItem]) -> bool:
         """Whether the batch rests on rows being independent. A lone call of one row does not."""
-        piece, request = batch[0], batch[0].request
-        if len(batch) > 1 or piece.keys or request is None or self._options.cuda_graphs:
+        item, request = batch[0], batch[0].request
+        if len(batch) > 1 or item.keys or request is None or self._options.cuda_graphs:
             return True
         return request.rows.count > 1 or request.ahead or request.first is not None
 
     def examine_an_example(self, found: Findings, row: Rows) -> bool:
-        """Whether the model took it."""
+        """Runs the checks on a warm-up's row, and returns whether the model took it."""
         if not (found.examined or self._examine(found, row, row, must_pair=False)):
             return False
-        if found.witness is not None and found.paired and found.rules.shares_batches:
+        if found.reference_row is not None and found.pair_tried and found.rules.shares_batches:
             self._compare_with_another(found, row, [])
         self._watch_for_draws(found, row)
         return True
 
     def ran_unexamined(self, found: Findings, layout: Layout) -> None:
         """The model itself has taken a call that its scratch copies failed on."""
-        found.examined, found.fitted, found.witness = True, True, None
+        found.examined, found.accepted, found.reference_row = True, True, None
         self._known.restrict(found, layout, _FAILS_WHEN_COPIED, alone=True)
 
-    def _check(self, found: Findings, batch: Sequence[Piece], first: Piece) -> None:
+    def _check(self, found: Findings, batch: Sequence[BatchItem], first: BatchItem) -> None:
         row = first.rows.slice(0, 1)
-        must_pair = not found.paired and found.rules.shares_batches and any(map(_has_rows, batch))
+        must_pair = (
+            not found.pair_tried
+            and found.rules.shares_batches
+            and any(map(_has_linked_rows, batch))
+        )
         if not found.examined or must_pair:
             is_whole = len(batch) == 1 and (first.alone or _is_a_whole_call(first))
             if not self._examine(found, row, first.rows if is_whole else None, must_pair):
@@ -145,29 +156,41 @@ class Checks:
                     raise Replan(ALONE, lasting=False)
                 return
         if not (self._known.stateful or found.rules.shares_batches):
-            self._follow_a_lone_kind(found, row.singles()[0])
+            self._look_for_late_state(found, row.singles()[0])
         if first.alone or self._known.stateful or not found.rules.shares_batches:
             return
-        if found.witness is not None and found.paired and self._needs_company(batch):
+        if (
+            found.reference_row is not None
+            and found.pair_tried
+            and self._relies_on_independence(batch)
+        ):
             # The calls' other rows too, so that none is begun that will have to begin again.
-            requests = [piece.request for piece in batch if piece.request]
+            requests = [item.request for item in batch if item.request]
             others = [x.rows for x in requests] + [x.first for x in requests if x.first]
-            self._compare_with_another(found, row, others or [piece.rows for piece in batch])
+            self._compare_with_another(found, row, others or [item.rows for item in batch])
         self._watch_for_draws(found, row)
 
     def _watch_for_draws(self, found: Findings, row: Rows) -> None:
         constants = row.layout.constants
-        if self._options.cache and found.rules.shares_results and constants not in found.drawless:
-            rows = self._adapter.padded_if_needed(found, row.repeated(found.fewest_rows))
+        if (
+            self._options.cache
+            and found.rules.shares_results
+            and constants not in found.watched_constants
+        ):
+            rows = self._adapter.padded_if_needed(found, row.repeated(found.min_rows))
             if self._trials.draws(found, rows):
                 self._known.restrict(found, row.layout, _DRAWS, uncached=True)
-            make_room(found.drawless)
-            found.drawless.add(constants)
+            make_room(found.watched_constants)
+            found.watched_constants.add(constants)
 
     def _keeps_state(
         self, found: Findings, first: Answer, last: Answer | Exception, *batches: Rows
     ) -> bool:
-        """The two answers are for the first of the batches: before the others, and after them."""
+        """Compares two answers for the first batch, from before and after the other batches.
+
+        If they differ for good, the model is marked as stateful. If only by noise, it is left
+        uncached.
+        """
 
         def again() -> tuple[Values, Values]:
             answers = self._trials.run(found, *batches, batches[0])
@@ -175,10 +198,12 @@ class Checks:
 
         pair, layout = (first.leaves, leaves_of(last)), batches[0].layout
         trials = self._trials
-        compare = functools.partial(trials.differ, pair, again, first.is_rough, same_size=True)
-        differ = (isinstance(last, Answer) and last.remembers) or compare()
+        compare = functools.partial(
+            trials.differ, pair, again, first.half_precision, same_size=True
+        )
+        differ = (isinstance(last, Answer) and last.uses_earlier_input) or compare()
         if differ is False and not trials.are_equal(*pair):
-            # A schedule that is slow moves only the last bits from one pass to the next.
+            # A slow schedule, such as a decay, moves only the last bits from one pass to the next.
             differ = trials.changes_each_time(found, batches[0]) and bool(compare(exactly=True))
         if differ:
             self._known.restrict(found, layout, _KEEPS_STATE, alone=True, stateful=True)
@@ -186,14 +211,17 @@ class Checks:
             self._known.restrict(found, layout, _DRAWS, uncached=True)
         return bool(differ)
 
-    def _differ(
+    def _mixes_rows(
         self,
         found: Findings,
         batches: tuple[Rows, Rows],
         answers: tuple[Answer, Answer],
         places: tuple[int, int],
     ) -> bool:
-        """Whether a row has got another answer at its place in one batch than in the other."""
+        """Whether a row's answer at its place in one batch differs from that in the other.
+
+        If so, calls of this kind run alone from now on.
+        """
 
         def again() -> tuple[Values, Values]:
             one, other = self._trials.run(found, *batches)
@@ -201,14 +229,18 @@ class Checks:
 
         pair = answers[0].row(places[0]), answers[1].row(places[1])
         same_kernels = batches[0].count == batches[1].count and places[0] == places[1]
-        if differ := self._trials.differ(pair, again, answers[0].is_rough, same_kernels):
+        if differ := self._trials.differ(pair, again, answers[0].half_precision, same_kernels):
             self._known.restrict(found, batches[0].layout, _MIXES, alone=True)
         return bool(differ)
 
     # ---- The first row
 
     def _examine(self, found: Findings, row: Rows, call: Rows | None, must_pair: bool) -> bool:
-        """Whether the model took the row, or else the whole `call`. If not, nothing is known."""
+        """Checks the first row of a kind, and returns whether the model took it in any form.
+
+        It tries the row twice in one batch, then alone, and then the whole `call`. If all of those
+        fail, nothing has been learnt.
+        """
         layout, options, row = row.layout, self._options, row.singles()[0]
         may_pair = (must_pair or options.max_batch > 1 or options.cache) and not layout.whole
         pair = row.repeated(2) if may_pair else None
@@ -220,12 +252,13 @@ class Checks:
             errors.append(first)
         else:
             return False
-        if pair and rows is row and is_exhausted(errors[0]):  # which may pass
+        if pair and rows is row and is_out_of_memory(errors[0]):
+            # The shortage may pass, so nothing is concluded, and a later batch is examined again.
             if (call is None or call.count > 1) and not (found.step or found.rules.alone):
                 raise Replan(SINGLE_ROWS, lasting=False)
-            found.witness = row
+            found.reference_row = row
             return True
-        found.examined, found.paired, found.witness = True, pair is not None, row
+        found.examined, found.pair_tried, found.reference_row = True, pair is not None, row
         restrict = functools.partial(self._known.restrict, found, layout)
         padded = functools.partial(self._adapter.padded_if_needed, found)
         is_stateless = not self._keeps_state(found, first, second, padded(rows))
@@ -236,7 +269,7 @@ class Checks:
         elif is_stateless and errors and options.max_batch > 1:
             restrict(_FAILS_ON_BATCHES + repr(errors[0]), single_rows=True)
         elif errors:
-            found.witness = None  # its calls are cut into single rows anyway
+            found.reference_row = None  # its calls are cut into single rows anyway
         if rows is pair:
             self._compare_with_itself(found, padded(row), first)
         if options.methods and not (found.step or self._known.stateful):
@@ -244,10 +277,11 @@ class Checks:
         return True
 
     def _compare_with_itself(self, found: Findings, row: Rows, pair: Answer) -> None:
-        """A row twice in one batch, and alone."""
+        """Compares a row that is twice in one batch with itself, and with the row alone."""
         (single,), twice = self._trials.run(found, row), row.repeated(2)
-        found.fewest_rows = 1 if isinstance(single, Answer) else 2
-        # A choice between two critics has two places for any number of rows.
+        found.min_rows = 1 if isinstance(single, Answer) else 2
+        # A choice between two critics has two places for any number of rows. So a choice is made
+        # row by row only if its size follows the batch's in both passes.
         by_row = single.choices_by_row() if isinstance(single, Answer) else frozenset()
         found.choices = by_row & pair.choices_by_row()
         pair.keep_choices(found.choices)
@@ -257,15 +291,15 @@ class Checks:
         if problem:
             self._known.restrict(found, row.layout, _NO_BATCH_AXIS + problem, alone=True)
             return
-        follows_its_place = self._differ(found, (twice, twice), (pair, pair), (0, 1))
+        follows_its_place = self._mixes_rows(found, (twice, twice), (pair, pair), (0, 1))
         if isinstance(single, Answer) and not follows_its_place:
             for path in found.squeezed:
                 if single.leaves[path].ndim < pair.leaves[path].ndim:
                     single.leaves[path] = single.leaves[path][None]
-            self._differ(found, (twice, row), (pair, single), (0, 0))
+            self._mixes_rows(found, (twice, row), (pair, single), (0, 0))
 
     def _compare_with_other_methods(self, found: Findings, rows: Rows) -> None:
-        """One method may set what another reads, such as a goal."""
+        """Looks for state that one method sets and another reads, such as a goal."""
         own = found, rows
         for theirs in self._known.samples_of_other_methods(found.target):
             if any(self._trials.reads_what_is_left(*x) for x in [(own, theirs), (theirs, own)]):
@@ -281,53 +315,60 @@ class Checks:
     # ---- The second row
 
     def _compare_with_another(self, found: Findings, row: Rows, others: list[Rows]) -> None:
-        row, witness = row.singles()[0], found.witness or row
-        for other in self._unlike(row, [witness, *others]):
-            if found.witness is None or self._known.stateful or not found.rules.shares_batches:
+        """Tries the row beside different ones, until one of those pairs decides the matter."""
+        row, reference_row = row.singles()[0], found.reference_row or row
+        for other in self._unlike(row, [reference_row, *others]):
+            if (
+                found.reference_row is None
+                or self._known.stateful
+                or not found.rules.shares_batches
+            ):
                 return
-            if _hash_of(row, other) not in found.blind:
+            if _hash_of(row, other) not in found.inconclusive_pairs:
                 self._compare(found, row, other)
-        if found.witness and witness.layout.code != row.layout.code:
-            found.witness = row  # a second one of these shapes is now the likelier
+        if found.reference_row and reference_row.layout.code != row.layout.code:
+            found.reference_row = row  # a second one of these shapes is now the likelier
 
     def _compare(self, found: Findings, row: Rows, other: Rows) -> None:
-        lengths = tuple(map(max, *[self._adapter.length_for(found, x) for x in (row, other)]))
+        """Runs two rows together, and each beside itself. Its neighbour must not matter."""
+        least = [found.least_lengths(self._padder.lengths(x.layout)) for x in (row, other)]
+        lengths = tuple(map(max, *least))
         one, two = (self._padder.padded([x], lengths) for x in (row, other))
         batches = Rows.joined([one, two]), one.repeated(2), two.repeated(2)
         *answers, last = self._trials.run(found, *batches, batches[0])
         good = [answer for answer in answers if isinstance(answer, Answer)]
         if len(good) < len(answers):
-            # State that single rows have left may not fit two.
+            # The cause may be state: what a pass of single rows has left may not fit two.
             self._look_for_state(found, one, two)
             if self._known.stateful:
                 return
-            is_short = any(isinstance(x, Exception) and is_exhausted(x) for x in answers)
+            is_short = any(isinstance(x, Exception) and is_out_of_memory(x) for x in answers)
             raise Replan(SINGLE_ROWS if is_short else ALONE, lasting=False)
-        witness, found.witness, both = found.witness, None, good[0]
+        reference_row, found.reference_row, both = found.reference_row, None, good[0]
         if self._keeps_state(found, both, last, *batches):
             return
         for place in 0, 1:
             beside_itself, answer = batches[1 + place], good[1 + place]
-            if self._differ(found, (batches[0], beside_itself), (both, answer), (place, place)):
+            if self._mixes_rows(found, (batches[0], beside_itself), (both, answer), (place, place)):
                 return
         # A branch that starts small shows only in the last bits, and one at zero not at all.
         is_faint = not all(self._trials.are_equal(both.row(n), good[1 + n].row(n)) for n in (0, 1))
-        found.is_in_doubt = (
-            is_faint or self._trials.model_for(row.layout.target).has_weights_of_zero()
+        found.may_hide_mixing = (
+            is_faint or self._trials.model_for(row.layout.target).has_zero_weights()
         )
-        if is_faint or self._trials.are_alike(both.row(0), both.row(1), both.is_rough):
-            found.blind.add(_hash_of(row, other))
+        if is_faint or self._trials.are_alike(both.row(0), both.row(1), both.half_precision):
+            found.inconclusive_pairs.add(_hash_of(row, other))
             found.pairs_left -= 2 if is_faint else 1  # on a GPU it may only be the order of a sum
-            found.witness = witness if found.pairs_left > 0 else None
+            found.reference_row = reference_row if found.pairs_left > 0 else None
         else:
-            found.blind.clear()
+            found.inconclusive_pairs.clear()
 
-    def _follow_a_lone_kind(self, found: Findings, row: Rows) -> None:
-        """Its calls run alone already. But state that copies of one row hide must be known too."""
-        if found.witness and (other := next(self._unlike(row, [found.witness]), None)):
+    def _look_for_late_state(self, found: Findings, row: Rows) -> None:
+        """For calls that run alone already: looks for state that only a second row shows."""
+        if found.reference_row and (other := next(self._unlike(row, [found.reference_row]), None)):
             rows = [self._adapter.padded_if_needed(found, x) for x in (row, other)]
-            found.witness = None
-            self._look_for_state(found, *[x.repeated(found.fewest_rows) for x in rows])
+            found.reference_row = None
+            self._look_for_state(found, *[x.repeated(found.min_rows) for x in rows])
 
     def _unlike(self, row: Rows, candidates: Iterable[Rows]) -> Iterator[Rows]:
         """The rows that differ from this one, and could share its batch."""
@@ -340,13 +381,18 @@ class Checks:
 
 
 def _batch_axis_problem(found: Findings, pair: Answer, single: Answer | Exception) -> str | None:
-    """It also notes the leaves that lose that axis only for a single row."""
+    """Says why the output's first axis is not the batch, or returns `None` if it is.
+
+    It also notes the leaves that lose that axis only for a single row.
+    """
     if isinstance(single, Answer) and single.tree != pair.tree:
-        lists = set(lists_of(2, pair.tree)) & set(lists_of(1, single.tree))
+        lists = set(lists_of_length(2, pair.tree)) & set(lists_of_length(1, single.tree))
         if not lists:
             return "its structure depends on the number of rows."
-        found.complaint = f"{trees.spell('output', min(lists))} grows with the batch. {RAGGED_FIX}"
-        return found.complaint
+        found.split_error = (
+            f"{trees.spell('output', min(lists))} grows with the batch. {RAGGED_FIX}"
+        )
+        return found.split_error
     for path, two in pair.outputs().items():
         one = single.leaves[path].shape if isinstance(single, Answer) else (1, *two.shape[1:])
         if two.shape[:1] != (2,):
@@ -364,22 +410,23 @@ def _hash_of(*rows: Rows) -> int:
     return hash(frozenset(row.leaves for row in rows))
 
 
-def _is_a_whole_call(piece: Piece) -> bool:
-    request = piece.request
-    if request is None or request.rows.count != piece.rows.count:
+def _is_a_whole_call(item: BatchItem) -> bool:
+    request = item.request
+    if request is None or request.rows.count != item.rows.count:
         return False
-    return piece.rows.count == 1 or not request.independent
+    return item.rows.count == 1 or not request.independent
 
 
-def _has_rows(piece: Piece) -> bool:
+def _has_linked_rows(item: BatchItem) -> bool:
     """Whether it is from a call of several rows that belong together."""
-    request = piece.request
+    request = item.request
     return bool(request and not request.independent and (request.rows.count > 1 or request.first))
 
 
-def _breaks(batch: Sequence[Piece], rules: Rules) -> bool:
+def _breaks(batch: Sequence[BatchItem], rules: Rules) -> bool:
+    """Whether the scheduler has planned this batch in a way that the rules forbid."""
     if not rules.shares_batches:
         return not batch[0].alone
-    if rules.uncached and any(piece.keys for piece in batch):
+    if rules.uncached and any(item.keys for item in batch):
         return True
-    return rules.unpadded and len({piece.rows.layout.code for piece in batch}) > 1
+    return rules.unpadded and len({item.rows.layout.code for item in batch}) > 1

@@ -1,9 +1,4 @@
-"""One pass: from a batch's tensors to what the model returns.
-
-The states of one batch's sessions: gathered for the pass, and dealt out again after it.
-
-What a pass gives back.
-"""
+"""One pass: from a batch's tensors and its sessions' states to the leaves of the model's output."""
 
 import functools
 import operator
@@ -30,7 +25,7 @@ from prefetch._torch.run.compile import Compiled
 Call = Callable[..., Any]
 _split_copy: Any = torch.split_with_sizes_copy  # whose stub says that it returns nothing
 _REARRANGE = "forward= can rearrange what the model returns."
-_known: dict[Any, Layout] = {}  # of flat dicts and tuples that have passed the full check
+_known_layouts: dict[Any, Layout] = {}  # of flat dicts and tuples that have passed the full check
 RAGGED_FIX = "For a list with one element per row, as a detector returns, pass ragged=True."
 STATE_FIX = "A recurrent state belongs in a session, with axis=1 for nn.LSTM and nn.GRU."
 
@@ -50,6 +45,8 @@ class SessionStep(Protocol):
 
 
 class States:
+    """The states of one batch's sessions: gathered for the pass, and dealt out again after it."""
+
     def __init__(
         self, steps: list[SessionStep], axis: int, device: torch.device, alike: bool = False
     ) -> None:
@@ -59,7 +56,7 @@ class States:
         self._counts = [step.count for step in steps]
 
     def gathered(self, size: int, casts: Casts) -> Any:
-        """For a pass of `size` rows, in memory that the model may change."""
+        """The batched state for a pass of `size` rows, in memory that the model may change."""
         if self._alike:
             columns = [torch.cat([x] * size, self._axis) for x in self._columns(1)]
         else:
@@ -67,21 +64,22 @@ class States:
         return self._layout.build(tensors.cast(columns, casts))
 
     def rows_first(self, size: int) -> Any:
+        """The state as a caller reads it, with the rows on its first axis."""
         return self._layout.build([x.movedim(self._axis, 0) for x in self._columns(size)])
 
     def _columns(self, size: int) -> list[torch.Tensor]:
         axis, spare, joined = self._axis, size - sum(self._counts), []
-        for column in zip(*map(self._before, self._steps), strict=True):
+        for column in zip(*map(self._state_before, self._steps), strict=True):
             if spare > 0:
                 column += (column[-1].narrow(axis, -1, 1),) * spare
             whole = column[0].clone() if len(column) == 1 else torch.cat(column, axis)
             joined.append(whole.narrow(axis, 0, size).contiguous() if spare < 0 else whole)
         return joined
 
-    def _before(self, step: SessionStep) -> list[torch.Tensor]:
+    def _state_before(self, step: SessionStep) -> list[torch.Tensor]:
         if step.before is step.initial or (step.reset and 0 not in step.reset):
             return self._initial(step)
-        before = self._here(step.before.tensors)
+        before = self._on_this_device(step.before.tensors)
         if not step.reset:
             return before
         mask = torch.from_numpy(np.frombuffer(step.reset, np.uint8) != 0)
@@ -96,14 +94,17 @@ class States:
             pairs = zip(step.given.arrays(), step.given.layout.leaves, strict=True)
             made = [tensors.wrap(array[0].copy(), leaf.dtype) for array, leaf in pairs]
             step.initial.tensors = [x.to(self._device) for x in made]
-        return self._here(step.initial.tensors)
+        return self._on_this_device(step.initial.tensors)
 
-    def _here(self, state: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Another replica may have taken the last step."""
+    def _on_this_device(self, state: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Moves a state here, since a replica on another device may have taken the last step."""
         return state if state[0].device == self._device else [x.to(self._device) for x in state]
 
     def split(self, output: Any, size: int) -> tuple[Any, list[torch.Tensor]]:
-        """What the model has returned, as `y` and the new state's leaves. Or `ValueError`."""
+        """Splits what the model has returned into `y` and the new state's leaves.
+
+        Raises `ValueError` unless the new state has the structure and the shapes of the old one.
+        """
         if not isinstance(output, (tuple, list)) or len(output) != 2:
             length = f" of {len(output)}" if isinstance(output, (tuple, list)) else ""
             kind = type(output).__name__ + length
@@ -131,7 +132,7 @@ class States:
             )
         if rearranged or not all(map(torch.is_tensor, found)) or shapes != wanted:
             got = [tuple(x.shape) if torch.is_tensor(x) else type(x).__name__ for x in found]
-            names = f" named {[trees.dotted(x) for x in trees.paths(tree)]}" * rearranged
+            names = f" named {[trees.dotted(x) for x in trees.paths(tree)]}" if rearranged else ""
             raise ValueError(f"the new state must be like the old, but it has leaves {got}{names}")
         return y, found
 
@@ -140,7 +141,7 @@ class States:
         return torch.from_numpy(leaf).to(self._device) if type(leaf) is np.ndarray else leaf
 
     def keep(self, found: list[torch.Tensor], size: int) -> None:
-        """Each session gets memory of its own: a view would keep the whole batch's alive."""
+        """Stores copies of the new states, since a view would keep the whole batch alive."""
         axis, rows = self._axis, sum(self._counts)
         own = [x.narrow(axis, 0, rows) for x in found] if rows < size else found
         if len(self._steps) == 1:
@@ -175,6 +176,8 @@ def _skeleton(tree: trees.Tree) -> object:
 
 
 class Forward:
+    """Calls the right method of the live or a frozen model, compiled or under autocast if asked."""
+
     def __init__(self, model: Model, options: Options) -> None:
         self.model, self.frozen = model, FrozenModels(model)
         self.compiled: dict[str, Compiled] = {}  # by the method's name
@@ -190,7 +193,7 @@ class Forward:
         return call
 
     def inputs_from(self, rows: Rows) -> list[torch.Tensor]:
-        """In memory of their own, which the model may keep or change."""
+        """The rows as tensors in memory of their own, which the model may keep or change."""
         arrays = [x[0, ...] if rows.layout.whole else x for x in rows.arrays()]
         pairs = zip(arrays, rows.layout.leaves, strict=True)
         return [tensors.wrap(x.copy(), leaf.dtype).to(self._device) for x, leaf in pairs]
@@ -203,7 +206,11 @@ class Forward:
         states: States | None = None,
         eager: Call | None = None,
     ) -> Any:
-        """`eager` runs in place of the method. With `states`, the output is `(y, new state)`."""
+        """Runs one pass of `size` rows, and returns what the model returns.
+
+        `eager` is called in place of the model's method. With `states`, the result is `y` and the
+        new state's leaves.
+        """
         if layout.casts:
             inputs = tensors.cast(inputs, layout.casts)
         positional, named = (inputs, {}) if layout.bare else layout.arguments(inputs)
@@ -249,7 +256,11 @@ class MisalignedError(ValueError):
 
 
 def flatten_output(output: Any, rows: int) -> tuple[Layout, list[torch.Tensor]]:
-    """The leaves of what the model returned for `rows` rows, or `ValueError`."""
+    """Returns the layout and the leaves of what the model has returned for `rows` rows.
+
+    It has fast paths for one tensor, and for a flat dict or tuple of shapes that it has seen
+    before. Raises `ValueError` if the output can't be cut into rows.
+    """
     if type(output) is torch.Tensor and (name := tensors.NAMES.get(output.dtype)):
         shape = output.shape
         if shape and shape[0] == rows and output.layout is torch.strided:
@@ -260,17 +271,20 @@ def flatten_output(output: Any, rows: int) -> tuple[Layout, list[torch.Tensor]]:
         values = list(output.values() if named else output)
         if all(map(_is_plain, values)):
             signature = rows, named and tuple(output), *[(x.dtype, x.shape) for x in values]
-            if layout := _known.get(signature):
+            if layout := _known_layouts.get(signature):
                 return layout, values
-    layout, found = aligned(*output_leaves(output), rows)
+    layout, found = check_batch_axis(*output_leaves(output), rows)
     if signature and all(map(operator.is_, found, values)):
-        make_room(_known)
-        _known[signature] = layout
+        make_room(_known_layouts)
+        _known_layouts[signature] = layout
     return layout, found
 
 
 def output_leaves(output: Any, least: int = 1) -> tuple[Tree, list[torch.Tensor]]:
-    """Whatever their shapes; or `ValueError`."""
+    """Returns an output's structure and its leaves as tensors, whatever their shapes.
+
+    Raises `ValueError` if it holds something that no caller can be given.
+    """
     found: list[torch.Tensor] = []
     try:
         tree, values = trees.flatten(output, sample=False, least=least)
@@ -285,43 +299,52 @@ def output_leaves(output: Any, least: int = 1) -> tuple[Tree, list[torch.Tensor]
     return tree, found
 
 
-def aligned(
+def check_batch_axis(
     tree: Tree, found: list[torch.Tensor], rows: int, squeezed: Container[Path] = ()
 ) -> tuple[Layout, list[torch.Tensor]]:
-    """`squeezed` names the leaves that lose their batch axis when there is a single row."""
+    """Returns the leaves with their layout. Raises `MisalignedError` if one lacks the batch axis.
+
+    `squeezed` names the leaves that lose that axis when there is a single row. They get it back.
+    """
     found = found.copy()
     for index, path in enumerate(trees.paths(tree)):
         if rows == 1 and path in squeezed:
             found[index] = found[index][None]
         elif found[index].shape[:1] != (rows,):
-            in_a_list = any(path[: len(x)] == x for x in lists_of(rows, tree, kinds=["list"]))
+            in_a_list = any(
+                path[: len(x)] == x for x in lists_of_length(rows, tree, kinds=["list"])
+            )
             raise MisalignedError(path, tuple(found[index].shape), rows, in_a_list)
     described = [Leaf(tensors.NAMES[leaf.dtype], tuple(leaf.shape)[1:]) for leaf in found]
     return layout_of(tree, tuple(described)), found
 
 
-def of_one_call(
+def flatten_lone_output(
     output: Any, call: Rows, squeezed: frozenset[Path], as_it_is: bool
 ) -> tuple[Layout, list[torch.Tensor]]:
-    """With `as_it_is`, an output that has no batch axis becomes one row, which holds all of it."""
+    """Like `flatten_output`, for a pass that served only one call.
+
+    With `as_it_is`, an output that has no batch axis becomes one row, which holds all of it.
+    """
     tree, found = output_leaves(output)
     if not as_it_is:  # a number can't be another call's, so it is this one's
         squeezed |= {x for x, leaf in zip(trees.paths(tree), found, strict=True) if not leaf.ndim}
     try:
-        return aligned(tree, found, call.count, squeezed)
+        return check_batch_axis(tree, found, call.count, squeezed)
     except MisalignedError:
         if not as_it_is:
             raise
-    return aligned(trees.whole(tree), [leaf[None] for leaf in found], 1)
+    return check_batch_axis(trees.whole(tree), [leaf[None] for leaf in found], 1)
 
 
-def lists_of(
+def lists_of_length(
     length: int, tree: Tree, place: Path = (), kinds: Container[str] = ("list", "tuple")
 ) -> Iterator[Path]:
+    """The paths of the sequences that have exactly so many elements."""
     if tree.kind in kinds and len(tree.children) == length:
         yield place
     for step, child in zip(tree.keys or range(len(tree.children)), tree.children, strict=True):
-        yield from lists_of(length, child, (*place, step), kinds)
+        yield from lists_of_length(length, child, (*place, step), kinds)
 
 
 def _is_plain(value: Any) -> bool:

@@ -1,6 +1,6 @@
-"""What one replica has found out about its model, for each kind of call.
+"""The tools of the checks: trial passes on a scratch copy, comparing them, and what has been found.
 
-Passes on a scratch copy, and whether two of their answers are the same.
+A kind of call is all the calls with one structure, dtypes and target. Each has its own `Findings`.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 import torch
 
-from prefetch._data import casting, ragged
+from prefetch._data import casting, padding, ragged
 from prefetch._data import tree as trees
 from prefetch._data.errors import Fault, Refused
 from prefetch._data.layout import Casts, Layout, Target
@@ -22,11 +22,12 @@ from prefetch._data.padding import Cuts, Lengths
 from prefetch._data.rows import Rows
 from prefetch._data.rules import FREE, Rules
 from prefetch._data.tree import Path, Tree
+from prefetch._torch import tensors
 from prefetch._torch.model.scratch import Scratch
 from prefetch._torch.model.watch import GeneratorWatch, Watch
 from prefetch._torch.run.forward import Forward, States, output_leaves
 
-_MOST_BLIND_PAIRS = 6
+_MOST_INCONCLUSIVE_PAIRS = 6
 _MOST_SAMPLES_OF_A_METHOD = 8
 Values = dict[Path, torch.Tensor]
 
@@ -36,8 +37,9 @@ _READS_THE_LEARNER = Fault(
     "the pass reads the learner's own tensors, which the engine can't keep still or update. Reach "
     "the module through `self`, or through the first argument of forward=; or pass copy=False.",
 )
-# As a share of a leaf's largest value, and at the least. The first pair is for passes of one size,
-# which use the same kernels.
+# What rounding may explain: a share of a leaf's largest value, plus an absolute amount. The first
+# pair is for passes of one size, which use the same kernels, and the second for passes of two
+# sizes.
 _FULL_PRECISION = (1e-4, 1e-6), (2e-4, 1e-5)
 _TF32 = (1e-4, 1e-6), (5e-3, 1e-5)  # in which a GPU's convolutions run by default
 _HALF_PRECISION = (2e-2, 1e-2), (6e-2, 3e-2)
@@ -49,47 +51,58 @@ class Setup(msgspec.Struct):
     """How rows of one kind reach the model."""
 
     casts: Casts = ()
-    squeezed: frozenset[Path] = frozenset()  # the output's leaves that drop a single row's axis
+    squeezed: frozenset[Path] = frozenset()  # the output's leaves that drop a lone row's axis
     watched: bool = True  # unless the model fails under a dispatch mode
     step: Any = None  # of the session whose rows are being tried
-    choices: frozenset[Path] | None = None  # those that are made for each row, once that is known
+    choices: frozenset[Path] | None = None  # the choices made for each row, once that is known
 
     def dtypes_of(self, layout: Layout) -> list[str]:
-        """One for each place in `casts`."""
+        """The dtypes of the leaves and then of the session's state, in the order of `casts`."""
         state = self.step.given.layout.leaves if self.step else ()
         return [leaf.dtype for leaf in (*layout.leaves, *state)]
 
 
 class PaddingTrials(msgspec.Struct):
-    filler: int = 0  # the most that has been tried
-    rows: set[int] = msgspec.field(default_factory=set)  # the hashes of those that were
-    cuts: Cuts | None = None  # `None` leaves them to `unpad`
+    """What comparing rows with and without filler has shown, for one range of lengths."""
+
+    filler: int = 0  # the most filler that has been tried
+    rows: set[int] = msgspec.field(default_factory=set)  # the hashes of the rows that were tried
+    cuts: Cuts | None = None  # what to cut from the output; `None` leaves that to `unpad`
 
 
 class Findings(Setup):
+    """What one replica has found out about one kind of call."""
+
     target: Target = Target()
     rules: Rules = FREE
-    fitted: bool = False  # the model has been seen to take it with these casts
-    examined: bool = False  # on its first row
-    paired: bool = False  # two copies of that row have been tried together
-    fewest_rows: int = 1  # that the model takes
-    witness: Rows | None = None  # that row, for as long as others are to be tried beside it
-    # The hashes of the pairs that settled nothing: their two rows got the same answer, or a
+    accepted: bool = False  # the model has been seen to take such rows with these casts
+    examined: bool = False  # the checks of the first row have run
+    pair_tried: bool = False  # two copies of that row have been tried in one batch
+    min_rows: int = 1  # the smallest batch that the model takes
+    # A row that waits to be tried beside a different one. It is `None` once that is decided.
+    reference_row: Rows | None = None
+    # The hashes of the pairs that decided nothing: their two rows got the same answer, or a
     # neighbour changed only its last bits.
-    blind: set[int] = msgspec.field(default_factory=set)
-    pairs_left: int = _MOST_BLIND_PAIRS
-    is_in_doubt: bool = False  # whether other weights might show what these do not
-    sample: Rows | None = None  # as it first ran, to be tried with the other methods'
-    complaint: str = ""  # why a row's share of the output can't be told
-    drawless: set[object] = msgspec.field(default_factory=set)  # the constants that were watched
-    refused_lengths: set[Lengths] = msgspec.field(default_factory=set)  # unless they are padded
+    inconclusive_pairs: set[int] = msgspec.field(default_factory=set)
+    pairs_left: int = _MOST_INCONCLUSIVE_PAIRS  # to try, before the rows count as independent
+    may_hide_mixing: bool = False  # later weights might show a dependence that these do not
+    sample: Rows | None = None  # its first rows as they ran, to be tried with other methods' rows
+    split_error: str = ""  # why the output can't be cut into rows, if it can't
+    # The constant arguments with which a pass has been watched for random draws.
+    watched_constants: set[object] = msgspec.field(default_factory=set)
+    # The lengths at which the model fails, unless they are padded.
+    refused_lengths: set[Lengths] = msgspec.field(default_factory=set)
     # By the range of lengths, and by which leaves have filler, and as much as which others.
     paddings: dict[object, PaddingTrials] = msgspec.field(default_factory=dict)
     fixed_sizes: frozenset[int] = frozenset()  # of the output's axes that filler has left alone
 
+    def least_lengths(self, own: Lengths) -> Lengths:
+        """The shortest lengths at which the model takes a row of these."""
+        return padding.usual(own) if own in self.refused_lengths else own
+
     @contextlib.contextmanager
     def trying(self, step: Any) -> Iterator[None]:
-        """The step is not kept, since it holds its session's state."""
+        """Trials use this session's step meanwhile. Keeping it longer would keep its state."""
         before, self.step = self.step, step
         try:
             yield
@@ -97,13 +110,15 @@ class Findings(Setup):
             self.step = before
 
 
-class Knowledge:
+class FindingsTable:
+    """One replica's findings for each kind of call, and whether its model keeps state."""
+
     def __init__(self, dtype: str | None, warn: Callable[[str], None]) -> None:
         self._dtype, self._warn = dtype, warn
         self._kinds: dict[bytes, Findings] = {}
         self._updates = 0
         self.stateful = False
-        self.cleared: dict[Layout, Findings] = {}  # whose batches can break no rule
+        self.cleared: dict[Layout, Findings] = {}  # the layouts that need no more checks or rules
 
     def of(self, layout: Layout, step: Any = None) -> Findings:
         if (found := self._kinds.get(layout.kind)) is None:
@@ -132,7 +147,7 @@ class Knowledge:
         self.cleared = {layout: found for layout, found in self.cleared.items() if is_wanted(found)}
 
     def restrict(self, found: Findings, layout: Layout, why: str, **rules: bool) -> None:
-        """`why` goes on from the model as its subject."""
+        """Adds these rules for a kind of call, and warns. `why` goes on from "the model"."""
         found.rules = msgspec.structs.replace(found.rules, **rules)
         self.stateful |= found.rules.stateful
         self.cleared.clear()
@@ -140,35 +155,43 @@ class Knowledge:
         subject = f"the method {method!r}" if method else "the model"
         self._warn(f"prefetch: {subject} {why}")
 
-    def updated(self, restructured: bool) -> None:
-        """A new epsilon may make a model draw, and a new flag or layer may make it do anything."""
+    def note_update(self, restructured: bool) -> None:
+        """Forgets what an update may have made untrue.
+
+        A new epsilon may make a model draw. After a new flag or layer (`restructured`), it may do
+        anything.
+        """
         self._updates += 1
-        is_time = self._updates.bit_count() == 1  # so ever more rarely, if the doubt stays
+        # What is still in doubt is checked again after updates 1, 2, 4, 8 and so on.
+        is_due = self._updates.bit_count() == 1
         for found in self._kinds.values():
-            found.drawless.clear()
-            if restructured or is_time:  # new weights are small, so filler may pass for rounding
+            found.watched_constants.clear()
+            # Untrained weights are small, so the effect of filler may have passed for rounding.
+            if restructured or is_due:
                 found.paddings = {}
-            if restructured or (is_time and (found.is_in_doubt or found.blind)):
-                found.examined, found.is_in_doubt, found.choices = False, False, None
-                found.blind = set()
-                found.pairs_left = _MOST_BLIND_PAIRS if restructured else 1
+            if restructured or (is_due and (found.may_hide_mixing or found.inconclusive_pairs)):
+                found.examined, found.may_hide_mixing, found.choices = False, False, None
+                found.inconclusive_pairs = set()
+                found.pairs_left = _MOST_INCONCLUSIVE_PAIRS if restructured else 1
         self.cleared.clear()
 
 
 class Answer(msgspec.Struct):
+    """What one trial pass has given, copied to the CPU."""
+
     tree: Tree
     leaves: Values  # with what the pass chose among, and a session's new state
     rows: int
     ragged: bool
-    is_rough: bool  # computed in half precision
-    remembers: bool  # computed from an earlier pass's input too, if only to multiply that by zero
+    half_precision: bool  # some operator has used it, so rounding errors are larger
+    uses_earlier_input: bool  # an earlier pass's, if only to multiply it by zero
 
     def keep_choices(self, wanted: frozenset[Path]) -> None:
         unwanted = {x for x in self.leaves if x[:1] == (_CHOICE,)} - wanted
         self.leaves = {path: x for path, x in self.leaves.items() if path not in unwanted}
 
     def choices_by_row(self) -> frozenset[Path]:
-        """Those whose first axis has as many places as there were rows, perhaps by chance."""
+        """The choices whose first axis is as long as the batch, perhaps only by chance."""
         found = {path for path, x in self.leaves.items() if x.shape[:1] == (self.rows,)}
         return frozenset(path for path in found if path[:1] == (_CHOICE,))
 
@@ -190,13 +213,15 @@ def row_of(answer: Answer | Exception, place: int) -> Values:
 
 
 class Trials:
+    """Runs rows on scratch copies, and tells a real difference from rounding and noise."""
+
     def __init__(self, forward: Forward, lock: AbstractContextManager[None], ragged: bool) -> None:
         self._forward, self._lock, self._ragged = forward, lock, ragged
         self.model_for = forward.model_for
         self._usual_precision = _FULL_PRECISION if forward.model.device.type == "cpu" else _TF32
 
     def run(self, setup: Setup, *batches: Rows) -> list[Answer | Exception]:
-        """One after another on a new copy. If the first fails, all get its error."""
+        """Runs the batches in order on one new copy. If the first fails, all get its error."""
         answers: list[Answer | Exception] = []
         with self._scratch([(setup, batches[0])]) as (scratch, watch):
             for rows in batches:
@@ -206,7 +231,7 @@ class Trials:
 
     @contextlib.contextmanager
     def _scratch(self, calls: list[tuple[Setup, Rows]]) -> Iterator[tuple[Scratch, Watch]]:
-        """Its root has what to call for each target."""
+        """Yields a watched copy, whose root has what to call for each of the calls' targets."""
         targets = [rows.layout.target for _, rows in calls]
         foreign = self._forward.model_for(targets[0]).foreign_memory()
         with self._lock:
@@ -232,7 +257,7 @@ class Trials:
             if self._ragged:
                 ragged.pack(output, len(output) if rows.layout.whole else rows.count)
             tree, found = output_leaves(output, least=not self._ragged)
-            remembers = watch.from_earlier_inputs.overlaps(found)
+            uses_earlier_input = watch.from_earlier_inputs.overlaps(found)
             leaves = dict(zip(trees.paths(tree), found, strict=True))
             if rows.count == 1:
                 leaves |= {path: leaves[path][None] for path in setup.squeezed & leaves.keys()}
@@ -242,34 +267,34 @@ class Trials:
         except Exception as error:
             return error.with_traceback(None)  # which would keep the pass's memory
         answer = Answer(
-            tree, leaves, rows.count, self._ragged, watch.uses_half_precision, remembers
+            tree, leaves, rows.count, self._ragged, watch.uses_half_precision, uses_earlier_input
         )
         if setup.choices is not None:
             answer.keep_choices(setup.choices)
         return answer
 
     def draws(self, setup: Setup, rows: Rows) -> bool:
-        """From any generator: torch's, the model's own, or one of the program's."""
+        """Whether a pass draws from any generator: torch's, the model's, or the program's."""
         with self._scratch([(setup, rows)]) as (scratch, watch), GeneratorWatch() as generators:
             self._answer(setup, scratch, watch, rows)
         return bool(watch.draws) or scratch.has_drawn() or generators.have_moved()
 
-    def is_restless(self, setup: Setup, rows: Rows) -> bool:
+    def changes_itself(self, setup: Setup, rows: Rows) -> bool:
         """Whether a pass keeps something of its input, or each one changes a tensor or a number.
 
         No answer need show that. A table that the first pass derives from the weights is neither.
         """
-        after, watch = self._after(1, setup, rows)
+        after, watch = self._copy_after(1, setup, rows)
         keeps_its_input = not after.memory.isdisjoint(watch.from_the_input.memory())
         return bool(watch.written) or keeps_its_input or self.changes_each_time(setup, rows, after)
 
     def changes_each_time(self, setup: Setup, rows: Rows, after_one: Scratch | None = None) -> bool:
         """Whether a second pass of the same rows changes a tensor or a number, such as a count."""
-        first = (after_one or self._after(1, setup, rows)[0]).values
-        second = self._after(2, setup, rows)[0].values
+        first = (after_one or self._copy_after(1, setup, rows)[0]).values
+        second = self._copy_after(2, setup, rows)[0].values
         return len(first) != len(second) or not all(map(_is_equal, first, second))
 
-    def _after(self, passes: int, setup: Setup, rows: Rows) -> tuple[Scratch, Watch]:
+    def _copy_after(self, passes: int, setup: Setup, rows: Rows) -> tuple[Scratch, Watch]:
         """A copy of the model as so many passes leave it."""
         with self._scratch([(setup, rows)]) as (scratch, watch):
             for _ in range(passes):
@@ -284,8 +309,8 @@ class Trials:
                 self._answer(setup, scratch, watch, rows)
         return watch.reads_earlier_inputs
 
-    def are_alike(self, one: Values, other: Values, rough: bool) -> bool:
-        share, least = (_HALF_PRECISION if rough else self._usual_precision)[0]
+    def are_alike(self, one: Values, other: Values, half_precision: bool) -> bool:
+        share, least = (_HALF_PRECISION if half_precision else self._usual_precision)[0]
         return not any(_gap(one, other, x, share, least) for x in _comparable(one, other, False))
 
     def are_equal(self, one: Values, other: Values) -> bool:
@@ -295,21 +320,29 @@ class Trials:
         self,
         pair: tuple[Values, Values],
         again: Callable[[], tuple[Values, Values]],
-        rough: bool,
+        half_precision: bool,
         same_size: bool,
         exactly: bool = False,
     ) -> bool | None:
         """Whether two answers differ by more than rounding. `None` says that it is only noise.
 
-        `again` gives another such pair, and is called only if they differ.
+        A difference is real if it keeps coming, and is much larger than that between repeats of one
+        pass.
+
+        Args:
+            pair: The two answers.
+            again: Gives another such pair. It is called only if they differ.
+            half_precision: Whether the passes have used it.
+            same_size: Whether both passes have used the same kernels.
+            exactly: Whether even rounding counts as a difference.
         """
-        share, least = (_HALF_PRECISION if rough else self._usual_precision)[not same_size]
+        share, least = (_HALF_PRECISION if half_precision else self._usual_precision)[not same_size]
         if exactly:
             share = least = 0
         ones, others = [pair[0]], [pair[1]]
         suspects = {
             x
-            for x in _comparable(*pair, rough and not same_size)
+            for x in _comparable(*pair, half_precision and not same_size)
             if _gap(*pair, x, share, least) > 0
         }
         if not suspects:
@@ -320,10 +353,8 @@ class Trials:
             others.append(other)
             for path in suspects.copy():
                 spread = max(_gap(x[0], y, path, 0, 0) for x in (ones, others) for y in x)
-                if (
-                    min(_gap(x, y, path, share, least) for x in ones for y in others)
-                    <= _NOISE * spread
-                ):
+                closest = min(_gap(x, y, path, share, least) for x in ones for y in others)
+                if closest <= _NOISE * spread:
                     suspects.remove(path)
             if not suspects:
                 return None
@@ -331,9 +362,10 @@ class Trials:
 
 
 def _comparable(one: Values, other: Values, may_flip: bool) -> set[Path]:
-    """What was chosen among counts only where both have the like.
+    """The paths to compare. What was chosen among counts only if both have it, in one shape.
 
-    With `may_flip`, rounding may have tipped a choice, so only the first one's odds count.
+    With `may_flip`, rounding may have tipped a choice such as an argmax. Then integer leaves are
+    left out, and of the choices only the first one's odds count.
     """
     paths = one.keys() | other.keys()
     choices = {x for x in paths if x[:1] == (_CHOICE,)}
@@ -363,5 +395,5 @@ def _gap(ones: Values, others: Values, path: Path, share: float, least: float) -
 
 def _is_equal(one: Any, other: Any) -> bool:
     if torch.is_tensor(one) and torch.is_tensor(other):
-        return _gap({(): one.cpu()}, {(): other.cpu()}, (), 0, 0) == 0
+        return tensors.are_equal(one.cpu(), other.cpu())
     return type(one) is type(other) and np.array_equal(one, other)
