@@ -37,8 +37,12 @@ COMPILED_CALL = "_compiled_call_impl"  # the attribute that `module.compile()` s
 EXPORT_SPECS = "_in_spec", "_out_spec"  # the attributes that an exported module's code reads
 VALIDATE_ARGS = "distributions.Distribution._validate_args"  # a setting without a public getter
 
-per_tensor_quantized = torch._make_per_tensor_quantized_tensor
-per_channel_quantized = torch._make_per_channel_quantized_tensor
+
+def quantized_tensor(*parts: Any, per_channel: bool) -> torch.Tensor:
+    """Builds one from its ints, its scales and zero points, and with `per_channel` its axis."""
+    if per_channel:
+        return torch._make_per_channel_quantized_tensor(*parts)
+    return torch._make_per_tensor_quantized_tensor(*parts)
 
 
 def may_have_been_written(tensor: torch.Tensor) -> bool:

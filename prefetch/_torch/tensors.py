@@ -120,11 +120,11 @@ def put_together(parts: list[Any], device: torch.device) -> Any:
         case ["sparse", indices, values, shape]:
             return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
         case ["per tensor", *rest]:
-            return compat.per_tensor_quantized(*rest)
+            return compat.quantized_tensor(*rest, per_channel=False)
         case ["per channel", ints, scales, zeros, axis] if (
             scales.shape == zeros.shape == (ints.shape[axis],)
         ):
-            return compat.per_channel_quantized(ints, scales, zeros, axis)
+            return compat.quantized_tensor(ints, scales, zeros, axis, per_channel=True)
     raise ValueError("it is no tensor or dtype")
 
 

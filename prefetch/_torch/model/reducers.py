@@ -6,12 +6,10 @@ this file carries torch's process-wide settings, which change a model's answers 
 
 import contextlib
 import copy
-import functools
 import operator
 import sys
 import types
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,11 +24,11 @@ from prefetch._torch.model.references import GENERATED, MODULE_INTERNALS
 
 _SCRIPTED = torch.jit.ScriptModule, torch.jit.ScriptFunction
 _TRANSFORMERS = "transformers.modeling_utils"
-_Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 
 _UNKNOWN = object()
 # The settings, by their paths in torch: first each getter with its setter, and then attributes.
-_FUNCTIONS = {
+_SETTERS = {
+    "get_deterministic_debug_mode": "set_deterministic_debug_mode",
     "get_default_dtype": "set_default_dtype",
     "get_float32_matmul_precision": "set_float32_matmul_precision",
     "backends.mha.get_fastpath_enabled": "backends.mha.set_fastpath_enabled",
@@ -171,41 +169,26 @@ def _registered(kind: Any, base: Any, config: Any) -> Any:
 
 
 def read_settings() -> dict[str, Any]:
-    values = {name: _current(get) for name, (get, _) in _settings().items()}
-    return {name: value for name, value in values.items() if value is not _UNKNOWN}
+    """The settings that this torch has, by path, in the order in which to apply them."""
+    values = {path: _current(path) for path in [*_SETTERS, *_ATTRIBUTES]}
+    return {path: value for path, value in values.items() if value is not _UNKNOWN}
 
 
 def apply_settings(values: dict[str, Any]) -> None:
     """Sets only those that differ, since setting some is slow or warns."""
-    for name, (get, put) in _settings().items():
-        if name in values and _current(get) not in (values[name], _UNKNOWN):
-            put(values[name])
+    for path, value in values.items():
+        if _current(path) in (value, _UNKNOWN):
+            continue
+        if path in _SETTERS:
+            operator.attrgetter(_SETTERS[path])(torch)(value)
+        else:
+            owner, _, name = path.rpartition(".")
+            setattr(operator.attrgetter(owner)(torch), name, value)
 
 
-def _current(get: Callable[[], Any]) -> Any:
+def _current(path: str) -> Any:
     # This torch may lack the setting, or refuse an older getter once its successor is in use.
     with contextlib.suppress(AttributeError, RuntimeError):
-        return get()
+        found = operator.attrgetter(path)(torch)
+        return found() if path in _SETTERS else found
     return _UNKNOWN
-
-
-def _at(path: str) -> Any:
-    return operator.attrgetter(path)(torch)
-
-
-def _call(path: str, *arguments: Any) -> Any:
-    return _at(path)(*arguments)
-
-
-def _assign(path: str, value: Any) -> None:
-    owner, _, name = path.rpartition(".")
-    setattr(_at(owner), name, value)
-
-
-def _settings() -> dict[str, _Setting]:
-    partial = functools.partial
-    return {
-        "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-        **{get: (partial(_call, get), partial(_call, put)) for get, put in _FUNCTIONS.items()},
-        **{path: (partial(_at, path), partial(_assign, path)) for path in _ATTRIBUTES},
-    }

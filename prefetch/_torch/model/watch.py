@@ -3,7 +3,7 @@
 `Watch` looks at each of torch's operators. It sees whether the pass draws random numbers or reads
 the learner's memory, and what it computes from its own input or from an earlier pass's. It makes
 each draw a constant, so that two passes can be compared, and afterwards undoes any write to shared
-tensors. `GeneratorWatch` sees draws from NumPy's and Python's generators, which are no operators.
+tensors. `GeneratorWatch` sees draws from NumPy's and Python's generators, which bypass torch.
 """
 
 import contextlib
@@ -26,6 +26,8 @@ from prefetch._torch.tensors import memory_of
 # A loop that draws until it likes the outcome would never end on a constant.
 _MOST_CONSTANT_DRAWS = 256
 _MOST_CHOICES = 2
+# Operators by name: those that choose a place, that draw whole numbers, that replace all of a
+# tensor's values, and that replace those at some indices.
 _CHOOSERS = frozenset(["argmax", "argmin", "topk", "max"])
 _COUNTS = frozenset(["bernoulli", "bernoulli_", "poisson", "binomial", "geometric_"])
 _OVERWRITERS = frozenset(["copy_", "fill_", "zero_", "normal_", "uniform_"])
@@ -40,10 +42,12 @@ _GLOBAL_GENERATORS = np.random.mtrand._rand, random._inst
 
 
 class _Stop(Exception):
-    """Ends a pass before it can change memory that is not its own."""
+    """Ends a pass before it can use the learner's memory."""
 
 
 class Watch(compat.ThreadDispatchMode):
+    """A context in which every operator of this thread goes through `_observe`."""
+
     def __init__(self, shared: set[int], foreign: set[int] | None = None) -> None:
         """Both sets hold addresses from `memory_of`.
 

@@ -53,6 +53,8 @@ _FIRST_PROBE = 256  # passes; the memory may have been another program's, and fr
 
 
 class BatchLauncher:
+    """Checks and adapts each batch of one replica, and hands it to the device's pipeline."""
+
     def __init__(
         self, options: Options, device: torch.device, pool: Pool, warn: Callable[[str], None]
     ) -> None:
@@ -105,9 +107,8 @@ class BatchLauncher:
             self.found = Findings()
             return self._step(parts, rows, steps, self._launch)
         found, checks = self.known.cleared.get(layout), self._checks
-        if found is None or (
-            found.reference_row and checks.must_compare(found.reference_row, batch, parts)
-        ):
+        waiting = found.reference_row if found else None
+        if found is None or (waiting and checks.must_compare(waiting, batch, parts)):
             if self.known.stateful and not self.forward.frozen.always_copies:
                 with self.pipeline.device_lock:
                     self.forward.frozen.copy_from_now_on()

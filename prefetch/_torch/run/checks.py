@@ -81,6 +81,8 @@ class BatchItem(Protocol):
 
 
 class Checks:
+    """Decides which comparisons a batch needs, runs them, and notes the rules that follow."""
+
     def __init__(
         self,
         known: FindingsTable,

@@ -40,6 +40,8 @@ _COMPILED_AGAIN = "compiled code has built in, so that may be compiled again"
 
 
 class Warmer:
+    """Warms one replica up with each example, and keeps the result valid across updates."""
+
     def __init__(
         self,
         batches: BatchLauncher,
