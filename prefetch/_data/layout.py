@@ -2,6 +2,8 @@
 
 import functools
 import math
+import weakref
+from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
@@ -53,7 +55,7 @@ class Layout:
     """Rows share a batch only if they share one. Get it from `layout_of` or `layout_from`."""
 
     def __init__(
-        self, tree: Tree, leaves: tuple[Leaf, ...], target: Target | None, casts: Casts
+        self, code: bytes, tree: Tree, leaves: tuple[Leaf, ...], target: Target | None, casts: Casts
     ) -> None:
         self.tree = tree
         self.leaves = leaves
@@ -63,8 +65,7 @@ class Layout:
         self.storage = [STORAGE[leaf.dtype] for leaf in leaves]
         self.sizes = [STORAGE[dtype].itemsize * math.prod(shape) for dtype, shape in leaves]
         self.row_bytes = sum(self.sizes)
-        described = (tree, leaves, target, casts) if casts else (tree, leaves, target)
-        self.code = msgspec.msgpack.encode(described)  # equal for equal layouts
+        self.code = code  # equal for equal layouts
         self.digest = _digest((trees.without_order(tree), leaves, target))
         nodes = list(trees.nodes_of(tree))
         self.has_keys = any(map(trees.has_keys_to_order, nodes))
@@ -134,13 +135,47 @@ def round_up(count: int) -> int:
     return power * 3 // 4 if power >= 4 and count <= power * 3 // 4 else power
 
 
-_known = functools.lru_cache(1024)(Layout)
+class _LiveLayouts:
+    """Every layout that is in use, by its code, so that equal layouts are one object.
+
+    This is no `WeakValueDictionary`. Its `setdefault` is not atomic, and its callback is Python
+    code, which swallows a Ctrl-C that lands in it. There is no lock either, since a signal handler
+    or a forked child could find it taken. Each change is one atomic operation on the dict.
+    """
+
+    def __init__(self) -> None:
+        self._references: dict[bytes, weakref.ref[Layout]] = {}
+        self._sweep_at = 0
+
+    def get(self, code: bytes) -> Layout | None:
+        reference = self._references.get(code)
+        return None if reference is None else reference()
+
+    def add(self, layout: Layout) -> Layout:
+        """Returns this layout, or the equal one that another thread has added first."""
+        references = self._references
+        if len(references) >= self._sweep_at:
+            for code in references.copy():
+                _remove_dead_weakref(references, code)
+            self._sweep_at = max(2 * len(references), 256)
+        while (first := references.setdefault(layout.code, weakref.ref(layout))()) is None:
+            # Unlike `del`, this leaves a live entry that another thread has just put there.
+            _remove_dead_weakref(references, layout.code)
+        return first
 
 
+_live = _LiveLayouts()
+
+
+@functools.lru_cache(1024)  # which only saves time: a layout that it drops stays in `_live`
 def layout_of(
     tree: Tree, leaves: tuple[Leaf, ...], target: Target | None = None, casts: Casts = ()
 ) -> Layout:
-    return _known(tree, leaves, target, casts)
+    """Returns the one layout with these parts."""
+    # A layout without casts may cross a socket, and the protocol gives it three parts.
+    parts = (tree, leaves, target, casts) if casts else (tree, leaves, target)
+    code = msgspec.msgpack.encode(parts)
+    return _live.get(code) or _live.add(Layout(code, tree, leaves, target, casts))
 
 
 @functools.lru_cache(1024)

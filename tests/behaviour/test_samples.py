@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import prefetch
+from tests.support import Probe, sample, until
 
 Point = collections.namedtuple("Point", "x y")
 GRID = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -206,3 +207,16 @@ def test_any_structures_come_back_whole(echo, samples):
     futures = [(echo.submit(x), x) for x in samples * 3]
     for future, x in futures:
         same(future.result(), x)
+
+
+def test_equal_shapes_share_a_batch_however_many_shapes_wait(start, gate):
+    """The shapes outnumber every cache of layouts, in the caller and behind a socket."""
+    shapes = 1100
+    engine = start(Probe(gate), check=False)
+    gate.occupy(engine)
+    futures = [engine.submit(sample(1, 5 + n)) for _ in range(2) for n in range(shapes)]
+    until(lambda: engine.stats().pending == len(futures) + 1)
+    gate.open()
+    for future in futures:
+        future.result()
+    assert engine.stats().batches == shapes + 1
