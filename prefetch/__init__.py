@@ -13,7 +13,6 @@ from prefetch._api.future import Future
 from prefetch._api.handle import Handle
 from prefetch._api.server import Server
 from prefetch._api.session import Session
-from prefetch._data.arguments import args
 from prefetch._data.errors import (
     BrokenError,
     ClosedError,
@@ -23,6 +22,7 @@ from prefetch._data.errors import (
     ModelError,
 )
 from prefetch._data.stats import Latency, Stats
+from prefetch._data.tree import args
 from prefetch._stream.stream import Item, Stream
 
 __version__ = "0.2.0"

@@ -18,7 +18,7 @@ import prefetch
 from prefetch._api.base_engine import BaseEngine
 from prefetch._api.client import Client
 from prefetch._api.updates import Owner
-from prefetch._data import checks
+from prefetch._data import validate
 from prefetch._data.options import Options
 from prefetch._ray.channel import RayChannel
 from prefetch._ray.launch import launch
@@ -49,7 +49,7 @@ class Engine(BaseEngine):
             raise TypeError(f"Engine() got unexpected keyword arguments: {sorted(unknown)}")
         given |= engine_options | {"isolate": True}  # every replica is a process of its own
         options = Options.checked(model, **given)
-        replicas = checks.count("replicas", replicas)
+        replicas = validate.count("replicas", replicas)
         self._summary = f"{options.summary(model)}, {replicas} Ray replicas"
         options = msgspec.structs.replace(options, processes=replicas)
         self._ownership = Owner(model, options)

@@ -14,14 +14,15 @@ from prefetch._api.timeline import ChunkRequest, Leaves, Timeline
 from prefetch._calls.binding import Binding
 from prefetch._calls.loops import checkpoint
 from prefetch._calls.waiters import Signal, Ticket
-from prefetch._data import checks, leaves, results
+from prefetch._data import decode, leaves, validate
 from prefetch._data import tree as trees
+from prefetch._data.decode import ResultFormat
+from prefetch._data.encode import require_rows
 from prefetch._data.errors import Fault, InputError, ModelError
 from prefetch._data.layout import Layout, Leaf, layout_of
 from prefetch._data.messages import Reply, Request
 from prefetch._data.rows import Rows
-from prefetch._data.samples import Form, require_rows
-from prefetch._data.tree import Unusable
+from prefetch._data.tree import UnsupportedValue
 from prefetch._system.locks import new_reentrant_lock
 
 if TYPE_CHECKING:
@@ -54,12 +55,12 @@ class ActionQueue:
         history: int | None,
         on_empty: OnEmpty,
     ) -> None:
-        self._delay = None if delay is None else checks.count("delay", delay, least=0)
+        self._delay = None if delay is None else validate.count("delay", delay, least=0)
         self._refill_at = chunk_options.checked_refill_at(refill_at, self._delay)
         self._blend = chunk_options.checked_blend(blend)
-        checks.hook("prepare", prepare)
+        validate.hook("prepare", prepare)
         self._prepare = prepare
-        self._batched = checks.flag("batched", batched)
+        self._batched = validate.flag("batched", batched)
         self._history = None if history is None else History(history, self._batched)
         self._on_empty = chunk_options.checked_on_empty(on_empty)
         self._advisor = Advisor(binding.dispatcher.channel.shares_the_gil)
@@ -68,8 +69,8 @@ class ActionQueue:
         self._arrived = Signal()
         self._lock = new_reentrant_lock()  # guards the rest; the user's hooks run under it
         self._timeline: Timeline | None = None  # made at the first step, which shows its width
-        self._asked: dict[ChunkRequest, tuple[Ticket, Form, Binding]] = {}
-        self._form: tuple[Layout, Form] | None = None  # of an action
+        self._asked: dict[ChunkRequest, tuple[Ticket, ResultFormat, Binding]] = {}
+        self._form: tuple[Layout, ResultFormat] | None = None  # of an action
         self._first_chunk = _FirstChunk()
         self._version: int | None = None
         self._waits = 0
@@ -102,7 +103,7 @@ class ActionQueue:
         A step that times out counts as a step, except before an episode's first action. One that
         raises anything else does not.
         """
-        timeout = checks.seconds(timeout)
+        timeout = validate.seconds(timeout)
         self._advisor.warn()
         obs = self._history.frame_of(obs) if self._history else obs
         if (action := self._attempt(obs)) is None:
@@ -139,7 +140,7 @@ class ActionQueue:
                 return
             everyone = np.ones(timeline.environments, bool)
             timeline.reset(
-                everyone if mask is None else checks.mask("mask", mask, {everyone.shape})
+                everyone if mask is None else validate.mask("mask", mask, {everyone.shape})
             )
             self._forget_finished(timeline)
         self._arrived.notify()
@@ -205,7 +206,7 @@ class ActionQueue:
             self._send(timeline, request, rows, form)
         return timeline
 
-    def _sample_for(self, obs: Any, timeline: Timeline | None) -> tuple[Rows, Form]:
+    def _sample_for(self, obs: Any, timeline: Timeline | None) -> tuple[Rows, ResultFormat]:
         if self._history:
             obs = self._history.stacked()
         if self._prepare is not None:
@@ -232,7 +233,9 @@ class ActionQueue:
         pace = (timeline.now - step) / max(time.perf_counter() - arrived, 1e-9)
         return min(math.ceil(took * pace), timeline.remaining)
 
-    def _send(self, timeline: Timeline, request: ChunkRequest, rows: Rows, form: Form) -> None:
+    def _send(
+        self, timeline: Timeline, request: ChunkRequest, rows: Rows, form: ResultFormat
+    ) -> None:
         dispatcher = self._binding.dispatcher
         ticket = Ticket(dispatcher.next_id(), self._arrived)
         try:
@@ -247,7 +250,7 @@ class ActionQueue:
     def _take_in(self, timeline: Timeline) -> None:
         for request in list(timeline.requests):
             ticket, wanted, binding = self._asked[request]
-            lost = (reply := ticket.reply) and reply.fault and reply.fault.fatal
+            lost = (reply := ticket.reply) and reply.fault and reply.fault.ends_engine
             back = not self._binding.dispatcher.fault and binding is not self._binding
             if lost and (self._plays_on(timeline) or back) and self._handle._reconnects:
                 timeline.drop(request)
@@ -282,9 +285,9 @@ class ActionQueue:
     # ---- Between the timeline's arrays and the user's values
 
     def _read_chunk(
-        self, reply: Reply, form: Form, binding: Binding
-    ) -> tuple[tuple[Layout, Form], Leaves]:
-        layout, arrays = results.arrays_of(reply, form)
+        self, reply: Reply, form: ResultFormat, binding: Binding
+    ) -> tuple[tuple[Layout, ResultFormat], Leaves]:
+        layout, arrays = decode.arrays_of(reply, form)
         horizons = {array.shape[1:2] for array in arrays}
         if layout.tree == trees.RAGGED:
             raise ValueError("chunks() needs actions of one shape, so not ragged=True")
@@ -305,7 +308,7 @@ class ActionQueue:
     def _present(self, arrays: Leaves) -> Any:
         if self._form is None:
             raise AssertionError("actions come after a chunk")
-        return results.present(self._form[0], arrays, self._form[1])
+        return decode.present(self._form[0], arrays, self._form[1])
 
     def _blend_leaves(self, old: Leaves, new: Leaves) -> Leaves:
         blend: Any = self._blend
@@ -323,5 +326,5 @@ class ActionQueue:
             paths = trees.paths(self._form[0].tree) if self._form else ()
             found = [leaves.inspect(by_path[path], "float64")[1] for path in paths]
             return [np.broadcast_to(x, y.shape) for x, y in zip(found, like, strict=True)]
-        except (Unusable, KeyError, ValueError):
+        except (UnsupportedValue, KeyError, ValueError):
             raise ValueError(f"{hook} must return an action, got {action!r}") from None

@@ -13,7 +13,7 @@ from prefetch._calls import trace
 from prefetch._calls.binding import Binding
 from prefetch._calls.channel import Channel
 from prefetch._calls.dispatcher import Dispatcher
-from prefetch._data import checks
+from prefetch._data import validate
 from prefetch._data.errors import Fault
 from prefetch._data.messages import StartProfile, StopProfile, Warmup
 from prefetch._system.closing import shielded
@@ -89,7 +89,7 @@ class BaseEngine(Root):
         Past `timeout`, the calls in flight fail too: the model's process is killed, or its thread
         in this one is left behind with a warning.
         """
-        self._dispatcher.close(Fault.closed(), checks.seconds(timeout))
+        self._dispatcher.close(Fault.closed(), validate.seconds(timeout))
         self._after_closing()
 
     async def aclose(self, timeout: float | None = None) -> None:

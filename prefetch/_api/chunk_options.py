@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any, Literal
 
-from prefetch._data import checks
+from prefetch._data import validate
 
 RefillAt = int | float | Literal["auto"]
 Blend = float | Callable[[Any, Any], Any]
@@ -19,7 +19,7 @@ def checked_refill_at(value: Any, delay: int | None) -> int | float | None:
     if value == "auto":
         return None
     if isinstance(value, numbers.Integral):
-        if checks.count("refill_at", value, least=0) < (delay or 0):
+        if validate.count("refill_at", value, least=0) < (delay or 0):
             raise ValueError(f"refill_at={value} leaves too few actions to cover delay={delay}")
         return int(value)
     if isinstance(value, str) or not 0 <= float(value) <= 1:

@@ -14,7 +14,7 @@ from prefetch._api.client import Client
 from prefetch._api.serving import checked_place
 from prefetch._calls.binding import Binding
 from prefetch._calls.dispatcher import Dispatcher
-from prefetch._data import checks
+from prefetch._data import validate
 from prefetch._data.errors import BrokenError, Fault
 from prefetch._data.messages import Info, Reply
 from prefetch._system.finalizers import on_a_thread, when_collected
@@ -56,8 +56,8 @@ def connect(
     if place.port == 0:
         raise ValueError("port 0 is for serving; connect to the Server's own address")
     to = Destination(place, place.key_for(secret, serving=False), ssl)
-    client = ConnectedClient(to, checks.flag("reconnect", reconnect))
-    patience, start = checks.seconds(wait, "wait"), time.monotonic()
+    client = ConnectedClient(to, validate.flag("reconnect", reconnect))
+    patience, start = validate.seconds(wait, "wait"), time.monotonic()
     pause, crowded = _PAUSES[0], 0
     while True:
         try:

@@ -13,9 +13,8 @@ from prefetch._calls.binding import Binding
 from prefetch._calls.loops import checkpoint
 from prefetch._calls.threads import SerialThread
 from prefetch._calls.waiters import Signal, ThreadWaiter, wake
+from prefetch._data.decode import ResultFormat, outcome_of
 from prefetch._data.messages import Reply
-from prefetch._data.results import outcome_of
-from prefetch._data.samples import Form
 from prefetch._system import process
 from prefetch._system.locks import Condition
 from prefetch._system.process import refuse_to_block, this_thread
@@ -57,7 +56,7 @@ class Future(concurrent.futures.Future[Any]):
 
     _done_callbacks: list[Callable[[Any], object]]
 
-    def __init__(self, binding: Binding, number: int, form: Form, owner: object) -> None:
+    def __init__(self, binding: Binding, number: int, form: ResultFormat, owner: object) -> None:
         super().__init__()
         self._condition = Condition()
         self.version = None

@@ -15,10 +15,10 @@ from prefetch._calls.binding import Binding
 from prefetch._calls.loops import checkpoint, task_waiter
 from prefetch._calls.together import acall_all, call_all
 from prefetch._calls.waiters import Signal
-from prefetch._data import checks
-from prefetch._data.keys import Keys
+from prefetch._data import validate
+from prefetch._data.decode import result_of
 from prefetch._data.messages import HINT, Info, Request
-from prefetch._data.results import result_of
+from prefetch._data.rows import Keys
 from prefetch._data.stats import Stats
 from prefetch._stream import feeder
 from prefetch._stream.stream import Stream
@@ -62,7 +62,7 @@ class Handle(abc.ABC):
         """
         binding = self._binding or self._connect()
         if timeout is not None:
-            timeout = checks.seconds(timeout)
+            timeout = validate.seconds(timeout)
         message, form = binding.request_for(x, batched, key)
         if isinstance(message, Request):
             if this_thread.inside:
@@ -98,7 +98,7 @@ class Handle(abc.ABC):
 
         If any fails, the first one's error is raised, naming its index.
         """
-        binding, timeout = self._binding or self._connect(), checks.seconds(timeout)
+        binding, timeout = self._binding or self._connect(), validate.seconds(timeout)
         many = Many(binding, samples, keys)
         replies = call_all(binding.dispatcher, many.messages, timeout)
         if many.is_sent_again(replies):
@@ -124,7 +124,7 @@ class Handle(abc.ABC):
     ) -> Future:
         """Start a call and return its `Future`. `timeout` limits only the wait for room."""
         binding = self._binding or self._connect()
-        dispatcher, timeout = binding.dispatcher, checks.seconds(timeout)
+        dispatcher, timeout = binding.dispatcher, validate.seconds(timeout)
         message, form = binding.request_for(x, batched, key)
         future = Future(binding, message.id, form, self)
         if not isinstance(message, Request):
@@ -209,7 +209,7 @@ class Handle(abc.ABC):
 
     def proxy(self, *, batched: bool = False) -> Proxy:
         """Stands in for the model: `p(...)` and `p.name(...)` take its arguments, and block."""
-        return Proxy(self, checks.flag("batched", batched))
+        return Proxy(self, validate.flag("batched", batched))
 
     def method(self, name: str) -> "Handle":
         """A handle on one of the engine's `methods`, with the same weights and version."""

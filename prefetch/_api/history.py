@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefetch._data import checks, leaves
+from prefetch._data import leaves, validate
 from prefetch._data import tree as trees
 from prefetch._data.errors import InputError
 from prefetch._data.layout import Array
-from prefetch._data.tree import Tree, Unusable
+from prefetch._data.tree import Tree, UnsupportedValue
 
 _ABSENT = "absent or None"
 
@@ -31,14 +31,14 @@ class History:
     """Each change is one assignment, so Ctrl-C leaves it whole."""
 
     def __init__(self, length: int, batched: bool) -> None:
-        self._length, self._axis = checks.count("history", length), int(batched)
+        self._length, self._axis = validate.count("history", length), int(batched)
         self._frames: list[Frame] = []  # the oldest first
         self._step = 0  # of the newest
 
     def frame_of(self, obs: Any) -> Frame:
         try:
             tree, values = trees.flatten(obs, sample=True)
-        except Unusable as problem:
+        except UnsupportedValue as problem:
             raise InputError(problem.describe("obs")) from None
         frame = Frame(tree, list(map(_copied, values, trees.paths(tree))))
         if self._axis:
@@ -82,7 +82,7 @@ def _copied(value: Any, path: trees.Path) -> Any:
     is_image = hasattr(value, "__array_interface__") and not hasattr(value, "__array__")
     try:
         return leaves.inspect(np.asarray(value) if is_image else value)[1].copy()
-    except Unusable as problem:
+    except UnsupportedValue as problem:
         where = trees.spell("obs", path)
         raise InputError(f"history can't keep {where}, which {problem.reason}") from None
 

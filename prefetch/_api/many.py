@@ -5,14 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from prefetch._calls.binding import Binding
-from prefetch._data import results
+from prefetch._data import decode
+from prefetch._data.decode import ResultFormat
 from prefetch._data.errors import Error, InputError
-from prefetch._data.keys import Keys
 from prefetch._data.layout import Layout
 from prefetch._data.messages import Reply, Request
-from prefetch._data.rows import Rows, columns
+from prefetch._data.rows import Keys, Rows, columns
 from prefetch._data.rules import NOT_AHEAD
-from prefetch._data.samples import Form
 
 
 class Many:
@@ -24,8 +23,10 @@ class Many:
         self.messages: list[Request | Reply] = []
         self._binding = binding
         self._keys = None if keys is None else _one_each(keys, len(samples))
-        self._runs: list[tuple[Sequence[int], list[Form]]] = []  # each message's places and forms
-        self._encoded_samples: list[tuple[Rows, Form]] = []
+        self._runs: list[
+            tuple[Sequence[int], list[ResultFormat]]
+        ] = []  # each message's places and forms
+        self._encoded_samples: list[tuple[Rows, ResultFormat]] = []
         if samples and not self._add_alike(samples):
             self._encoded_samples = list(map(self._encoded, range(len(samples)), samples))
             self._add_by_layout()
@@ -63,7 +64,7 @@ class Many:
             rows = Rows.stacked(layout, len(places), leaves, self._binding.dispatcher.channel.pool)
             self._add(rows, places, [encoded[place][1] for place in places], in_order)
 
-    def _encoded(self, place: int, sample: Any) -> tuple[Rows, Form]:
+    def _encoded(self, place: int, sample: Any) -> tuple[Rows, ResultFormat]:
         try:
             return self._binding.encode(sample, False)
         except InputError as error:
@@ -71,7 +72,7 @@ class Many:
             raise
 
     def _add(
-        self, rows: Rows, places: Sequence[int], forms: list[Form], in_order: bool = True
+        self, rows: Rows, places: Sequence[int], forms: list[ResultFormat], in_order: bool = True
     ) -> None:
         binding, dispatcher, keys, hit = self._binding, self._binding.dispatcher, None, None
         if binding.info.cached or self._keys:  # a bad key is an error with or without a cache
@@ -88,7 +89,7 @@ class Many:
         found: dict[int, Any] = {}
         failed: dict[int, BaseException] = {}
         for reply, (places, forms) in zip(replies, self._runs, strict=True):
-            values, errors = results.outcomes_of(reply, forms)
+            values, errors = decode.outcomes_of(reply, forms)
             if len(replies) == 1 and not errors:
                 return values
             found.update(zip(places, values, strict=True))

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from msgspec.structs import replace
 
-from prefetch._data.arguments import CONSTANTS, Args
+from prefetch._data.decode import arrays_of, present, result_of
 from prefetch._data.messages import Request
-from prefetch._data.results import arrays_of, present, result_of
+from prefetch._data.tree import CONSTANTS, Args
 from prefetch._system.process import refuse_to_block, this_thread
 
 if TYPE_CHECKING:

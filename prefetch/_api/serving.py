@@ -7,7 +7,7 @@ import warnings
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from prefetch._calls.dispatcher import Dispatcher
-from prefetch._data import checks
+from prefetch._data import validate
 from prefetch._system import process
 from prefetch._system.threads import off_main_thread, refuse_green_threads
 
@@ -61,7 +61,7 @@ class ServedAddress:
         self.place = place = checked_place(address, context, serving=True)
         from prefetch._transport.acceptor import Terms
 
-        key, allowed = place.key_for(secret, True), checks.flag("allow_update", allow_update)
+        key, allowed = place.key_for(secret, True), validate.flag("allow_update", allow_update)
         self._terms = Terms(os.urandom(8), key, place.is_local, guests=True, allow_update=allowed)
         self._context = context
         self._lock = threading.Lock()  # never taken on the main thread

@@ -13,14 +13,14 @@ import numpy as np
 from prefetch._calls.binding import Binding
 from prefetch._calls.leases import Lease
 from prefetch._calls.together import acall_all, call_all
-from prefetch._data import checks, results
+from prefetch._data import decode, validate
 from prefetch._data import tree as trees
+from prefetch._data.decode import ResultFormat
+from prefetch._data.encode import InitialState, require_rows
 from prefetch._data.errors import Fault, InputError
 from prefetch._data.layout import Leaf, Target, layout_of
 from prefetch._data.messages import STEP, TOKEN_SIZE, Part, Reply, Request
 from prefetch._data.rows import Rows
-from prefetch._data.samples import Form, require_rows
-from prefetch._data.states import InitialState
 from prefetch._system.closing import ClosedByWith
 
 _BUSY = "a session takes one step at a time; give each thread or task a session of its own"
@@ -47,8 +47,8 @@ class Session(ClosedByWith):
     ) -> None:
         binding.check()
         self._binding, self._owner = binding, owner  # which keeps the engine open
-        self._batched = checks.flag("batched", batched)
-        self._axis = checks.count("axis", axis, least=0)
+        self._batched = validate.flag("batched", batched)
+        self._axis = validate.count("axis", axis, least=0)
         self._initial: InitialState | None = InitialState(state, batched, self._axis, binding.info)
         self._runs: _Runs | None = None  # made at the first step, which shows the rows
         self._serials = itertools.count(1)
@@ -76,10 +76,10 @@ class Session(ClosedByWith):
             requests = self._requests(runs, nothing, base, 0, b"")
             reply = _joined(requests, call_all(self._binding.dispatcher, requests, None))
             if reply.rows or base == self._base:  # or else another thread has stepped on
-                layout, arrays = results.arrays_of(reply, initial.form)
+                layout, arrays = decode.arrays_of(reply, initial.result_format)
                 moved = [np.moveaxis(x, 0, initial.given_axis).copy() for x in arrays]
                 initial.refuse_if_ambiguous(moved)
-                return results.present(layout, moved, initial.form)
+                return decode.present(layout, moved, initial.result_format)
 
     def step(self, x: Any, *, reset: Any = None, timeout: float | None = None) -> Any:
         """The model's `y` for `x`. `reset` (a bool, or a mask if batched) first restores the
@@ -90,7 +90,7 @@ class Session(ClosedByWith):
             if stepping.setdefault(0, claim) is not claim:
                 raise RuntimeError(_BUSY)
             requests, form = self._prepared(x, reset, serial)
-            replies = call_all(self._binding.dispatcher, requests, checks.seconds(timeout))
+            replies = call_all(self._binding.dispatcher, requests, validate.seconds(timeout))
             result, version = self._outcome(requests, replies, form)
             self._base, self._version = serial, version  # from here on, no call lets Ctrl-C in
             return result
@@ -133,7 +133,7 @@ class Session(ClosedByWith):
         self._binding.check()
         return initial
 
-    def _prepared(self, x: Any, reset: Any, serial: int) -> tuple[list[Request], Form]:
+    def _prepared(self, x: Any, reset: Any, serial: int) -> tuple[list[Request], ResultFormat]:
         initial, runs = self._check(), self._runs
         if runs is None:
             require_rows(rows := self._binding.encode(x, self._batched)[0])
@@ -156,7 +156,7 @@ class Session(ClosedByWith):
     def _mask(self, reset: Any, count: int) -> bytes:
         if reset is True:
             return b"\1" * count
-        mask = checks.mask("reset", reset, {(), (count,)} if self._batched else {()})
+        mask = validate.mask("reset", reset, {(), (count,)} if self._batched else {()})
         return np.broadcast_to(mask, count).tobytes() if mask.any() else b""
 
     def _requests(
@@ -173,14 +173,14 @@ class Session(ClosedByWith):
         return requests
 
     def _outcome(
-        self, requests: list[Request], replies: list[Reply], form: Form
+        self, requests: list[Request], replies: list[Reply], form: ResultFormat
     ) -> tuple[Any, int]:
         binding = self._binding
         reply = replies[0] if len(replies) == 1 else _joined(requests, replies)
         if self._initial is None:  # the release may have overtaken a first step
             binding.dispatcher.release([x.step[:TOKEN_SIZE] for x in requests if x.step])
             self._check()
-        return results.result_of(reply, form), binding.version_of(reply.version)
+        return decode.result_of(reply, form), binding.version_of(reply.version)
 
 
 def _joined(requests: list[Request], replies: list[Reply]) -> Reply:

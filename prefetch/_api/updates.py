@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 
 from prefetch._calls.dispatcher import Dispatcher
-from prefetch._data import checks, msgpack, packing
+from prefetch._data import validate
 from prefetch._data import weights as state_dicts
 from prefetch._data.messages import Learner, Reply, Update
 from prefetch._data.options import Options
+from prefetch._data.rows import to_msgpack
+from prefetch._data.weights import pack_state, seal_pickle
 from prefetch._system import program
 
 if TYPE_CHECKING:
@@ -56,11 +58,11 @@ def _torch(name: str) -> Any:
 
 
 def snapshot(dispatcher: Dispatcher, weights: Any, strict: bool, owner: Owner | None) -> Update:
-    strict, state = checks.flag("strict", strict), state_dicts.named(weights)
+    strict, state = validate.flag("strict", strict), state_dicts.named(weights)
     dispatcher.check()
     dense = {name: x for name, x in state.items() if state_dicts.is_dense(name, x)}
     key = owner.key if owner else None
-    packed = {name: packing.pack(name, x, key) for name, x in state.items() if name not in dense}
+    packed = {name: pack_state(name, x, key) for name, x in state.items() if name not in dense}
     is_a_module = state_dicts.module_of(weights) is weights and not hasattr(weights, "flatten_keys")
     learner = _learner(dispatcher, weights, owner) if is_a_module else None
     return Update(strict, dispatcher.channel.snapshot(dense), packed, learner)
@@ -68,16 +70,14 @@ def snapshot(dispatcher: Dispatcher, weights: Any, strict: bool, owner: Owner | 
 
 def _learner(dispatcher: Dispatcher, module: Any, owner: Owner | None) -> Learner:
     description = _torch("description").Description(module, dispatcher.info.entry_names)
-    nodes = bytes(msgpack.encode(description.nodes))
+    nodes = bytes(to_msgpack(description.nodes))
     tensors = dispatcher.channel.snapshot(description.tensors)
     if owner is None:
         return Learner(nodes, tensors, ambient=_torch("ambient").digests(description))
     if owner.is_local:
         return Learner(nodes, tensors, objects=_torch("snapshots").local_learner(description))
-    code = packing.sealed(owner.code_of(description), owner.key)
-    return Learner(
-        nodes, tensors, code, packing.sealed(pickle.dumps(program.settings()), owner.key)
-    )
+    code = seal_pickle(owner.code_of(description), owner.key)
+    return Learner(nodes, tensors, code, seal_pickle(pickle.dumps(program.settings()), owner.key))
 
 
 def version_from(reply: Reply, stacklevel: int = 3) -> int:

@@ -4,12 +4,11 @@ from typing import Any
 
 from prefetch._calls.dispatcher import Dispatcher
 from prefetch._calls.leases import FrozenWeights
+from prefetch._data.decode import ResultFormat
 from prefetch._data.errors import Fault
-from prefetch._data.keys import Keys, cache_keys
 from prefetch._data.layout import Target
 from prefetch._data.messages import Reply, Request
-from prefetch._data.rows import Rows
-from prefetch._data.samples import Form
+from prefetch._data.rows import Keys, Rows, cache_keys
 
 
 class Binding:
@@ -35,7 +34,9 @@ class Binding:
         keys = cache_keys(rows, batched, key, self.info.key_scope)
         return list(map(self.weights.token.__add__, keys)) if self.weights else keys
 
-    def request_for(self, x: Any, batched: bool, key: Keys | None) -> tuple[Request | Reply, Form]:
+    def request_for(
+        self, x: Any, batched: bool, key: Keys | None
+    ) -> tuple[Request | Reply, ResultFormat]:
         """A direct call's request, or its reply if the cache has that."""
         dispatcher, weights = self.dispatcher, self.weights
         if dispatcher.fault or (weights and weights.closed):

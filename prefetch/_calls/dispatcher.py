@@ -23,6 +23,7 @@ from prefetch._calls.channel import Channel, Lane
 from prefetch._calls.trace import Waits
 from prefetch._calls.waiters import RelayedWaiter, Signal, ThreadWaiter, Ticket, Waiter, wake
 from prefetch._data import classes
+from prefetch._data.encode import Encoder
 from prefetch._data.errors import BrokenError, ClosedError, Fault
 from prefetch._data.messages import (
     Cancel,
@@ -33,7 +34,6 @@ from prefetch._data.messages import (
     Reply,
     Request,
 )
-from prefetch._data.samples import Encoder
 from prefetch._data.stats import Stats
 from prefetch._system import process
 from prefetch._system.threads import off_main_thread

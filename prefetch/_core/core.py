@@ -322,11 +322,11 @@ class Core:
 
     def fail(self, batch: list[Piece], fault: Fault) -> None:
         with self._changing():
-            if fault.fatal:
+            if fault.ends_engine:
                 self._fault = self._fault or fault
-            if batch and (fault.type == "BrokenError" or not fault.final):
+            if batch and (fault.type == "BrokenError" or not fault.ends_handle):
                 self._scheduler.failed_passes += 1
-            if fault.final:
+            if fault.ends_handle:
                 self._scheduler.abort(batch, fault)
             else:
                 self._scheduler.fail(batch, fault)

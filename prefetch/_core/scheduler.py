@@ -22,8 +22,7 @@ from prefetch._core.holdings import SessionStep
 from prefetch._core.pieces import NOT_QUEUED, Asker, Assembly, Claim, Peer, Piece
 from prefetch._core.queues import ReadyQueues
 from prefetch._data.errors import Fault
-from prefetch._data.layout import Layout
-from prefetch._data.memo import make_room
+from prefetch._data.layout import Layout, clear_if_full
 from prefetch._data.messages import DIRECT, HINT, Part, Reply, Request, room_for
 from prefetch._data.rows import Rows
 from prefetch._data.rules import ALONE, FREE, IN_ORDER, NOT_AHEAD, NOT_IN_PARTS, Rules
@@ -207,7 +206,7 @@ class Scheduler:
                 self._end(piece.asker, Reply(piece.asker[1], fault=fault))
             for claim in self._release(piece):
                 assembly = claim.assembly
-                if assembly.open and assembly.request.independent and not fault.final:
+                if assembly.open and assembly.request.independent and not fault.ends_handle:
                     assembly.parts += [Part(place, None, fault=fault) for place in claim.places]
                     assembly.done += len(claim.places)
                     self._advance(assembly)
@@ -226,7 +225,7 @@ class Scheduler:
         again = {piece.asker for piece in batch}
         again |= {claim.assembly.asker for piece in batch for claim in piece.claims}
         if lasting and (rules.stateful or self._rules.get(kind) != rules):
-            make_room(self._rules)
+            clear_if_full(self._rules)
             self._rules[kind], self.in_order = rules, self.in_order or rules.stateful
             self.start_version(self.cache.version)
             waiting = {piece for retry in self.retries for piece in retry}

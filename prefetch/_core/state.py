@@ -17,8 +17,7 @@ from prefetch._core.pieces import Asker, Peer, Piece
 from prefetch._core.scheduler import Scheduler
 from prefetch._data.classes import Identity
 from prefetch._data.errors import Fault
-from prefetch._data.key_order import KeyOrder
-from prefetch._data.layout import Layout
+from prefetch._data.layout import KeyOrder, Layout
 from prefetch._data.messages import (
     Cancel,
     Command,

@@ -1,4 +1,9 @@
-"""Finds a named tuple's or a dataclass's class by its name and fields. Nothing is imported."""
+"""Rebuilds named tuples and dataclasses, whose classes travel only as a name and fields.
+
+The class is looked for among those that this process has, and nothing is ever imported. If it is
+missing, a look-alike with the same name and fields stands in. The pickle of a look-alike's instance
+names `named_tuple` or `dataclass` in this module, so moving them would break saved results.
+"""
 
 import collections
 import dataclasses
@@ -8,11 +13,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 Fields = tuple[str | int, ...]
-Identity = tuple[str, str, Fields]  # with the module and the qualified name
+Identity = tuple[str, str, Fields]  # a class's module, qualified name and fields
 
-UNTRUSTED = "?"  # before a module's name: never the real class, only one like it
+# Before a module's name, this asks for a look-alike even if the real class is there. A server puts
+# it there so that a guest can't have instances of arbitrary classes made.
+UNTRUSTED = "?"
 _classes: dict[Identity, Any] = {}
-forget = _classes.clear  # at each new engine or client: a notebook defines its classes again
+# Each new engine or client calls this, since a notebook may have defined its classes again.
+forget = _classes.clear
 
 
 def fields_of(kind: type[Any]) -> Fields | None:
@@ -22,9 +30,10 @@ def fields_of(kind: type[Any]) -> Fields | None:
 
 
 def attributes_beside(record: Any, fields: Fields) -> list[str]:
-    """A dataclass's attributes that are no fields, and that its class would answer otherwise for.
+    """Lists an instance's attributes that are no fields, but have a default in its class.
 
-    Without such a default, reading a missing attribute raises, which is no wrong answer.
+    Only fields travel, so the rebuilt instance would silently give that default. Other attributes
+    are lost too, but reading those raises, which is at least no wrong answer.
     """
     kind = type(record)
     return [
@@ -36,14 +45,14 @@ def attributes_beside(record: Any, fields: Fields) -> list[str]:
 
 
 def note(kind: type[Any]) -> None:
-    """Of classes with one name, the one that was last seen in use is meant."""
+    """Records a class that is in use. Of several with one name, the last one seen is meant."""
     if (fields := fields_of(kind)) and not hasattr(kind, "_looks_alike"):
         for name in kind.__qualname__, kind.__name__:  # pickling by value keeps only the second
             _classes[kind.__module__, name, fields] = kind
 
 
 def named_tuple(module: str, name: str, fields: Fields, values: Iterable[Any]) -> Any:
-    """In the user's own class if this process has it, else in one like it."""
+    """Makes a named tuple of the user's own class, or else of a look-alike."""
     if module.startswith(UNTRUSTED):
         kind = _like_a_tuple(module.lstrip(UNTRUSTED), name, fields)
     elif (kind := _classes.get(identity := (module, name, fields))) is None:
@@ -52,7 +61,10 @@ def named_tuple(module: str, name: str, fields: Fields, values: Iterable[Any]) -
 
 
 def dataclass(module: str, name: str, fields: Fields, values: Iterable[Any]) -> Any:
-    """The same. Its `__post_init__` has run on these values before, so it does not run again."""
+    """Makes a dataclass instance of the user's own class, or else of a look-alike.
+
+    Its `__post_init__` has run on these values before, so it does not run again.
+    """
     if module.startswith(UNTRUSTED):
         kind = _like_a_dataclass(module.lstrip(UNTRUSTED), name, fields)
     elif (kind := _classes.get(identity := (module, name, fields))) is None:
@@ -64,7 +76,7 @@ def dataclass(module: str, name: str, fields: Fields, values: Iterable[Any]) -> 
 
 
 def mapping(module: str, name: str, items: dict[Any, Any]) -> Any:
-    """For a mapping that is also a dataclass. It stays a dict if this process lacks the class."""
+    """Makes a mapping that is also a dataclass, or leaves a dict if the class is missing."""
     if (identity := (module, name, ())) not in _classes and module in sys.modules:
         _classes[identity] = _newest(object, identity)
     kind = _classes.get(identity)
@@ -72,6 +84,7 @@ def mapping(module: str, name: str, items: dict[Any, Any]) -> Any:
 
 
 def _newest(base: type[Any], identity: Identity) -> Any:
+    """Finds the best match among the subclasses of `base`, or `None`. No fields match any."""
     module, name, fields = identity
     found = [
         kind
@@ -89,7 +102,7 @@ def _short(name: str) -> str:
 
 
 def _descendants(base: type[Any], seen: set[int]) -> Iterator[type[Any]]:
-    """The older first."""
+    """Yields every subclass of `base`, the older ones first."""
     for kind in type.__subclasses__(base):
         if id(kind) not in seen:
             seen.add(id(kind))

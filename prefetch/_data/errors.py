@@ -1,4 +1,4 @@
-"""The public errors, and `Fault`, their form as plain data."""
+"""The public errors, and `Fault`, which carries one to its caller as plain data."""
 
 import logging
 import traceback as tracebacks
@@ -9,13 +9,22 @@ import msgspec
 
 
 class Error(Exception):
-    """The base of this library's errors."""
+    """The base of this library's own errors.
+
+    Built-in errors keep their usual meanings: `TimeoutError` for a time-out, `ValueError` or
+    `TypeError` for a bad argument, `PermissionError` for a wrong secret or a forbidden update, and
+    `MemoryError` for a call that is too large for the host.
+    """
 
     __module__ = "prefetch"
 
 
 class InputError(Error):
-    """The sample can't be used. The text says which leaf, and why."""
+    """The sample can't be used, for example because it holds text or a ragged list.
+
+    The text says which leaf is at fault, and why. The model has not seen the sample, and other
+    calls go on.
+    """
 
     __module__ = "prefetch"
 
@@ -23,7 +32,13 @@ class InputError(Error):
 class ModelError(Error):
     """The model raised on this call, or returned something unusable.
 
-    `kind` is the original type's name, `message` its text and `traceback` its formatted traceback.
+    The engine goes on. The original exception may have been raised in another process, so it is
+    described and not passed on.
+
+    Attributes:
+        kind: The name of the original exception's type, such as "RuntimeError".
+        message: Its text.
+        traceback: Its formatted traceback, which is also printed with this error.
     """
 
     __module__ = "prefetch"
@@ -41,27 +56,40 @@ class ModelError(Error):
 
 
 class ClosedError(Error):
-    """The engine, the client or the stream was closed."""
+    """The engine, client, stream, frozen handle or session was closed.
+
+    Every later call on it raises this too.
+    """
 
     __module__ = "prefetch"
 
 
 class BrokenError(Error):
-    """The engine can't go on: a fatal CUDA error, its process died, or it was used after a fork."""
+    """The engine can't go on: a fatal CUDA error, its process died, or it was used after a fork.
+
+    Every waiting and later call raises this, with the cause in its text. It is also raised while a
+    served engine is out of reach, and for a session or frozen weights that were lost while the
+    engine goes on.
+    """
 
     __module__ = "prefetch"
 
 
 class EndOfStream(Error):
-    """`get` was called on a stream that has handed out all its results."""
+    """`get` was called on a stream that has handed out all its results.
+
+    Iterating over a stream just ends, and never raises this.
+    """
 
     __module__ = "prefetch"
 
 
 class GoneError(ClosedError, BrokenError):
-    """A client has no engine, and can't tell whether that is for good."""
+    """A client has no engine, and can't tell whether it was closed or has died, so this is both."""
 
 
+# The exception for each `Fault.type`, whose names are part of the wire protocol. The last three
+# concern one handle or call, and leave the engine running.
 _TYPES: dict[str, type[Exception]] = {
     kind.__name__: kind
     for kind in (
@@ -81,9 +109,9 @@ _TYPES: dict[str, type[Exception]] = {
 class Fault(msgspec.Struct, frozen=True, array_like=True):
     """An error that can cross threads and processes. Each caller raises an exception of its own."""
 
-    type: str
+    type: str  # "ModelError", or a key of `_TYPES`; any other is raised as a `RuntimeError`
     message: str
-    kind: str = ""
+    kind: str = ""  # this and the traceback are those of a `ModelError`
     traceback: str = ""
 
     @classmethod
@@ -114,7 +142,7 @@ class Fault(msgspec.Struct, frozen=True, array_like=True):
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
-        """An error of the library's own, or of the user's arguments."""
+        """Describes an error of the library's own, or one that the user's arguments caused."""
         if isinstance(error, Refused):
             return cls(*msgspec.structs.astuple(error.fault))
         if isinstance(error, ModelError):
@@ -135,20 +163,23 @@ class Fault(msgspec.Struct, frozen=True, array_like=True):
 
     @classmethod
     def of_start(cls, error: BaseException, where: str) -> Self:
-        """A bad argument keeps its type, as it would in the caller's own process."""
+        """Describes why another process could not start its engine.
+
+        A bad argument keeps its type, as it would in the caller's own process.
+        """
         if type(error) in (ValueError, TypeError):
             return cls(type(error).__name__, f"{_text(error)}\n\nIn {where}:\n{_trace(error)}")
         return cls.broken(f"{where} failed to start", error)
 
     @property
-    def fatal(self) -> bool:
-        """Whether the engine is at fault, so that no later call can succeed."""
+    def ends_engine(self) -> bool:
+        """Whether the engine is closed, broken or gone, so that no later call can succeed."""
         return self.type in ("ClosedError", "BrokenError", "GoneError")
 
     @property
-    def final(self) -> bool:
-        """Whether no later call on the same handle can succeed."""
-        return self.fatal or self.type in ("Released", "Lost")
+    def ends_handle(self) -> bool:
+        """Whether no later call on the same handle or session can succeed."""
+        return self.ends_engine or self.type in ("Released", "Lost")
 
     def exception(self) -> Exception:
         if self.type == "ModelError":
@@ -157,14 +188,17 @@ class Fault(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Refused(Exception):
-    """Inside the engine: what was asked for is not there, which is no fault of the model's."""
+    """Raised inside the engine to fail a call with a fault that is not the model's."""
 
     def __init__(self, fault: Fault) -> None:
         self.fault = fault
 
 
 def warn_from_thread(message: str) -> None:
-    """For a thread of the library's, which has no caller to raise in where warnings are errors."""
+    """Warns from a thread of the library's.
+
+    Where warnings are errors, there is no caller to raise one in, so the message is logged.
+    """
     try:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     except RuntimeWarning:
@@ -183,6 +217,7 @@ def _trace(error: BaseException) -> str:
 
 
 def _sendable(text: str, limit: int = 50_000) -> str:
+    """Cuts the middle out of a long text, and escapes lone surrogates, which UTF-8 can't hold."""
     if len(text) > limit:
         text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
     return text.encode(errors="backslashreplace").decode()

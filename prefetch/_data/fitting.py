@@ -1,4 +1,4 @@
-"""Whether an update fits a model."""
+"""Matches the names and shapes in an update with those of a model, before any weight changes."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -12,16 +12,19 @@ _MOST_LISTED = 8
 
 
 class Entry(NamedTuple):
-    """Part of a model's state dict."""
+    """What a model's state dict has under one name."""
 
     kind: Literal["dense", "packed"]
-    shape: tuple[int, ...] | None  # `None` takes any
+    shape: tuple[int, ...] | None  # `None` if any shape fits
 
 
 def fitted(own: dict[str, Entry], update: Update) -> Update:
-    """What the model takes of the update, by its own names. Or `ValueError`.
+    """Returns the part of the update that the model takes, under the model's own names.
 
     The result is strict if the update has exactly the model's names.
+
+    Raises:
+        ValueError: A shape differs, no name matches, or a strict update has other names.
     """
     given = {name: Entry("dense", tuple(x.shape)) for name, x in update.weights.items()}
     given |= {name: Entry("packed", x.shape) for name, x in update.packed.items()}
@@ -55,7 +58,11 @@ def _misfit(name: str, given: Entry, own: Entry, update: Update) -> str | None:
 
 
 def _own_names(own: Mapping[str, Entry], given: list[str]) -> dict[str, str]:
-    """Either side may be wrapped, in whole or in part, by DDP or DataParallel."""
+    """Maps the update's names to the model's.
+
+    DDP or DataParallel may wrap either side, in whole or in part, which adds "module." to names.
+    Two names that differ only in that are matched if no third one could be meant.
+    """
     names = {name: name for name in given if name in own}
     if len(names) < len(given):
         unmatched = [name for name in own if name not in names]
@@ -72,10 +79,12 @@ def _unwrapped(name: str) -> str:
 
 
 def listed(names: Iterable[str]) -> str:
+    """Lists the first few names for an error's text."""
     return _some(map(repr, sorted(names)), ", ")
 
 
 def _some(texts: Iterable[str], separator: str = "; ") -> str:
     every = list(texts)
-    more = [f"and {len(every) - _MOST_LISTED} more"] if len(every) > _MOST_LISTED else []
-    return separator.join(every[:_MOST_LISTED] + more)
+    if len(every) > _MOST_LISTED:
+        every[_MOST_LISTED:] = [f"and {len(every) - _MOST_LISTED} more"]
+    return separator.join(every)

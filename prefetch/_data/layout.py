@@ -1,10 +1,14 @@
-"""The structure, dtypes and shapes of a row."""
+"""A row's layout: its structure, the dtypes and shapes of its leaves, and what runs on it.
+
+Rows share a batch only if they share a layout, so layouts are the keys of queues and of many
+caches. Equal layouts are one object, so they hash and compare by identity, with no Python call.
+"""
 
 import functools
 import math
 import weakref
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -13,14 +17,15 @@ import xxhash
 from numpy.typing import NDArray
 
 from prefetch._data import tree as trees
-from prefetch._data.arguments import Args
-from prefetch._data.tree import Tree
+from prefetch._data.tree import Args, Path, Tree
 
 Array = NDArray[Any]
-# A dtype's name or "" for each leaf, and then for each leaf of a session's state; or nothing.
+# For each leaf of a sample, and then of a session's state: the dtype to cast it to, or "" for none.
+# If no leaf is cast, the tuple is empty.
 Casts = tuple[str, ...]
 
-# By torch's names. NumPy has no bfloat16, so its bits travel as int16.
+# The NumPy dtype that stores each dtype, by torch's name for it.
+# NumPy has no bfloat16, so its bits travel as int16.
 STORAGE: dict[str, np.dtype[Any]] = {
     name: np.dtype(name)
     for name in (
@@ -29,7 +34,15 @@ STORAGE: dict[str, np.dtype[Any]] = {
     )
 } | {"bfloat16": np.dtype("int16")}
 FLOATS = ("float16", "bfloat16", "float32", "float64")
-_CLASSES = "named", "dataclass"
+
+
+def clear_if_full(memo: dict[Any, Any] | set[Any], most: int = 1024) -> None:
+    """Keeps a memo from growing with a program's variety of shapes. Call it before adding to one.
+
+    Unlike evicting one entry, clearing is a single atomic step, and costs a hit nothing.
+    """
+    if len(memo) >= most:
+        memo.clear()
 
 
 class Leaf(NamedTuple):
@@ -41,44 +54,55 @@ class Target(msgspec.Struct, frozen=True, array_like=True):
     """What runs on a row. `None` in its place means the model's own call, on its newest weights."""
 
     method: str = ""
-    weights: bytes = b""  # the name of frozen ones
+    weights: bytes = b""  # the name of frozen weights
     state: bytes = b""  # for a session's step: the digest of the layout of one row's state
-    axis: int = 0  # of the rows in that state
+    axis: int = 0  # where the rows are in that state
     reads: bool = False  # the result is the state itself, and the model does not run
 
 
 class _Index(int):
-    pass
+    """Stands for the leaf with this index, among constants that may be ints too."""
 
 
 class Layout:
-    """Rows share a batch only if they share one. Get it from `layout_of` or `layout_from`."""
+    """Never changes. Get one from `layout_of` or `layout_from`, which keep equal ones identical."""
 
     def __init__(
         self, code: bytes, tree: Tree, leaves: tuple[Leaf, ...], target: Target | None, casts: Casts
     ) -> None:
+        self.code = code  # the other four as MessagePack, which is how a layout travels
         self.tree = tree
         self.leaves = leaves
         self.target = target
         self.casts = casts  # for the device to make; only the engine has layouts with any
-        self.whole = tree.kind == "whole"
+
         self.storage = [STORAGE[leaf.dtype] for leaf in leaves]
         self.sizes = [STORAGE[dtype].itemsize * math.prod(shape) for dtype, shape in leaves]
         self.row_bytes = sum(self.sizes)
-        self.code = code  # equal for equal layouts
-        self.digest = _digest((trees.without_order(tree), leaves, target))
+
         nodes = list(trees.nodes_of(tree))
+        self.whole = tree.kind == "whole"  # the one row is an entire batched call
         self.has_keys = any(map(trees.has_keys_to_order, nodes))
+        # Whether a mapping may have a class of its own. Those in a ragged row can't be seen here.
         self.has_own_mappings = any(
             x == trees.RAGGED or (x.kind == "dict" and x.name) for x in nodes
         )
-        self.classes = {(x.module, x.name, x.keys) for x in nodes if x.module or x.kind in _CLASSES}
+        self.classes = {
+            (x.module, x.name, x.keys)
+            for x in nodes
+            if x.module or x.kind in ("named", "dataclass")
+        }
         named = zip(tree.keys, tree.children, strict=False)
         self.constants = tuple([(key, x.name) for key, x in named if x.kind == "constant"])
-        # What sets its rows' user keys apart from others in the cache.
+
+        # A cache key starts with `digest` if it is made from a row's bytes, and with `scope` if the
+        # user has given it. So the same key means another entry for another method or constant.
+        self.digest = _digest((trees.without_order(tree), leaves, target))
         self.scope = _digest((target, self.constants)) if target or self.constants else b""
-        # For the fast paths: each leaf's shape and dtype, if NumPy has all the dtypes; and the
-        # first leaf's again, if the row is one array and nothing else.
+
+        # The rest is for the fast paths. `fields` has each leaf's shape and dtype, and is empty
+        # unless the leaves can be handed out as they are stored. `bare` is set if the row is just
+        # one array.
         self.fields = [(shape, STORAGE[dtype]) for dtype, shape in leaves]
         if tree == trees.RAGGED or self.whole or any(leaf.dtype == "bfloat16" for leaf in leaves):
             self.fields = []
@@ -86,14 +110,17 @@ class Layout:
         flat = all(child.kind == "leaf" for child in tree.children)
         self.flat_dict = tree.kind == "dict" and flat and not tree.order
         self.flat_tuple = tree.kind == "tuple" and flat
-        # Arguments that are leaves and constants, with each leaf's index in its place.
+        # If the arguments are only leaves and constants: those, with an `_Index` for each leaf.
         self._template: Args | None = None
         if tree.kind == "args" and all(x.kind in ("leaf", "constant") for x in tree.children):
             self._template = trees.unflatten(tree, map(_Index, range(len(leaves))))
 
     @functools.cached_property
     def kind(self) -> bytes:
-        """The same for calls that differ only in sizes, and in constants that are no switches."""
+        """Names the kind of call. The engine checks a model once for each kind.
+
+        Calls are of one kind if they differ only in sizes, and in constants that `outline` drops.
+        """
         leaves = [(leaf.dtype, len(leaf.shape)) for leaf in self.leaves]
         return _digest((trees.outline(self.tree), leaves, self.target))
 
@@ -105,13 +132,13 @@ class Layout:
         return layout_from, (self.code,)
 
     def build(self, values: Sequence[Any]) -> Any:
-        """The structure, from one value per leaf."""
+        """Builds the structure from one value for each leaf."""
         if self.flat_dict:
             return dict(zip(self.tree.keys, values))  # noqa: B905 (a keyword doubles the cost)
         return trees.unflatten(self.tree, iter(values))
 
     def arguments(self, values: list[Any]) -> tuple[list[Any], dict[str, Any]]:
-        """The same, as the model's positional and named arguments."""
+        """Builds the model's positional and named arguments from one value for each leaf."""
         if (template := self._template) is None:
             batch = self.build(values)
             return (list(batch.positional), batch.named) if type(batch) is Args else ([batch], {})
@@ -130,9 +157,12 @@ def _digest(value: Any) -> bytes:
 
 
 def round_up(count: int) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24...: at most a third of it is filler."""
+    """Rounds up to one of 1, 2, 3, 4, 6, 8, 12, 16, 24..., so that at most a third is filler."""
     power = 1 << max(count - 1, 0).bit_length()
     return power * 3 // 4 if power >= 4 and count <= power * 3 // 4 else power
+
+
+# ---- One object for each layout
 
 
 class _LiveLayouts:
@@ -180,10 +210,14 @@ def layout_of(
 
 @functools.lru_cache(1024)
 def layout_from(code: bytes) -> Layout:
-    """The layout with this `code`, or `ValueError`."""
+    """Returns the one layout with this `code`, which may come from a peer.
+
+    Raises:
+        ValueError: The code describes no valid layout.
+    """
     try:
-        form = tuple[Tree, tuple[Leaf, ...], Target | None]
-        tree, leaves, target = msgspec.msgpack.decode(code, type=form)
+        parts = tuple[Tree, tuple[Leaf, ...], Target | None]
+        tree, leaves, target = msgspec.msgpack.decode(code, type=parts)
         if not 0 < len(leaves) == len(list(trees.paths(tree))) <= trees.MAX_LEAVES:
             raise ValueError("its leaves don't match its structure")
         if any(node.kind == "whole" and len(node.children) != 1 for node in trees.nodes_of(tree)):
@@ -191,3 +225,81 @@ def layout_from(code: bytes) -> Layout:
         return layout_of(tree, leaves, target)
     except (msgspec.DecodeError, KeyError, RecursionError) as error:
         raise ValueError(f"not a layout: {error}") from None
+
+
+# ---- The order of keys
+
+_MAX_KEY_SETS = 16_384  # beyond these, a mapping keeps the order that it was written in
+
+
+class KeyOrder:
+    """Gives a mapping's keys the order that they had in the first sample with those keys.
+
+    Samples that differ only in that order then have one layout, and a model that goes through a
+    dict's values always meets them in the same order. Safe on any thread.
+    """
+
+    def __init__(self) -> None:
+        self._first: dict[tuple[Path, Path], tuple[int, ...]] = {}  # by a mapping's path and keys
+        self._layouts: dict[Layout, Layout] = {}
+
+    def applied(self, layout: Layout) -> Layout:
+        """Returns the layout in that order. Its leaves don't move, so it fits the same buffers."""
+        if (known := self._layouts.get(layout)) is None:
+            clear_if_full(self._layouts)
+            known = layout_of(self._arranged(layout.tree, ()), layout.leaves, layout.target)
+            self._layouts[layout] = known
+        return known
+
+    def _arranged(self, tree: Tree, path: Path) -> Tree:
+        order, identity = tree.order, (path, tree.keys)
+        has_room = identity in self._first or len(self._first) < _MAX_KEY_SETS
+        if tree.kind in ("dict", "args") and has_room:
+            order = self._first.setdefault(identity, order)
+        children = []
+        for key, child in zip(tree.keys or range(len(tree.children)), tree.children, strict=True):
+            # To the model, its first argument is the same thing as a whole sample.
+            is_first_argument = tree.kind == "args" and key == 0
+            children.append(self._arranged(child, path if is_first_argument else (*path, key)))
+        return msgspec.structs.replace(tree, children=tuple(children), order=order)
+
+
+# ---- Which floating leaves are cast, and to what
+
+
+def casts_to(dtypes: Sequence[str], floats: str | None) -> Casts:
+    """Returns the casts that give every floating leaf the dtype `floats`."""
+    return _casts([floats if floats and x in FLOATS and x != floats else "" for x in dtypes])
+
+
+def candidate_casts(dtypes: Sequence[str], floats: str) -> list[Casts]:
+    """Lists the casts to try for a model whose weights are `floats`, from none to all.
+
+    In between comes float64 to float32 alone. NumPy's float64 is the usual trouble, and a model in
+    half precision may have parts in float32.
+    """
+    narrowed = _casts(["float32" if x == "float64" != floats else "" for x in dtypes])
+    return list(dict.fromkeys([(), narrowed, casts_to(dtypes, floats)]))
+
+
+def milder_casts(dtypes: Sequence[str], casts: Casts, index: int) -> Iterator[Casts]:
+    """Yields variants of `casts` that round the leaf at `index` less, the mildest first."""
+    if casts and casts[index]:
+        halfway = ["float32"] if dtypes[index] == "float64" and casts[index] != "float32" else []
+        for name in "", *halfway:
+            yield _casts([*casts[:index], name, *casts[index + 1 :]])
+
+
+@functools.lru_cache(1024)
+def layout_after(layout: Layout, casts: Casts) -> tuple[Layout, list[int]]:
+    """Returns the layout of rows after `cast_rows`, and the indices of the leaves it narrows."""
+    leaves, left = list(layout.leaves), list(casts)
+    narrowed = [n for n, leaf in enumerate(leaves) if casts[n] and leaf.dtype == "float64"]
+    for index in narrowed:
+        leaves[index] = Leaf("float32", leaves[index].shape)
+        left[index] = "" if casts[index] == "float32" else casts[index]
+    return layout_of(layout.tree, tuple(leaves), layout.target, _casts(left)), narrowed
+
+
+def _casts(names: list[str]) -> Casts:
+    return tuple(names) if any(names) else ()

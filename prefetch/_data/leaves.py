@@ -1,4 +1,4 @@
-"""From whatever a user passes or a model returns as a leaf, to a NumPy array and back."""
+"""Reads a leaf, which may be an array, a tensor, a number or a list, as a NumPy array."""
 
 import functools
 import importlib
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from prefetch._data.layout import STORAGE, Array
-from prefetch._data.tree import MAX_BYTES, Unusable
+from prefetch._data.tree import MAX_BYTES, UnsupportedValue
 from prefetch._system.signals import reraise_interruption
 
 _NAMES = {dtype: name for name, dtype in STORAGE.items() if name != "bfloat16"}
@@ -22,7 +22,7 @@ def is_tensor(value: object) -> bool:
 
 
 def shared_array(value: Any) -> Array | None:
-    """The memory of a plain CPU tensor; `None` for anything else."""
+    """Returns an array on the memory of a plain CPU tensor, and `None` for anything else."""
     try:
         return value.numpy() if is_tensor(value) else None
     except (RuntimeError, TypeError) as error:
@@ -32,12 +32,12 @@ def shared_array(value: Any) -> Array | None:
 
 @functools.cache
 def tensors() -> Any:
-    """The module that needs torch, on first need."""
+    """Returns the module that handles tensors. It imports torch, so it is loaded on first use."""
     return importlib.import_module("prefetch._torch.tensors")
 
 
 def least_size(value: Any, floats: str | None) -> int:
-    """The bytes that a leaf will travel in, as far as that can be told without reading it."""
+    """Returns the bytes that a leaf will travel in, or 0 if only reading it could tell."""
     count = 1
     while type(value) is list and value:
         count, value = count * len(value), value[0]
@@ -52,15 +52,22 @@ def least_size(value: Any, floats: str | None) -> int:
 
 
 def read(value: Any) -> tuple[str, Array]:
-    """A leaf's dtype name, and its values in that name's storage dtype. May share its memory."""
+    """Like `inspect`, but the array is cast to its storage dtype."""
     name, array = inspect(value)
     return name, array.astype(STORAGE[name], copy=False)
 
 
 def inspect(value: Any, floats: str | None = None, limit: int = MAX_BYTES) -> tuple[str, Array]:
-    """The name of the dtype that a leaf travels in, and its values, which are not cast to it yet.
+    """Returns the name of the dtype that a leaf travels in, and its values, not yet cast to that.
 
-    Floating leaves travel as `floats`, which is a NumPy dtype's name.
+    The array may share the leaf's memory.
+
+    Args:
+        floats: The name of a NumPy dtype for floating leaves. By default they keep their own.
+        limit: The most bytes that the leaf may have.
+
+    Raises:
+        UnsupportedValue: The value is no array of numbers, or is too large.
     """
     if type(value) is not np.ndarray:
         if is_tensor(value):
@@ -79,7 +86,7 @@ def inspect(value: Any, floats: str | None = None, limit: int = MAX_BYTES) -> tu
 
 
 def widen(bits: Array) -> Array:
-    """The float32 values of bfloat16 bits."""
+    """Returns the float32 values of bfloat16 bits, which are the upper half of a float32."""
     wide = np.empty(bits.shape, np.float32)
     np.left_shift(bits, 16, out=wide.view(np.int32), dtype=np.int32)
     return wide
@@ -87,33 +94,36 @@ def widen(bits: Array) -> Array:
 
 def _check_size(size: int, limit: int) -> None:
     if size > limit:
-        raise Unusable(f"has {size:,} bytes; the limit is {limit:,}")
+        raise UnsupportedValue(f"has {size:,} bytes; the limit is {limit:,}")
 
 
 def _as_array(value: Any) -> Array:
     if isinstance(value, (str, bytes)):
-        raise Unusable(f"is a {type(value).__name__}; turn text into numbers first")
+        raise UnsupportedValue(f"is a {type(value).__name__}; turn text into numbers first")
     if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
-        raise Unusable("is a masked array with hidden values; call .filled() first")
+        raise UnsupportedValue("is a masked array with hidden values; call .filled() first")
     if not isinstance(value, (list, int, float, complex)) and not hasattr(value, "__array__"):
         name = type(value).__name__
-        fix = ". For a transformers decoder, pass use_cache=False" * name.endswith("Cache")
-        fix += ". For a distribution, use its parameters or a sample" * hasattr(value, "log_prob")
-        raise Unusable(f"is a {name}; expected an array, a tensor or a number{fix}")
+        reason = f"is a {name}; expected an array, a tensor or a number"
+        if name.endswith("Cache"):
+            reason += ". For a transformers decoder, pass use_cache=False"
+        if hasattr(value, "log_prob"):
+            reason += ". For a distribution, use its parameters or a sample"
+        raise UnsupportedValue(reason)
     try:
         array = np.asarray(value)
     except Exception as error:
         reraise_interruption(error)
         if isinstance(value, list):
-            raise Unusable("is a ragged list: its rows differ in length") from None
-        raise Unusable(f"can't be read as an array: {error}") from error
+            raise UnsupportedValue("is a ragged list: its rows differ in length") from None
+        raise UnsupportedValue(f"can't be read as an array: {error}") from error
     if array.dtype.kind in "fO" and isinstance(value, (list, int)):
-        return _kept_whole(value, array)
+        return _with_exact_ints(value, array)
     return array
 
 
-def _kept_whole(value: Any, array: Array) -> Array:
-    """NumPy makes floats of ints that are signed and unsigned, as 1 and 2**63 are."""
+def _with_exact_ints(value: Any, array: Array) -> Array:
+    """Reads a list of ints again, since NumPy makes floats of a mix such as 1 and 2**63."""
     first = value
     while isinstance(first, list) and first:
         first = first[0]
@@ -126,14 +136,15 @@ def _kept_whole(value: Any, array: Array) -> Array:
     for dtype in np.int64, np.uint64:
         if np.iinfo(dtype).min <= min(ints) and max(ints) <= np.iinfo(dtype).max:
             return np.array(ints, dtype).reshape(array.shape)
-    raise Unusable(f"has ints from {min(ints)} to {max(ints)}, which fit neither int64 nor uint64")
+    span = f"from {min(ints)} to {max(ints)}"
+    raise UnsupportedValue(f"has ints {span}, which fit neither int64 nor uint64")
 
 
 def _name_of(dtype: np.dtype[Any]) -> str:
-    """For the dtypes that need a cast: another byte order, or extended precision."""
+    """Names the dtype in which to send one with another byte order or extended precision."""
     if dtype.kind not in "biufc":
         what = "strings" if dtype.kind in "UST" else f"dtype {dtype}"
-        raise Unusable(f"is an array of {what}; expected numbers or bools")
+        raise UnsupportedValue(f"is an array of {what}; expected numbers or bools")
     if dtype.name in STORAGE:
         return dtype.name
     return "float64" if dtype.kind == "f" else "complex128"

@@ -8,14 +8,12 @@ from typing import Annotated, Any, Final
 
 import msgspec
 
-from prefetch._data import ragged
 from prefetch._data.errors import Fault
 from prefetch._data.layout import Layout
-from prefetch._data.packing import Packed
-from prefetch._data.rows import Rows
+from prefetch._data.rows import Rows, at_one_width
 from prefetch._data.stats import Stats
 from prefetch._data.tree import RAGGED
-from prefetch._data.weights import Weight
+from prefetch._data.weights import Packed, Weight
 from prefetch._system.pool import LARGE, Pool
 
 # Priorities, most urgent first.
@@ -232,7 +230,7 @@ class Reply(Message, frozen=True):
         if other and other.layout.tree != RAGGED:
             return Reply(request.id, fault=Fault.changed_output(rows[0].layout, other.layout))
         try:
-            whole = Rows.joined(ragged.evened(rows) if other else rows, pool)
+            whole = Rows.joined(at_one_width(rows) if other else rows, pool)
             return Reply(request.id, whole, min(versions))
         except MemoryError:
             return Reply(request.id, fault=Fault.too_large("result"))

@@ -1,4 +1,8 @@
-"""`pad`: samples of different lengths share a batch, and each result is cut back to its own."""
+"""Padding, which lets samples of different lengths share a batch.
+
+A leaf's length is the size of its first axis. The engine pads, since only it knows the batch's
+longest sample, and cuts each result back. A caller only checks that its sample can be padded.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -8,10 +12,10 @@ import numpy as np
 from prefetch._data import tree as trees
 from prefetch._data.layout import STORAGE, Layout, Leaf, layout_of, round_up
 from prefetch._data.rows import Rows, columns
-from prefetch._data.tree import Tree, Unusable
+from prefetch._data.tree import Tree, UnsupportedValue
 
 Pad = float | dict[str, float] | None
-Lengths = tuple[int, ...]  # of a row's padded leaves
+Lengths = tuple[int, ...]  # one for each leaf that `pad` applies to
 # For each leaf of an output: the axes to cut, each with the padded leaf whose length it has.
 Cuts = Sequence[Sequence[tuple[int, int]]]
 
@@ -19,34 +23,40 @@ _SHORTEST = 16
 
 
 def check(pad: Pad, layout: Layout, all_needed: bool) -> None:
-    """Raises `Unusable` if such a sample can't be padded."""
+    """Raises `UnsupportedValue` if a sample with this layout can't be padded.
+
+    With `all_needed`, it must have every leaf that `pad` names. That does not hold for an engine
+    with methods, since each of them may take other leaves.
+    """
     paths = list(trees.paths(layout.tree))
     for index, fill in _fills(pad, layout, all_needed).items():
         dtype, shape = layout.leaves[index]
         if not shape:
-            raise Unusable("has no axis to pad", paths[index])
+            raise UnsupportedValue("has no axis to pad", paths[index])
         if not _fits(fill, dtype):
-            raise Unusable(f"is {dtype}, which can't hold the fill {fill}", paths[index])
+            raise UnsupportedValue(f"is {dtype}, which can't hold the fill {fill}", paths[index])
 
 
 def _fills(pad: Pad, layout: Layout, all_needed: bool = False) -> dict[int, float]:
-    """By the leaf's index. A call that travels whole shares no batch, and so has none."""
+    """Returns the fills by the leaf's index. A call that shares no batch or pass has none."""
     if pad is None or layout.whole or (layout.target and layout.target.reads):
         return {}
     paths = list(trees.paths(layout.tree))
     if isinstance(pad, dict):
-        places = _places(layout.tree)
+        places = _indices_by_name(layout.tree)
         if all_needed and (missing := pad.keys() - places.keys()):
             own = list(map(trees.dotted, paths))
-            raise Unusable(f"lacks {sorted(missing)}, which `pad` names; it has {own}")
+            raise UnsupportedValue(f"lacks {sorted(missing)}, which `pad` names; it has {own}")
         return {places[name]: fill for name, fill in pad.items() if name in places}
     if len(paths) > 1:
-        raise Unusable(f"has {len(paths)} leaves, so `pad` must name them: pad={{name: fill}}")
+        raise UnsupportedValue(
+            f"has {len(paths)} leaves, so `pad` must name them: pad={{name: fill}}"
+        )
     return {0: pad}
 
 
-def _places(tree: Tree) -> dict[str, int]:
-    """By name. The first argument stands where a whole sample does, and the reverse."""
+def _indices_by_name(tree: Tree) -> dict[str, int]:
+    """To the model, a whole sample is its first argument. So "ids" and "0.ids" name one leaf."""
     paths = list(trees.paths(tree))
     places = {trees.dotted(path): index for index, path in enumerate(paths)}
     for index, path in enumerate(paths):
@@ -65,16 +75,20 @@ def _fits(fill: float, name: str) -> bool:
 
 
 def usual(lengths: Lengths) -> Lengths:
-    """The next of a few lengths. Samples that have the same one may share a batch."""
+    """Rounds each length up to one of a few. Samples that round alike may share a batch."""
     return tuple([max(round_up(length), _SHORTEST) for length in lengths])
 
 
 class Padder:
-    """On the engine's side."""
+    """Pads an engine's batches and cuts their results.
+
+    `lengths(layout)` returns a sample's lengths, and `layout_at(layout, lengths)` its layout once
+    it is padded to others. Both are cached.
+    """
 
     def __init__(self, pad: Pad, left: bool) -> None:
         self._pad, self._left = pad, left
-        kept = 0 if pad is None else 1024
+        kept = 0 if pad is None else 1024  # without `pad`, keeping layouts would only cost memory
         self._fills = functools.lru_cache(kept)(self._find_fills)
         self.layout_at = functools.lru_cache(4 * kept)(self._layout_at)
         self.lengths = functools.lru_cache(kept)(self._lengths)
@@ -82,7 +96,7 @@ class Padder:
     def _find_fills(self, layout: Layout) -> dict[int, float]:
         try:
             check(self._pad, layout, all_needed=False)
-        except Unusable:  # which a client of this library has refused already
+        except UnsupportedValue:  # our own clients refuse such a sample, but another may not
             return {}
         return _fills(self._pad, layout)
 
@@ -99,9 +113,9 @@ class Padder:
         return self.layout_at(layout, usual(self.lengths(layout)))
 
     def padded(self, parts: Sequence[Rows], lengths: Lengths) -> Rows:
-        """The parts as one, at these lengths."""
+        """Pads the parts to these lengths, and joins them."""
         layout = self.layout_at(parts[0].layout, lengths)
-        if len(parts) == 1 and layout.code == parts[0].layout.code:
+        if len(parts) == 1 and layout is parts[0].layout:
             return parts[0]
         count, fills = sum([part.count for part in parts]), self._fills(parts[0].layout)
         buffers = []
@@ -122,10 +136,11 @@ class Padder:
         return Rows(layout, count, tuple(buffers))
 
     def span(self, own: int, padded: int) -> slice:
-        """Where a sample's own values are among the padded ones."""
+        """Returns where a sample's own values lie along a padded axis."""
         return slice(padded - own, padded) if self._left else slice(own)
 
     def cut(self, result: Rows, cuts: Cuts, own: Lengths) -> Rows:
+        """Cuts the result of a padded sample back to the sample's `own` lengths."""
         arrays = result.arrays()
         for index, axes in enumerate(cuts):
             for axis, source in axes:
@@ -137,6 +152,7 @@ class Padder:
 
 
 def cuts_fit(cuts: Cuts, output: Layout, padded: Lengths) -> bool:
+    """Whether every axis that `cuts` names has the padded length in this output."""
     return len(cuts) == len(output.leaves) and all(
         leaf.shape[axis : axis + 1] == (padded[source],)
         for leaf, axes in zip(output.leaves, cuts, strict=True)
@@ -147,11 +163,16 @@ def cuts_fit(cuts: Cuts, output: Layout, padded: Lengths) -> bool:
 def cuts_by_name(
     unpad: bool | tuple[str, ...], output: Layout, padded: Lengths, all_needed: bool
 ) -> Cuts:
-    """What `unpad` asks for, where no comparison has shown what to cut. Or `ValueError`."""
+    """Returns the cuts that `unpad` asks for, where no comparison has shown what to cut.
+
+    Raises:
+        ValueError: `unpad` names a leaf that lacks the padded length, or with `all_needed` one
+            that is missing.
+    """
     names = list(map(trees.dotted, trees.paths(output.tree)))
     sizes = [leaf.shape[0] if leaf.shape else None for leaf in output.leaves]
     long = {x: padded.index(size) for x, size in zip(names, sizes, strict=True) if size in padded}
-    wanted = (list(long) if unpad else []) if isinstance(unpad, bool) else unpad
+    wanted = tuple(long) if unpad is True else unpad or ()
     for name in wanted:
         if name not in long and (all_needed or name in names):
             raise ValueError(

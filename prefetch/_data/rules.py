@@ -1,11 +1,11 @@
-"""What the checks of a model leave an engine free to do with one kind of call."""
+"""What the checks of a model forbid, and how a replica tells the scheduler so."""
 
 import msgspec
 
 from prefetch._data.errors import Fault
 
-# After this, a stream asks for each element only when a reader waits for it, and `infer_many` sends
-# its samples in their order.
+# A stream that gets this asks for each element only when a reader waits for it, and `infer_many`
+# sends its samples again in their order.
 NOT_AHEAD = Fault("NotAhead", "this model keeps state, so nothing is computed ahead of its turn")
 # A router that gets this sends the call again, in one piece.
 NOT_IN_PARTS = Fault(
@@ -16,10 +16,12 @@ NOT_IN_PARTS = Fault(
 
 
 class Rules(msgspec.Struct, frozen=True):
+    """What the engine must do without for one kind of call, since it would change the answer."""
+
     alone: bool = False  # each call has a pass of its own, and is not cut
-    stateful: bool = False  # so has every call of any kind, in order and only once
+    stateful: bool = False  # every call of any kind runs alone, in order and only once
     single_rows: bool = False  # each row has a pass of its own
-    uncached: bool = False
+    uncached: bool = False  # results are neither cached nor shared between equal rows
     unpadded: bool = False  # only samples of equal lengths share a batch
 
     @property

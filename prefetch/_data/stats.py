@@ -6,7 +6,13 @@ STAGES = ("queue", "upload", "compute", "download", "total")
 
 
 class Latency(msgspec.Struct, frozen=True):
-    """Percentiles of one stage in seconds, over the calls of the most recent batches."""
+    """How long calls have spent in one stage, over the last 2,048 batches.
+
+    Attributes:
+        p50: The median, in seconds. Like the others, it is 0 before the first batch.
+        p90: The 90th percentile, in seconds.
+        p99: The 99th percentile, in seconds.
+    """
 
     p50: float = 0.0
     p90: float = 0.0
@@ -17,7 +23,12 @@ class Latency(msgspec.Struct, frozen=True):
 
 
 class Stats(msgspec.Struct, frozen=True, kw_only=True):
-    """An engine's counters, over all its clients. Warm-up and filler rows are not counted."""
+    """An engine's counters and latencies at one moment, as `stats()` returns them.
+
+    Counts are in rows, over all clients, since the engine started. They leave out warm-up, the
+    checks, and the filler rows that round a batch up to a compiled or graphed size. So
+    `rows / batches` is the mean batch size, and `hits / requests` the cache's hit rate.
+    """
 
     requests: int = 0
     """Rows asked for by calls, streams and chunks."""
@@ -42,10 +53,12 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True):
     recompiles: int = 0
     """Compilations outside warm-up."""
     latency: dict[str, Latency] = {}
-    """By stage: "queue", "upload", "compute", "download" and "total". They count waits for room."""
+    """By stage: "queue", "upload", "compute", "download" and "total". The first and the last
+    include the wait for room under `max_pending`."""
     waiting: int = 0
     """Rows of the asking process that wait for room under `max_pending`."""
     running_for: float = 0.0
-    """Seconds in the oldest unfinished pass, else 0."""
+    """Seconds for which the oldest unfinished pass has run, or 0 if none is running."""
     failed_passes: int = 0
-    """Passes in which the model raised, those of a split batch's parts among them."""
+    """Passes in which the model raised. A failed batch is split and run again, and each part that
+    fails counts too."""

@@ -1,13 +1,17 @@
-"""The structure of a sample or a result, as plain data that crosses processes without pickle."""
+"""The structure of a sample or a result, as plain data that crosses processes without pickle.
 
+`flatten` parts a value into a `Tree` and its leaves, and `unflatten` puts the two together again.
+"""
+
+import functools
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import msgspec
 import numpy as np
 
-from prefetch._data import arguments, classes
-from prefetch._data.arguments import CONSTANTS, Args
+from prefetch._data import classes
 
 MAX_DEPTH = 32
 MAX_LEAVES = 4096
@@ -17,32 +21,68 @@ _MAX_NODES = 4 * MAX_LEAVES
 _MAX_LIST_ITEMS = 2**27
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
-Path = tuple[str | int, ...]
+# The types of the arguments that `args` passes to the model as they are.
+CONSTANTS = frozenset([type(None), bool, int, float, str])
+
+Path = tuple[str | int, ...]  # the keys and indices that lead to a part of a value
+
+
+class Args(msgspec.Struct, frozen=True):
+    """What `args` returns."""
+
+    positional: tuple[Any, ...]
+    named: dict[str, Any]
+
+
+def args(*args: Any, **kwargs: Any) -> Args:
+    """Makes a sample that reaches the model as several arguments: `model(*args, **kwargs)`.
+
+    Python's own `None`, `bool`, `int`, `float` and `str` are constants: the model gets them as they
+    are, and only calls with equal ones share a batch. Every other argument is batched, as a sample
+    is. So pass a number that differs from call to call as a NumPy scalar:
+
+        engine.infer(prefetch.args(obs, np.int64(action), deterministic=True))
+
+    Args:
+        *args: The model's positional arguments.
+        **kwargs: The model's keyword arguments.
+
+    Returns:
+        A value to pass wherever a whole sample goes. It can't be a part of another sample.
+    """
+    return Args(args, kwargs)
 
 
 class Tree(msgspec.Struct, frozen=True, array_like=True):
+    """A node of a structure. Its fields and their order are part of the wire protocol."""
+
     kind: Literal[
         "leaf", "none", "tuple", "list", "dict", "named", "dataclass", "args", "constant", "whole"
     ]
     children: tuple["Tree", ...] = ()
-    keys: Path = ()  # of a dict; a class's fields; or arguments' places and names
+    keys: Path = ()  # a dict's keys, a class's fields, or the positions and names of arguments
     module: str = ""  # of a class
-    name: str = ""  # of a class; a mark on a leaf; or a constant, spelled out
-    order: tuple[int, ...] = ()  # of a sample's dict, whose keys are sorted: their written order
+    name: str = ""  # a class's name, a mark on a leaf, or a constant as JSON
+    # A sample's keys are sorted. Unless they were written so, this lists their indices as written.
+    order: tuple[int, ...] = ()
 
 
 LEAF = Tree("leaf")
-RAGGED = Tree("leaf", name="ragged")  # the bytes of a whole element
+RAGGED = Tree("leaf", name="ragged")  # the bytes of one packed element of a ragged result
 _NONE = Tree("none")
 
 
 def whole(tree: Tree) -> Tree:
-    """For a batched value whose leaves share no batch axis. It travels entire, as one row."""
+    """Marks a batched value whose leaves share no batch axis. It travels entire, as one row."""
     return Tree("whole", (tree,))
 
 
-class Unusable(Exception):
-    """Part of a value is at fault. The caller knows whether that is a sample's or an output's."""
+class UnsupportedValue(Exception):
+    """A part of a value can't be turned into rows.
+
+    Users never see this. Whoever catches it knows what the value is, such as a sample or an output,
+    and raises the right error with the text from `describe`.
+    """
 
     def __init__(self, reason: str, path: Path = ()) -> None:
         self.reason = reason
@@ -54,22 +94,30 @@ class Unusable(Exception):
 
 def check_size(size: int) -> None:
     if size > MAX_BYTES:
-        raise Unusable(f"has {size:,} bytes; the limit for a call is {MAX_BYTES:,}")
+        raise UnsupportedValue(f"has {size:,} bytes; the limit for a call is {MAX_BYTES:,}")
 
 
 def spell(root: str, path: Path) -> str:
+    """Writes a path as Python would, such as `sample['ids'][0]`."""
     return root + "".join(f"[{key!r}]" for key in path)
 
 
 def dotted(path: Path) -> str:
-    """A leaf's name in `pad` and `unpad`."""
+    """Writes a path as `pad` and `unpad` name a leaf, such as `ids.0`."""
     return ".".join(map(str, path))
 
 
 def flatten(value: Any, *, sample: bool, least: int = 1) -> tuple[Tree, list[Any]]:
-    """The structure, and whatever is not structure: the caller decides which leaves it takes.
+    """Returns a value's structure and its leaves. Whatever is no container counts as a leaf.
 
-    A sample's keys are sorted, and its empty list is an array. An output's is structure.
+    Args:
+        sample: Whether the value is a sample, and not an output. A sample's keys are sorted, and
+            an empty list in it is a leaf.
+        least: The fewest leaves that the value may have.
+
+    Raises:
+        UnsupportedValue: The value has too few or too many leaves, or a structure that can't
+            travel.
     """
     nodes: list[Any] = []
     if sample and type(value) is Args:
@@ -80,14 +128,18 @@ def flatten(value: Any, *, sample: bool, least: int = 1) -> tuple[Tree, list[Any
         tree = _walk(value, nodes, sample, MAX_DEPTH)
     leaves = [node for node in nodes if node is not None]
     if len(leaves) > MAX_LEAVES:
-        raise Unusable(f"has {len(leaves)} leaves; the limit is {MAX_LEAVES}")
+        raise UnsupportedValue(f"has {len(leaves)} leaves; the limit is {MAX_LEAVES}")
     if len(leaves) < least:
-        raise Unusable("holds no array, tensor or number")
+        raise UnsupportedValue("holds no array, tensor or number")
     return tree, leaves
 
 
 def _constant(value: Any) -> Tree:
-    return Tree("constant", name=arguments.spelled(value))
+    """The value is kept as JSON, since as keys of a dict 1, 1.0 and True would be equal."""
+    return Tree("constant", name=json.dumps(value))
+
+
+_value_of_constant = functools.lru_cache(1024)(json.loads)
 
 
 def _walk(value: Any, nodes: list[Any], sample: bool, depth_left: int) -> Tree:
@@ -96,10 +148,10 @@ def _walk(value: Any, nodes: list[Any], sample: bool, depth_left: int) -> Tree:
         nodes.append(None)
         return _NONE
     kind = type(value)
-    if kind is Tree:
+    if kind is Tree:  # a constant, which `flatten` has put in place
         return value  # type: ignore[no-any-return]
     if kind is Args:
-        raise Unusable("is prefetch.args(...), which can only be a whole sample")
+        raise UnsupportedValue("is prefetch.args(...), which can only be a whole sample")
     is_dataclass = hasattr(kind, "__dataclass_fields__")
     if not isinstance(value, (dict, tuple, list, Mapping)):
         if not is_dataclass or hasattr(kind, "__array__"):
@@ -110,10 +162,10 @@ def _walk(value: Any, nodes: list[Any], sample: bool, depth_left: int) -> Tree:
         return LEAF
     nodes.append(None)
     if not depth_left:
-        raise Unusable(f"is nested more than {MAX_DEPTH} deep, or contains itself")
+        raise UnsupportedValue(f"is nested more than {MAX_DEPTH} deep, or contains itself")
     parts = value.keys() if isinstance(value, Mapping) else () if is_dataclass else value
-    if len(nodes) + len(parts) > _MAX_NODES:
-        raise Unusable(f"has too many parts; the limit is {MAX_LEAVES} leaves")
+    if len(nodes) + len(parts) > _MAX_NODES:  # before a huge container is copied or walked
+        raise UnsupportedValue(f"has too many parts; the limit is {MAX_LEAVES} leaves")
 
     keys: Path = ()
     order: tuple[int, ...] = ()
@@ -127,9 +179,11 @@ def _walk(value: Any, nodes: list[Any], sample: bool, depth_left: int) -> Tree:
         items = [getattr(value, str(field), None) for field in keys]
         if lost := classes.attributes_beside(value, keys):
             fix = "declare them as fields, with field(init=False)"
-            raise Unusable(f"is a dataclass with the attributes {lost}, which can't travel; {fix}")
+            raise UnsupportedValue(
+                f"is a dataclass with the attributes {lost}, which can't travel; {fix}"
+            )
     else:
-        pairs = [(key if type(key) is str else _plain(key), item) for key, item in value.items()]
+        pairs = [(key if type(key) is str else _plain_key(key), x) for key, x in value.items()]
         if sample:
             written = [key for key, _ in pairs]
             pairs.sort(key=lambda pair: (type(pair[0]) is str, pair[0]))
@@ -141,30 +195,34 @@ def _walk(value: Any, nodes: list[Any], sample: bool, depth_left: int) -> Tree:
     try:
         for item in items:
             children.append(_walk(item, nodes, sample, depth_left - 1))
-    except Unusable as problem:
+    except UnsupportedValue as problem:
         problem.path = (keys[len(children)] if keys else len(children), *problem.path)
         raise
     if isinstance(value, Mapping):
+        # An output that is a dataclass too, as those of transformers are, keeps its class's name.
         if is_dataclass and not sample and set(keys) <= set(classes.fields_of(kind) or ()):
             return Tree("dict", tuple(children), keys, kind.__module__, kind.__qualname__)
         return Tree("dict", tuple(children), keys, order=order)
     if keys:
         classes.note(kind)
-        form: Any = "named" if isinstance(value, tuple) else "dataclass"
-        return Tree(form, tuple(children), keys, kind.__module__, kind.__qualname__)
+        record: Any = "named" if isinstance(value, tuple) else "dataclass"
+        return Tree(record, tuple(children), keys, kind.__module__, kind.__qualname__)
     return Tree("tuple" if isinstance(value, tuple) else "list", tuple(children))
 
 
-def _plain(key: object) -> str | int:
+def _plain_key(key: object) -> str | int:
     if isinstance(key, str):
         return str.__str__(key)
     if isinstance(key, (int, np.integer)) and -(2**63) <= key < 2**63:
         return int(key)
-    raise Unusable(f"has the key {key!r}; expected str or int keys")
+    raise UnsupportedValue(f"has the key {key!r}; expected str or int keys")
 
 
 def _holds_only_numbers(value: list[Any]) -> bool:
-    """Level by level and each list once, so that shared or cyclic lists cost no extra."""
+    """Whether a list, however nested, is an array of numbers and not a structure.
+
+    It goes level by level and visits each list once, so shared or cyclic lists cost no extra.
+    """
     level, size = [value], 1
     for _ in range(MAX_DEPTH):
         size *= max(map(len, level))
@@ -173,18 +231,23 @@ def _holds_only_numbers(value: list[Any]) -> bool:
             return False
         if not any(issubclass(kind, list) for kind in kinds):
             if size > _MAX_LIST_ITEMS:
-                raise Unusable(f"is a list of over {_MAX_LIST_ITEMS} numbers; pass an array")
+                raise UnsupportedValue(
+                    f"is a list of over {_MAX_LIST_ITEMS} numbers; pass an array"
+                )
             return True
         level = list({id(x): x for part in level for x in part if isinstance(x, list)}.values())
-    raise Unusable(f"is nested more than {MAX_DEPTH} deep, or contains itself")
+    raise UnsupportedValue(f"is nested more than {MAX_DEPTH} deep, or contains itself")
 
 
 def unflatten(tree: Tree, leaves: Iterator[Any], own_mappings: bool = False) -> Any:
-    """With `own_mappings`, a mapping that was also a dataclass gets its class back."""
+    """Builds the value that has this structure and these leaves.
+
+    With `own_mappings`, a mapping that was also a dataclass gets its class back.
+    """
     if (kind := tree.kind) == "leaf":
         return next(leaves)
     if kind == "constant":
-        return arguments.constant(tree.name)
+        return _value_of_constant(tree.name)
     if kind == "none":
         return None
     children = [unflatten(child, leaves, own_mappings) for child in tree.children]
@@ -207,7 +270,7 @@ def unflatten(tree: Tree, leaves: Iterator[Any], own_mappings: bool = False) -> 
 
 
 def paths(tree: Tree, prefix: Path = ()) -> Iterator[Path]:
-    """Where each leaf is, in the order of `flatten`."""
+    """Yields the path of each leaf, in the order of `flatten`."""
     if tree.kind == "leaf":
         yield prefix
     for key, child in zip(tree.keys or range(len(tree.children)), tree.children, strict=True):
@@ -215,7 +278,11 @@ def paths(tree: Tree, prefix: Path = ()) -> Iterator[Path]:
 
 
 def without_order(tree: Tree) -> Tree:
-    """Or `ValueError`, for a peer's order that is none."""
+    """Returns the tree without the order in which its keys were written.
+
+    Raises:
+        ValueError: An order is no permutation of its keys, which only a faulty peer would send.
+    """
     if not (tree.children or tree.order):
         return tree
     if tree.order and sorted(tree.order) != list(range(len(tree.keys))):
@@ -225,9 +292,10 @@ def without_order(tree: Tree) -> Tree:
 
 
 def outline(tree: Tree) -> Tree:
-    """Without the order of its keys, and with only those constants that may be switches.
+    """Returns the tree without its order of keys, and without most of its constants' values.
 
-    These are a flag, `None`, a zero, and a single word such as "mean".
+    It keeps those that may switch the model to other code: a flag, `None`, a zero, and a single
+    word such as "mean".
     """
     if tree.kind == "constant":
         is_a_switch = tree.name in ("0", "0.0") or tree.name.strip('"').isidentifier()

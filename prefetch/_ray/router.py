@@ -196,7 +196,7 @@ class Router:
         if reply.fault == NOT_IN_PARTS and request.keys:
             self._add_again_whole(request)
             return
-        fails_all = reply.fault and (reply.fault.final or not request.independent)
+        fails_all = reply.fault and (reply.fault.ends_handle or not request.independent)
         if fails_all or len(places) == request.rows.count:
             self._end(msgspec.structs.replace(reply, id=request.id))
             return

@@ -12,15 +12,15 @@ from operator import countOf, itemgetter
 from time import perf_counter
 from typing import Any
 
+from prefetch._data.decode import ResultFormat
 from prefetch._data.layout import Layout
 from prefetch._data.rows import Rows
-from prefetch._data.samples import Form
 from prefetch._stream.buffer import Buffer
 from prefetch._stream.sender import Sender
 
-Kind = tuple[Layout, int, Form]  # of a sample, with its count of rows
+Kind = tuple[Layout, int, ResultFormat]  # of a sample, with its count of rows
 Pending = tuple[Any, ...]  # an element, its sample's kind, and each of the sample's leaves
-Outcome = tuple[Rows, Form] | BaseException  # of preparing an element
+Outcome = tuple[Rows, ResultFormat] | BaseException  # of preparing an element
 
 _KIND = itemgetter(1)
 _BRIEFLY = 0.008  # seconds, which leaves 2 ms of the promised 10 for a wake-up

@@ -14,12 +14,11 @@ import msgspec
 
 from prefetch._calls.dispatcher import Dispatcher
 from prefetch._calls.waiters import Signal, Ticket
+from prefetch._data.decode import Outcomes, ResultFormat, outcomes_of
 from prefetch._data.errors import EndOfStream, Fault
 from prefetch._data.messages import Reply
-from prefetch._data.results import Outcomes, outcomes_of
 from prefetch._data.rows import Rows
 from prefetch._data.rules import NOT_AHEAD
-from prefetch._data.samples import Form
 from prefetch._system.signals import reraise_interruption
 
 
@@ -29,7 +28,7 @@ class Attempt(Ticket):
     start: int = 0
     stop: int = 1
     rows: int = 0
-    forms: Sequence[Form] = ()
+    forms: Sequence[ResultFormat] = ()
     direct: bool = False  # whether the engine knows that a reader waits for it
     outcomes: Outcomes | None = None  # made from the reply by its first reader
 
@@ -48,7 +47,7 @@ class Batch(msgspec.Struct, eq=False):
 
     first: int  # the index of its first element in the source
     elements: Sequence[Any]
-    forms: Sequence[Form]
+    forms: Sequence[ResultFormat]
     rows: Rows | None  # kept until it is read, since an update may call for computing it again
     unread: dict[int, None]  # always the last places
     attempts: tuple[Attempt, ...] = ()
@@ -105,7 +104,7 @@ class Buffer:
 
     # ---- Filling
 
-    def add(self, elements: Sequence[Any], forms: Sequence[Form], rows: Rows) -> None:
+    def add(self, elements: Sequence[Any], forms: Sequence[ResultFormat], rows: Rows) -> None:
         size = len(elements)
         batch = (Batch(self.added, elements, forms, rows, _places(size).copy()),)
         # A reader may be the one that adds. `+=` is no call, so Ctrl-C can't part these three.
@@ -179,7 +178,7 @@ class Buffer:
         place = len(batch.elements) - unread
         for attempt in batch.attempts:
             if attempt.start <= place < attempt.stop and (reply := attempt.reply):
-                if reply.fault and reply.fault.final:
+                if reply.fault and reply.fault.ends_handle:
                     raise reply.fault.exception()
                 if (reply.version >= oldest and not reply.fault) or not attempt.is_older_than(
                     oldest

@@ -19,9 +19,10 @@ from typing import Any
 import numpy as np
 
 from prefetch._calls.loops import TrioWaiter, call_on_loop, checkpoint, task_waiter
+from prefetch._data.decode import ResultFormat
+from prefetch._data.encode import Encoder
 from prefetch._data.errors import ClosedError, Fault
 from prefetch._data.rows import Rows
-from prefetch._data.samples import Encoder, Form
 from prefetch._stream import sources
 from prefetch._stream.batcher import Batcher, Outcome
 from prefetch._stream.buffer import Buffer
@@ -170,7 +171,7 @@ class Feeder:
             return self._workers.put(element)
         return self.batcher.add(element, outcome or self._outcome_of(element))
 
-    def _is_its_own_sample(self, element: Any, rows: Rows, form: Form) -> bool:
+    def _is_its_own_sample(self, element: Any, rows: Rows, form: ResultFormat) -> bool:
         """Whether its arrays were neither cast nor padded, so that one copy serves as both."""
         layout, is_an_array = rows.layout, type(element) is np.ndarray
         if not (layout.fields and (is_an_array or (layout.flat_dict and type(element) is dict))):

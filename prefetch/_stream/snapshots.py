@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._data.arguments import Args
 from prefetch._data.leaves import is_tensor, shared_array, tensors
+from prefetch._data.tree import Args
 
 _IMMUTABLE = frozenset([int, float, bool, str, bytes, type(None)])
 _SMALL = 1 << 20  # bytes

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self
 
 from prefetch._calls.binding import Binding
 from prefetch._calls.loops import checkpoint
-from prefetch._data import checks
+from prefetch._data import validate
+from prefetch._data.decode import outcomes_of, part_with
 from prefetch._data.errors import EndOfStream
-from prefetch._data.results import outcomes_of, part_with
 from prefetch._stream.buffer import NO_LIMIT, NOTHING, Buffer, Found
 from prefetch._stream.feeder import SAME_AS_ITS_ROW, Feeder, Prepare
 from prefetch._stream.sender import Sender
@@ -56,12 +56,12 @@ class Stream(ClosedByWith):
         workers: int,
         start: int,
     ) -> None:
-        per_batch = 1 if checks.flag("batched", batched) else binding.info.max_batch
-        capacity = 4 * per_batch if capacity is None else checks.count("capacity", capacity)
+        per_batch = 1 if validate.flag("batched", batched) else binding.info.max_batch
+        capacity = 4 * per_batch if capacity is None else validate.count("capacity", capacity)
         if max_staleness is not None:
-            max_staleness = checks.count("max_staleness", max_staleness, least=0)
-        checks.hook("prepare", prepare)
-        workers, start = checks.count("workers", workers), checks.count("start", start, least=0)
+            max_staleness = validate.count("max_staleness", max_staleness, least=0)
+        validate.hook("prepare", prepare)
+        workers, start = validate.count("workers", workers), validate.count("start", start, least=0)
         binding.check()
         if binding.weights:
             max_staleness = None  # no update makes its results stale
@@ -99,7 +99,7 @@ class Stream(ClosedByWith):
 
     def get(self, timeout: float | None = None) -> Any:
         """The next result. Raises `EndOfStream` at the end. A time-out loses nothing."""
-        output, error = self._take(checks.seconds(timeout), None)
+        output, error = self._take(validate.seconds(timeout), None)
         if error is None:
             return output
         raise error

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from prefetch._data import casting, padding
-from prefetch._data.layout import Casts, Layout
-from prefetch._data.memo import make_room
+from prefetch._data import padding
+from prefetch._data.layout import Casts, Layout, candidate_casts, clear_if_full, milder_casts
 from prefetch._data.padding import Lengths, Padder
 from prefetch._data.rows import Rows
 from prefetch._torch import memory
@@ -47,7 +46,7 @@ class Adapter:
                 found.casts = self._mildest(setup, padded[0])
             found.watched, found.fitted = watched, True
             if length != own:
-                make_room(found.refused_lengths)
+                clear_if_full(found.refused_lengths)
                 found.refused_lengths.add(own)
             return answers if found.casts == casts else self._trials.run(found, *padded)
         if not found.fitted:  # so that the call gets its own error, and not one about a dtype
@@ -75,7 +74,7 @@ class Adapter:
         if not self._casts:
             return [found.casts]
         floats = self._forward.model_for(layout.target).floats
-        every = casting.candidates(found.dtypes_of(layout), floats)
+        every = candidate_casts(found.dtypes_of(layout), floats)
         # What it has needed once stays, so that its answers don't change their precision.
         return list(dict.fromkeys([found.casts, *every[1:]])) if found.fitted else every
 
@@ -85,7 +84,7 @@ class Adapter:
         if not (self._casts and 1 < sum(map(bool, casts)) <= _MOST_LEAVES_TRIED):
             return casts
         for index in range(len(dtypes)):
-            for milder in filter(None, casting.milder(dtypes, casts, index)):
+            for milder in filter(None, milder_casts(dtypes, casts, index)):
                 if isinstance(self._trials.run(replace(setup, casts=milder), rows)[0], Answer):
                     casts = milder
                     break

@@ -10,14 +10,12 @@ from typing import Any
 import msgspec
 import torch
 
-from prefetch._data import casting, ragged
 from prefetch._data.errors import BrokenError, Fault, Refused
-from prefetch._data.layout import Layout, Target, round_up
-from prefetch._data.memo import make_room
+from prefetch._data.layout import Layout, Target, clear_if_full, round_up
 from prefetch._data.messages import Request
 from prefetch._data.options import Options
 from prefetch._data.padding import Padder
-from prefetch._data.rows import Rows
+from prefetch._data.rows import Rows, at_one_width, cast_rows, pack_ragged
 from prefetch._data.rules import ALONE, NOT_IN_PARTS, Replan
 from prefetch._system.pool import Pool
 from prefetch._torch import memory, outputs, tensors
@@ -131,7 +129,7 @@ class Batches:
             run = functools.partial(self._step, steps=steps, run=run)
 
         def cast_and_run(joined: Rows) -> Flight:
-            return run([casting.applied(joined, self.found.casts)], rows)
+            return run([cast_rows(joined, self.found.casts)], rows)
 
         if self._options.pad is None:
             return cast_and_run(Rows.joined(parts)) if self.found.casts else run(parts, rows)
@@ -152,7 +150,7 @@ class Batches:
             elif self._checks.examine_an_example(found, example):
                 self._padding.examine_an_example(found, example)
             else:  # so the model itself raises its error
-                self._eagerly(casting.applied(example, found.casts))
+                self._eagerly(cast_rows(example, found.casts))
                 self._checks.ran_unexamined(found, example.layout)
         self.examples.setdefault(example.layout.code, example)
         if self._device.type == "cuda" and self._options.check:
@@ -162,7 +160,7 @@ class Batches:
             return None
         lengths = [self._padder.lengths(example.layout)]
         padded = self._padder.padded([example], self._padding.length_of(found, lengths, False))
-        return casting.applied(padded, found.casts)
+        return cast_rows(padded, found.casts)
 
     @contextlib.contextmanager
     def on_a_scratch_copy(self, target: Target | None) -> Iterator[None]:
@@ -186,7 +184,7 @@ class Batches:
             if target not in self._settled and states.may_be_confused(size) and not target.reads:
                 flight = flight.result()
                 self._settle_axis(parts[0].slice(0, 1).repeated(2 if size != 2 else 3), steps[0])
-                make_room(self._settled)
+                clear_if_full(self._settled)
                 self._settled.add(target)
             return flight
         except (RuntimeError, ValueError, IndexError, TypeError):  # as a wrong shape or place gives
@@ -232,7 +230,7 @@ class Batches:
         found = self.found = self.known.of(layout)
         if not found.fitted:
             self._adapter.refit(found, [row])
-        row = casting.applied(self._adapter.padded_if_needed(found, row), found.casts)
+        row = cast_rows(self._adapter.padded_if_needed(found, row), found.casts)
         with self.on_a_scratch_copy(layout.target):
             output = self._eagerly(row)
         output.rows = output.rows.slice(0, 0)
@@ -277,7 +275,7 @@ class Batches:
     def _in_parts(self, rows: Rows, limit: int) -> Output:
         parts = rows.split([*range(0, rows.count, limit), rows.count])
         outputs = [self.within_memory([part], part.count).result() for part in parts]
-        results = ragged.evened([output.rows for output in outputs])
+        results = at_one_width([output.rows for output in outputs])
         if len({each.layout.code for each in results}) > 1:
             raise ValueError("the output's structure or shapes depend on the size of the batch")
         return Output(
@@ -309,7 +307,7 @@ class Batches:
 
     def _flattened(self, output: Any, size: int) -> tuple[Layout, list[torch.Tensor]]:
         if self._options.ragged:
-            packed, matrix = ragged.pack(output, size)
+            packed, matrix = pack_ragged(output, size)
             return packed, [torch.from_numpy(matrix)]
         return outputs.aligned(*outputs.leaves_of(output), size, self.found.squeezed)
 

@@ -14,8 +14,7 @@ from typing import Any, Protocol
 
 from prefetch._data import tree as trees
 from prefetch._data.errors import Fault, Refused
-from prefetch._data.layout import Layout
-from prefetch._data.memo import make_room
+from prefetch._data.layout import Layout, clear_if_full
 from prefetch._data.messages import Request
 from prefetch._data.options import Options
 from prefetch._data.padding import Padder
@@ -95,7 +94,7 @@ class Checks:
             self._runs_in_order = rules.stateful
             raise Replan(rules)
         if rules is FREE and (found.examined or not self._options.check):
-            make_room(known.cleared, 256)
+            clear_if_full(known.cleared, 256)
             known.cleared[first.rows.layout] = found
         return found
 
@@ -154,7 +153,7 @@ class Checks:
             rows = self._adapter.padded_if_needed(found, row.repeated(found.fewest_rows))
             if self._trials.draws(found, rows):
                 self._known.restrict(found, row.layout, _DRAWS, uncached=True)
-            make_room(found.drawless)
+            clear_if_full(found.drawless)
             found.drawless.add(constants)
 
     def _keeps_state(

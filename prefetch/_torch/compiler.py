@@ -13,9 +13,8 @@ from typing import Any
 
 import torch
 
-from prefetch._data.arguments import Args
-from prefetch._data.layout import Layout
-from prefetch._data.memo import make_room
+from prefetch._data.layout import Layout, clear_if_full
+from prefetch._data.tree import Args
 
 _MAX_SEEN = 4096
 _MOST_CONSTANTS = 8
@@ -110,7 +109,7 @@ class Compiled:
             return function(call, batch.positional, batch.named)
         with _compiling():
             output = function(call, batch.positional, batch.named)
-        make_room(self._seen, _MAX_SEEN)
+        clear_if_full(self._seen, _MAX_SEEN)
         self._seen.add((layout.code, size))
         return output
 

@@ -6,9 +6,7 @@ from typing import Any
 
 import msgspec
 
-from prefetch._data import casting
-from prefetch._data.layout import Casts, Layout, Target
-from prefetch._data.memo import make_room
+from prefetch._data.layout import Casts, Layout, Target, casts_to, clear_if_full
 from prefetch._data.padding import Cuts, Lengths
 from prefetch._data.rows import Rows
 from prefetch._data.rules import FREE, Rules
@@ -80,10 +78,10 @@ class Knowledge:
 
     def of(self, layout: Layout, step: Any = None) -> Findings:
         if (found := self._kinds.get(layout.kind)) is None:
-            make_room(self._kinds)
+            clear_if_full(self._kinds)
             found = self._kinds[layout.kind] = Findings(target=layout.target or Target())
             if self._dtype == "bfloat16":  # callers have made every cast that NumPy can make
-                found.casts = casting.to(Setup(step=step).dtypes_of(layout), "bfloat16")
+                found.casts = casts_to(Setup(step=step).dtypes_of(layout), "bfloat16")
         return found
 
     def samples_of_other_methods(self, own: Target) -> list[tuple[Findings, Rows]]:

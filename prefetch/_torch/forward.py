@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from prefetch._data.arguments import Args
 from prefetch._data.errors import Fault, Refused
 from prefetch._data.layout import Layout, Target
 from prefetch._data.options import Options
 from prefetch._data.rows import Rows
+from prefetch._data.tree import Args
 from prefetch._torch import tensors
 from prefetch._torch.compiler import Compiled
 from prefetch._torch.frozen import FrozenModels

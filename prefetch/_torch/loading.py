@@ -12,12 +12,12 @@ import torch
 import xxhash
 from torch import nn
 
-from prefetch._data import fitting, packing, weights
+from prefetch._data import fitting, weights
 from prefetch._data.errors import BrokenError
 from prefetch._data.fitting import Entry
 from prefetch._data.layout import STORAGE, Array
 from prefetch._data.messages import Learner, Replay, Update
-from prefetch._data.weights import Weight
+from prefetch._data.weights import Weight, open_pickle, packed_shape, unpack_state
 from prefetch._system import program
 from prefetch._torch import ambient, modes, tensors
 from prefetch._torch.copying import Redirection, deep_copy
@@ -58,7 +58,7 @@ def entries_of(module: nn.Module, state: dict[str, Any] | None = None) -> dict[s
         elif weights.is_dense(name, value):
             entry = Entry("dense", tuple(value.shape))
         else:
-            entry = Entry("packed", packing.shape_of(name, value))
+            entry = Entry("packed", packed_shape(name, value))
         entries[weights.plain_name(name)] = entry
     return entries
 
@@ -82,7 +82,7 @@ def load(model: Model, update: Update) -> bool:
     if untied := _untied(own, given):
         raise ValueError(_TIED.format(fitting.listed(map(weights.plain_name, untied))))
     dense = list(given)
-    given |= {names[n]: packing.unpack(n, x, key, device) for n, x in update.packed.items()}
+    given |= {names[n]: unpack_state(n, x, key, device) for n, x in update.packed.items()}
 
     # A factory may have made the engine's model in half precision, and its dtype attributes too.
     same_precision = all(given[name].dtype == own[name].dtype for name in dense)
@@ -128,7 +128,7 @@ class _Takeover:
                     return  # the engine has adopted this very module
                 code = self._redirected(local, own)
             elif learner.code:
-                code = self._unpickled(packing.opened("code", learner.code, model.options.key), own)
+                code = self._unpickled(open_pickle("code", learner.code, model.options.key), own)
             given = {path: _as_tensor(value) for path, value in learner.tensors.items()}
             nodes = _decode(learner.nodes)
             # Their names may match only because one has a wrapper of the user's own around it.
@@ -180,7 +180,7 @@ class _Takeover:
             model.leave_alone(self._redirection.finish())
         model.take_functions(self._functions or model.entries, self._digest)
         if (packed := self._learner.globals) and not model.is_frozen:
-            program.follow(pickle.loads(packing.opened("globals", packed, model.options.key)))
+            program.follow(pickle.loads(open_pickle("globals", packed, model.options.key)))
 
 
 def _is_bare(part: Any) -> bool:

@@ -2,8 +2,7 @@
 
 import torch
 
-from prefetch._data.layout import Layout
-from prefetch._data.memo import make_room
+from prefetch._data.layout import Layout, clear_if_full
 
 _FIRST_PROBE = 256  # passes; the memory may have been another program's, and free again by then
 _SIGNS = (
@@ -29,7 +28,7 @@ class RowLimits:
         self._probing = False
 
     def ran_out(self, layout: Layout, rows: int) -> None:
-        make_room(self.limits)
+        clear_if_full(self.limits)
         self.limits[layout.code] = (rows + 1) // 2
         if self._probing:
             self._probing = False

@@ -10,10 +10,9 @@ import torch
 
 from prefetch._data import leaves
 from prefetch._data import tree as trees
-from prefetch._data.layout import Layout, Leaf, layout_of
-from prefetch._data.memo import make_room
+from prefetch._data.layout import Layout, Leaf, clear_if_full, layout_of
 from prefetch._data.rows import Rows
-from prefetch._data.tree import Path, Tree, Unusable
+from prefetch._data.tree import Path, Tree, UnsupportedValue
 from prefetch._torch import tensors
 
 _known: dict[Any, Layout] = {}  # of flat dicts and tuples that have passed the full check
@@ -101,7 +100,7 @@ def flatten(output: Any, rows: int) -> tuple[Layout, list[torch.Tensor]]:
                 return layout, values
     layout, found = aligned(*leaves_of(output), rows)
     if signature and all(map(operator.is_, found, values)):
-        make_room(_known)
+        clear_if_full(_known)
         _known[signature] = layout
     return layout, found
 
@@ -114,10 +113,10 @@ def leaves_of(output: Any, least: int = 1) -> tuple[Tree, list[torch.Tensor]]:
         try:
             for value in values:
                 found.append(_as_tensor(value))
-        except Unusable as problem:
+        except UnsupportedValue as problem:
             problem.path = list(trees.paths(tree))[len(found)]
             raise
-    except Unusable as problem:
+    except UnsupportedValue as problem:
         raise ValueError(problem.describe("output")) from None
     return tree, found
 

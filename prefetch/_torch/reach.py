@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from prefetch._data.memo import make_room
+from prefetch._data.layout import clear_if_full
 from prefetch._system import program
 from prefetch._torch.holders import cells_of, names_in
 
@@ -68,7 +68,7 @@ def reach_of(classes: Iterable[type], callables: Iterable[Any], names: Iterable[
         names,
     )
     if (known := _known.get(key)) is None:
-        make_room(_known, 64)
+        clear_if_full(_known, 64)
         known = _known[key] = _search(classes, functions, set(names))
     return known
 

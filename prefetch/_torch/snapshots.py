@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from prefetch._data import leaves, weights
-from prefetch._data.tree import Unusable
+from prefetch._data.tree import UnsupportedValue
 from prefetch._data.weights import Weight
 from prefetch._system.pool import LARGE, Pool
 from prefetch._system.signals import reraise_interruption
@@ -34,7 +34,7 @@ def _copy_of(name: str, value: Any, pool: Pool) -> torch.Tensor | Weight:
         return weights.copied(name, value, pool)
     try:
         tensors.check(value)
-    except Unusable as problem:
+    except UnsupportedValue as problem:
         raise ValueError(problem.describe(repr(name))) from None
     plain = type(value) in (torch.Tensor, nn.Parameter) and value.dtype in tensors.NAMES
     if plain and value.is_cpu and value.nbytes >= LARGE:

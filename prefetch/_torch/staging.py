@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from prefetch._data.layout import STORAGE, Array, Layout
-from prefetch._data.memo import make_room
+from prefetch._data.layout import STORAGE, Array, Layout, clear_if_full
 from prefetch._data.rows import Rows, columns, join_into
 from prefetch._torch import tensors
 
@@ -109,7 +108,7 @@ class Staging:
             return known
         *starts, size = offsets(layout, rows)
         self.reserve(size)
-        make_room(self._views, _MAX_VIEWS)
+        clear_if_full(self._views, _MAX_VIEWS)
         host, device = self._host[:size].detach(), self._device[:size].detach()
         memory = host.numpy()
         host_leaves: list[Array] = [

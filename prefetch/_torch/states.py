@@ -7,7 +7,7 @@ import torch
 
 from prefetch._data import tree as trees
 from prefetch._data.layout import Casts
-from prefetch._data.tree import Unusable
+from prefetch._data.tree import UnsupportedValue
 from prefetch._torch import tensors
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ class States:
         else:
             try:
                 tree, found = trees.flatten(state, sample=True)
-            except Unusable as problem:
+            except UnsupportedValue as problem:
                 raise ValueError(problem.describe("the new state")) from None
             found = list(map(self._as_a_tensor, found))
         shapes = [getattr(leaf, "shape", None) if torch.is_tensor(leaf) else leaf for leaf in found]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from prefetch._data.layout import STORAGE, Array
-from prefetch._data.tree import Unusable
+from prefetch._data.tree import UnsupportedValue
 from prefetch._system.signals import reraise_interruption
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in STORAGE}
@@ -15,9 +15,9 @@ NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 def check(tensor: torch.Tensor) -> None:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise Unusable("is a sparse, nested or quantized tensor; expected a dense one")
+        raise UnsupportedValue("is a sparse, nested or quantized tensor; expected a dense one")
     if tensor.is_meta:
-        raise Unusable("is a meta tensor, which has no values")
+        raise UnsupportedValue("is a meta tensor, which has no values")
 
 
 def is_dense(value: Any) -> bool:
@@ -33,7 +33,7 @@ def in_known_dtype(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     if tensor.is_floating_point():
         return tensor.float()
-    raise Unusable(f"is a tensor of {tensor.dtype}, which is not supported")
+    raise UnsupportedValue(f"is a tensor of {tensor.dtype}, which is not supported")
 
 
 def read(tensor: torch.Tensor) -> tuple[str, Array]:

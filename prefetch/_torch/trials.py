@@ -10,10 +10,9 @@ import msgspec
 import numpy as np
 import torch
 
-from prefetch._data import casting, ragged
 from prefetch._data import tree as trees
 from prefetch._data.errors import Fault, Refused
-from prefetch._data.rows import Rows
+from prefetch._data.rows import Rows, cast_rows, pack_ragged
 from prefetch._data.tree import Path, Tree
 from prefetch._torch import outputs
 from prefetch._torch.findings import Setup
@@ -105,7 +104,7 @@ class Trials:
     def _answer(
         self, setup: Setup, scratch: Scratch, watch: Watch, rows: Rows
     ) -> Answer | Exception:
-        forward, rows = self._forward, casting.applied(rows, setup.casts)
+        forward, rows = self._forward, cast_rows(rows, setup.casts)
         target = rows.layout.target
         axis = target.axis if target else 0
         states = setup.step and States([setup.step], axis, forward.model.device, alike=True)
@@ -115,7 +114,7 @@ class Trials:
             output, state = output if states else (output, [])
             choices = watch.choices.copy()
             if self._ragged:
-                ragged.pack(output, len(output) if rows.layout.whole else rows.count)
+                pack_ragged(output, len(output) if rows.layout.whole else rows.count)
             tree, found = outputs.leaves_of(output, least=not self._ragged)
             remembers = watch.from_earlier_inputs.overlaps(found)
             leaves = dict(zip(trees.paths(tree), found, strict=True))

@@ -8,7 +8,6 @@ from typing import Any
 
 import msgspec
 
-from prefetch._data import msgpack
 from prefetch._data.errors import Fault
 from prefetch._data.layout import Layout, layout_from
 from prefetch._data.messages import (
@@ -24,6 +23,7 @@ from prefetch._data.messages import (
     Update,
     Warmup,
 )
+from prefetch._data.rows import to_msgpack
 from prefetch._data.stats import Stats
 from prefetch._system.memory import Block
 
@@ -115,7 +115,7 @@ def encode(messages: Messages, lend: Callable[[Block], object] = lambda _: None)
     def plain(value: Layout | Block) -> object:
         return value.code if isinstance(value, Layout) else lend(value) or value.data
 
-    return msgpack.encode(messages, plain)
+    return to_msgpack(messages, plain)
 
 
 def framed(body: bytes | bytearray) -> bytes:

@@ -3,9 +3,9 @@ import itertools
 import numpy as np
 
 from prefetch._calls.channel import Channel
+from prefetch._data.decode import part_with
 from prefetch._data.layout import Leaf, layout_of
 from prefetch._data.messages import Cancel, Info, Promote, Reply, Request
-from prefetch._data.results import part_with
 from prefetch._data.rows import Rows
 from prefetch._data.tree import LEAF
 

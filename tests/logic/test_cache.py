@@ -57,7 +57,7 @@ FILL = """
     import sys, numpy as np
     from prefetch._core.cache import Cache
     from prefetch._data.messages import Info
-    from prefetch._data.samples import Encoder
+    from prefetch._data.encode import Encoder
 
     def resident():
         return int(open("/proc/self/statm").read().split()[1]) * 4096

@@ -13,13 +13,13 @@ pytestmark = [linux_only, pytest.mark.slow]
     [
         "frames.encode([data])",
         "Lender(Pool(shared=False)).encode([data], [])",
-        "packing.pack('state', data, None)",
-        "ragged._packed(np.frombuffer(data, np.uint8)[: 80 << 20], 0)",
+        "weights.pack_state('state', data, None)",
+        "rows._pack_element(np.frombuffer(data, np.uint8)[: 80 << 20], 0)",
     ],
 )
 def test_an_encoder_that_runs_out_of_memory_raises(encode):
     code = f"""
-        from prefetch._data import packing, ragged
+        from prefetch._data import rows, weights
         from prefetch._system.pool import Pool
         from prefetch._transport import frames
         from prefetch._transport.sharing import Lender

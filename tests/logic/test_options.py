@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import prefetch
-from prefetch._data import checks
+from prefetch._data import validate
 from prefetch._data.layout import round_up
 
 
@@ -24,13 +24,13 @@ from prefetch._data.layout import round_up
     ],
 )
 def test_sizes_as_people_type_them(typed, size):
-    assert checks.size("cache", typed) == size
+    assert validate.size("cache", typed) == size
 
 
 @pytest.mark.parametrize("typed", ["", "lots", "1,5G", "-1", -1, 0.5, float("nan"), "5 MiBs", True])
 def test_other_sizes_are_refused_with_the_accepted_forms(typed):
     with pytest.raises((ValueError, TypeError), match="256MiB"):
-        checks.size("cache", typed)
+        validate.size("cache", typed)
 
 
 @given(st.integers(1, 10**6))

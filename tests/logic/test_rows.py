@@ -3,10 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefetch._data.keys import cache_keys
+from prefetch._data.encode import Encoder
 from prefetch._data.messages import Info
-from prefetch._data.rows import Rows
-from prefetch._data.samples import Encoder
+from prefetch._data.rows import Rows, cache_keys
 from prefetch._system.pool import LARGE, Pool
 
 LEAVES = st.tuples(st.sampled_from(["u1", ">i2", "f8"]), st.sampled_from([0, 1, 50, LARGE // 3]))
