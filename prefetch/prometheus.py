@@ -46,9 +46,19 @@ class _HasStats(Protocol):
 
 
 class Collector(_registry.Collector):
-    """Register it with `prometheus_client.REGISTRY.register(Collector(engine))`.
+    """Exposes an engine's `stats()` as Prometheus metrics, whose names start with `prefetch_`.
 
-    `labels` go on every sample, to tell engines apart. An engine that can't be asked gives none.
+        prometheus_client.REGISTRY.register(Collector(engine, labels={"model": "policy"}))
+
+    Each scrape asks the engine anew. One that is closed, broken or out of reach gives no samples,
+    and the rest of the scrape goes on. Collectors with different labels can share a registry.
+
+    Args:
+        engine: An engine, a client, or anything else whose `stats()` returns a `Stats`.
+        labels: Added to every sample, to tell engines apart.
+
+    Raises:
+        TypeError: `engine` has no `stats` method.
     """
 
     def __init__(self, engine: _HasStats, *, labels: Mapping[str, str] | None = None) -> None:
@@ -58,19 +68,25 @@ class Collector(_registry.Collector):
         self._labels = dict(labels or {})
 
     def describe(self) -> list[_core.Metric]:
-        """For the registry, which refuses a name twice: so only equal labels collide."""
+        """Returns the metrics whose names this collector claims in a registry.
+
+        A registry refuses a name that is claimed already. So only its first collector claims the
+        real names, and each claims a name made of its labels, which makes equal labels collide.
+        """
         own = _core.Metric("prefetch", "", "unknown")
         own.name += str(sorted(self._labels.items()))
-        return [own, *([] if _registered() else self._metrics_of(Stats()))]
+        return [own] if _registered() else [own, *self._metrics_of(Stats())]
 
     def collect(self) -> Iterator[_core.Metric]:
-        """The metrics as they stand now.
+        """Returns the metrics as they stand now.
 
         A metric may appear only once in a scrape, so a registry's first collector speaks for all.
         """
         everyone = collectors if self in (collectors := _registered()) else [self]
+        if self is not everyone[0]:
+            return iter(())
         merged: dict[str, _core.Metric] = {}
-        for collector in everyone if self is everyone[0] else ():
+        for collector in everyone:
             # Where one can't be asked, the others' metrics should still be served.
             with contextlib.suppress(ClosedError, BrokenError):
                 for metric in collector._metrics_of(collector._engine.stats()):
@@ -86,18 +102,19 @@ class Collector(_registry.Collector):
                 yield metric
         metric = _core.Metric("prefetch_latency_seconds", "Recent time in each stage.", "summary")
         for stage, latency in stats.latency.items():
-            for quantile, value in (
-                ("0.5", latency.p50),
-                ("0.9", latency.p90),
-                ("0.99", latency.p99),
-            ):
+            quantiles = {"0.5": latency.p50, "0.9": latency.p90, "0.99": latency.p99}
+            for quantile, value in quantiles.items():
                 labels = self._labels | {"stage": stage, "quantile": quantile}
                 metric.add_sample(metric.name, labels, value if stats.batches else math.nan)
         yield metric
 
 
 def _registered() -> list[Collector]:
-    """In the registry that has called our caller, which only its frame shows."""
+    """Returns our collectors in the registry that has called `describe` or `collect`.
+
+    A registry does not tell a collector who is asking, so it is looked for on the stack: as `self`
+    in one of the two nearest frames, or behind a view that filters by name.
+    """
     frame = sys._getframe(1).f_back
     for _ in range(2):
         caller = frame and frame.f_locals.get("self")

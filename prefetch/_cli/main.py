@@ -1,4 +1,8 @@
-"""The command line. Torch is imported only once the arguments are known to be good."""
+"""Parses the command line, and runs the command that it names.
+
+`demo` and `tune` import torch, which takes seconds, so they are imported only once the arguments
+are known to be good. That is why their flags are here.
+"""
 
 import argparse
 import math
@@ -6,7 +10,7 @@ import os
 import sys
 
 import prefetch
-from prefetch._cli import engine_flags, serve
+from prefetch._cli import flags, serve
 
 
 def _amount(text: str) -> float:
@@ -67,25 +71,27 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FACTORY",
         help="measure a stream and its workers: package.module:factory returns (source, prepare)",
     )
-    engine_flags.add(tune, engine_flags.OF_THE_MODEL)
+    flags.add_options(tune, flags.MODEL_OPTIONS)
     for command in demo, tune:
         command.add_argument("--json", action="store_true", help="print the figures as JSON")
     return parser
 
 
 def main() -> int:
+    """Returns the exit code. For Ctrl-C and a closed pipe, those are the ones that shells use."""
     arguments = _parser().parse_args()
     try:
         if arguments.command == "serve":
             return serve.run(arguments)
-        from prefetch._cli import commands
+        from prefetch._cli import demo, tune
 
-        code = {"demo": commands.run_demo, "tune": commands.run_tune}[arguments.command](arguments)
-        sys.stdout.flush()
+        code = demo.run(arguments) if arguments.command == "demo" else tune.run(arguments)
+        sys.stdout.flush()  # so that a closed pipe shows here, and not at exit
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        # Python flushes stdout again at exit, and would report the same error there.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return code

@@ -10,10 +10,10 @@ from typing import Any
 
 import prefetch
 from prefetch._api.serving import ServedAddress
-from prefetch._cli import engine_flags
-from prefetch._cli.factories import UsageError, load, one_line
+from prefetch._cli import flags
+from prefetch._cli.flags import UsageError, one_line
 
-_LAST_PASS = 10.0  # seconds
+_LAST_PASS = 10.0  # seconds to wait at the end for a pass that is still running
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,11 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--allow-update", action="store_true", help="let clients send weights")
     parser.add_argument("--cert", metavar="FILE", help="serve with TLS, and this PEM certificate")
     parser.add_argument("--key", metavar="FILE", help="its private key, unless --cert holds it")
-    engine_flags.add(parser, engine_flags.ALL)
+    flags.add_options(parser, flags.ENGINE_OPTIONS)
 
 
 def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    options = engine_flags.read(arguments, engine_flags.ALL)
+    """Nothing else here uses the model, so by default it is copied only where `isolate` must."""
+    options = flags.read_options(arguments, flags.ENGINE_OPTIONS)
     return {"copy": options.get("isolate", False)} | options
 
 
@@ -49,11 +50,13 @@ def _context(arguments: argparse.Namespace) -> ssl.SSLContext | None:
 
 
 def _end(*_: object) -> None:
+    """Handles SIGTERM. A second one is ignored, so that it can't interrupt the closing."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     raise SystemExit(0)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Serves until a signal comes. Returns 2 for bad arguments, and 1 if the engine fails."""
     signal.signal(signal.SIGTERM, _end)
     engine = None
     try:
@@ -61,9 +64,9 @@ def run(arguments: argparse.Namespace) -> int:
         # Only for its checks, so that a bad address fails before the model loads.
         ServedAddress(arguments.listen, None, context := _context(arguments), **terms)
         with contextlib.redirect_stdout(sys.stderr):  # so that the first line says "ready"
-            model, example = load(arguments.factory)
+            model, example = flags.load_model(arguments.factory)
             engine = prefetch.Engine(model, example=example, **options)
-        del model
+        del model  # so that its weights can be freed, if the engine has made a copy
         server = engine.serve(arguments.listen, ssl=context, **terms)
         print(f"serving {arguments.factory} at {server.address}", flush=True)
         while True:

@@ -1,33 +1,112 @@
-"""`prefetch tune`: finds the engine options that suit a model, within a time budget."""
+"""`prefetch tune`: finds the engine options that suit a model, within a time budget.
+
+Each trial starts an engine and measures it under one of two loads: many callers, or one stream that
+sweeps a source.
+"""
 
 import asyncio
+import contextlib
 import os
+import statistics
+import sys
 import time
 import warnings
+from argparse import Namespace
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
 
 import prefetch
-from prefetch._cli import loads, workload
-from prefetch._cli.factories import UsageError, one_line
+from prefetch._cli import flags, workload
+from prefetch._cli.demo import new_table, print_json
+from prefetch._cli.flags import UsageError, one_line
 from prefetch._data import leaves
 from prefetch._data import tree as trees
 
 _BATCH_SIZES = (64, 16, 256, 4)  # the default first
 _WORKERS = (2, 4, 8, 16)
 _WORTH_IT = 1.05  # a change from the best so far has to gain this much, to beat the noise
+_LONG_SWEEP = 2**20  # elements; the source has a length, as a user's does, and outlasts any trial
+
+
+# ---- The two loads
+
+
+class Measured(NamedTuple):
+    results_per_second: float
+    p50: float
+    p99: float
+    answers: list[Any]  # the results for the job's example
+
+
+async def _call_in_loops(
+    handle: prefetch.Handle, example: Any, count: int, work: int, seconds: float
+) -> Measured:
+    """Runs `count` callers. Each does `work` steps of Python on a result, and then asks again."""
+    latencies: list[float] = []
+    start = time.perf_counter()
+
+    async def caller() -> Any:
+        while True:
+            asked = time.perf_counter()
+            answer = await handle.ainfer(example)
+            latencies.append(time.perf_counter() - asked)
+            workload.work(work)
+            if time.perf_counter() - start > seconds:
+                return answer
+
+    answers = await asyncio.gather(*(caller() for _ in range(count)))
+    rate = len(latencies) / (time.perf_counter() - start)
+    percentiles = statistics.quantiles(latencies, n=100, method="inclusive")
+    return Measured(rate, percentiles[49], percentiles[98], answers)
+
+
+class Sweep(NamedTuple):
+    """The load of one stream, which goes through the user's elements again and again."""
+
+    elements: list[Any]
+    prepare: Any
+
+    def rate(
+        self, handle: prefetch.Handle, workers: int, batch: int, work: int, seconds: float
+    ) -> float:
+        """Returns results a second, over whole batches. The wait for the first is not timed."""
+        source = self.elements * (_LONG_SWEEP // len(self.elements))
+        rate = start = 0.0
+        with handle.stream(source, prepare=self.prepare, workers=workers) as stream:
+            for item in stream.items():
+                if isinstance(item.error, prefetch.Error):
+                    raise item.error
+                if item.error:
+                    raise UsageError(f"prepare failed on {item.input!r}: {one_line(item.error)}")
+                if not item.index:
+                    start = time.perf_counter()
+                elif item.index % batch == 0:
+                    rate = item.index / (took := time.perf_counter() - start)
+                    if took > seconds and item.index > 4 * batch:  # more than was computed ahead
+                        break
+                workload.work(work)
+        return rate
+
+
+# ---- The search
 
 
 class Trial(msgspec.Struct):
+    """The outcome of one set of options. `--json` prints these fields."""
+
     options: dict[str, Any]
     results_per_second: float = 0.0
     p50: float = 0.0  # a call's latency under that load, in seconds
     p99: float = 0.0
-    agrees: bool = True
-    problem: str | None = None
+    agrees: bool = True  # whether its answers are those of the first trial
+    problem: str | None = None  # the error, if it failed
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -37,15 +116,16 @@ class Job(msgspec.Struct, frozen=True):
     example: Any
     needs: dict[str, Any] = {}  # the engine's options that no trial changes
     method: str | None = None
-    sweep: loads.Sweep | None = None  # or else many callers
+    sweep: Sweep | None = None  # or else many callers
     work: float = 0.0  # seconds of Python for each result
 
     def engine_options(self, tried: dict[str, Any]) -> dict[str, Any]:
+        """A trial's `workers` is left out, since that is an option of the stream."""
         methods = {"methods": [self.method]} if self.method else {}
         return self.needs | methods | {name: x for name, x in tried.items() if name != "workers"}
 
     def lines(self, tried: dict[str, Any]) -> dict[str, str]:
-        """To paste. The example warms up only the model's own call."""
+        """Returns code for the user to paste. `example=` would not warm a method up."""
         example = "" if self.method else "example=example, "
         lines = {"line": f"prefetch.Engine(model, {example}{spell(self.engine_options(tried))})"}
         handle = f"engine.method({self.method!r})" if self.method else "engine"
@@ -126,17 +206,17 @@ class Tuner:
 
     def _measure(
         self, handle: prefetch.Handle, options: dict[str, Any], seconds: float
-    ) -> loads.Measured:
+    ) -> Measured:
         job, batch = self._job, options["max_batch"]
         if job.sweep is None:
-            return asyncio.run(loads.callers(handle, job.example, 2 * batch, self._steps, seconds))
+            return asyncio.run(_call_in_loops(handle, job.example, 2 * batch, self._steps, seconds))
         rate = job.sweep.rate(handle, options.get("workers", 1), batch, self._steps, seconds)
         latency = handle.stats().latency["total"]
         answers = handle.infer_many([job.example] * batch)
-        return loads.Measured(rate, latency.p50, latency.p99, answers)
+        return Measured(rate, latency.p50, latency.p99, answers)
 
     def _repeatable_leaves(self, handle: prefetch.Handle) -> list[Any]:
-        """The example's answer, with `None` for the leaves that the model draws at random."""
+        """Returns the example's answer, with `None` for each leaf that is drawn at random."""
         first, *others = (list(_leaves(handle.infer(self._job.example))) for _ in range(8))
         return [
             leaf if all(_same(leaf, other[index]) for other in others) else None
@@ -154,3 +234,78 @@ def _same(expected: Any, got: Any) -> bool:
     if expected is None:
         return True
     return expected.shape == got.shape and np.allclose(got, expected, 1e-2, 1e-3, equal_nan=True)
+
+
+# ---- The command
+
+
+def run(arguments: Namespace) -> int:
+    """Returns the exit code, which is 2 if the arguments, the factory or the model are at fault."""
+    extras: list[dict[str, Any]] = []
+    if arguments.try_autocast:
+        extras += [{"autocast": "bfloat16"}, {"autocast": "float16"}]
+    extras += [{name: True} for name in ("compile", "cuda_graphs") if getattr(arguments, name)]
+    try:
+        if arguments.cuda_graphs and not torch.cuda.is_available():
+            raise UsageError("--cuda-graphs needs a CUDA device, and torch sees none")
+        with contextlib.redirect_stdout(sys.stderr):  # the user's prints must not spoil the JSON
+            report = _with_progress(Tuner(_job_of(arguments), arguments.budget, extras))
+    except UsageError as error:
+        print(f"prefetch tune: {error}", file=sys.stderr)
+        return 2
+    if arguments.json:
+        fields = msgspec.structs.asdict(report)
+        lines = fields.pop("lines")
+        print_json(fields | lines)
+    else:
+        console = Console(highlight=False, markup=False)
+        console.print(_table(console, report))
+        console.print(_notes(report), soft_wrap=True)
+    return 0
+
+
+def _job_of(arguments: Namespace) -> Job:
+    needs = flags.read_options(arguments, flags.MODEL_OPTIONS)
+    model, example = flags.load_model(arguments.factory)
+    sweep = Sweep(*flags.load_sweep(arguments.sweep)) if arguments.sweep else None
+    return Job(model, example, needs, arguments.method, sweep, arguments.work / 1000)
+
+
+def _with_progress(tuner: Tuner) -> Report:
+    console = Console(stderr=True)
+    columns = BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(
+        *columns,
+        TextColumn("{task.description}"),
+        console=console,
+        transient=True,
+        refresh_per_second=1,
+        disable=not console.is_terminal,
+    ) as progress:
+        task = progress.add_task("", total=len(tuner.changes))
+
+        def show(done: int, options: dict[str, Any]) -> None:
+            progress.update(task, completed=done, description=spell(options), refresh=True)
+
+        return tuner.run(show)
+
+
+def _table(console: Console, report: Report) -> Table:
+    table = new_table(console, "options", "results/s", "p50 ms", "p99 ms", "answers")
+    for trial in report.trials:
+        figures = ["-", "-", "-", "failed"]
+        if not trial.problem:
+            latencies = (f"{1000 * seconds:.2f}" for seconds in (trial.p50, trial.p99))
+            verdict = "agree" if trial.agrees else "DIFFER"
+            figures = [f"{trial.results_per_second:,.0f}", *latencies, verdict]
+        style = "bold green" if trial is report.best else None
+        table.add_row(spell(trial.options), *figures, style=style)
+    return table
+
+
+def _notes(report: Report) -> str:
+    notes = [f"{spell(t.options)} failed: {t.problem}" for t in report.trials if t.problem]
+    if report.skipped:
+        skipped = "; ".join(map(spell, report.skipped))
+        notes.append(f"Not tried, for lack of time: {skipped}. Raise --budget.")
+    return "\n".join([*notes, "", *report.lines.values()])

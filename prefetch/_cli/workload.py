@@ -25,7 +25,7 @@ class _Residual(nn.Module):
 
 
 def board() -> tuple[nn.Module, NDArray[np.float32]]:
-    """A small AlphaZero-style network for Connect Four, and an example of its input."""
+    """Returns a small AlphaZero-style network for Connect Four, and an example of its input."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = nn.Sequential(
@@ -38,7 +38,7 @@ def board() -> tuple[nn.Module, NDArray[np.float32]]:
 
 
 def tower() -> tuple[nn.Module, NDArray[np.float32]]:
-    """A wider one for Go, whose operators last for milliseconds; and an example of its input."""
+    """Returns a wider network for Go, whose operators last for milliseconds, and an example."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = nn.Sequential(
@@ -51,7 +51,7 @@ def tower() -> tuple[nn.Module, NDArray[np.float32]]:
 
 
 def work(steps: int) -> int:
-    """Pure Python, so it holds the GIL throughout."""
+    """Stands for a consumer's work. It is pure Python, so it holds the GIL throughout."""
     total = 0
     for step in range(steps):
         total += step & 7
@@ -59,20 +59,20 @@ def work(steps: int) -> int:
 
 
 def steps_for(seconds: float) -> int:
-    """The argument that makes `work` take this long."""
+    """Returns the argument that makes `work` take this long."""
     steps = 2000
-    for _ in range(2):  # the second time near the answer, since small ints are cheaper
+    for _ in range(2):  # small ints are cheaper, so it is timed again near the first answer
         times = []
         for _ in range(21):
             start = time.perf_counter()
             work(steps)
             times.append(time.perf_counter() - start)
-        steps = max(1, round(steps * seconds / sorted(times)[10]))
+        steps = max(1, round(steps * seconds / statistics.median(times)))
     return steps
 
 
 def steps_beside(model: nn.Module, batch: NDArray[np.float32], weight: float) -> int:
-    """The argument that makes `work` take `weight` times the model's time for a row.
+    """Returns the argument that makes `work` take `weight` times the model's time for a row.
 
     The two are timed in turns, since a shared machine's speed changes from second to second.
     """
