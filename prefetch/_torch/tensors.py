@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from prefetch._data.layout import STORAGE, Array, Layout
-from prefetch._data.tree import Unusable
+from prefetch._data.tree import UnsupportedValue
 from prefetch._system.signals import reraise_interruption
 from prefetch._torch import compat
 
@@ -32,11 +32,11 @@ RunPass = Callable[[Layout, list[torch.Tensor], int], tuple[Layout, list[torch.T
 
 
 def check(tensor: torch.Tensor) -> None:
-    """Raises `Unusable` unless the tensor is dense and has values."""
+    """Raises `UnsupportedValue` unless the tensor is dense and has values."""
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise Unusable("is a sparse, nested or quantized tensor; expected a dense one")
+        raise UnsupportedValue("is a sparse, nested or quantized tensor; expected a dense one")
     if tensor.is_meta:
-        raise Unusable("is a meta tensor, which has no values")
+        raise UnsupportedValue("is a meta tensor, which has no values")
 
 
 def is_dense(value: Any) -> bool:
@@ -53,7 +53,7 @@ def in_known_dtype(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     if tensor.is_floating_point():
         return tensor.float()
-    raise Unusable(f"is a tensor of {tensor.dtype}, which is not supported")
+    raise UnsupportedValue(f"is a tensor of {tensor.dtype}, which is not supported")
 
 
 def read(tensor: torch.Tensor) -> tuple[str, Array]:

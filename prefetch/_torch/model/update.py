@@ -27,13 +27,13 @@ import torch
 import xxhash
 from torch import nn
 
-from prefetch._data import fitting, leaves, packing, weights
+from prefetch._data import fitting, leaves, weights
 from prefetch._data.errors import BrokenError, Fault, Refused
 from prefetch._data.fitting import Entry
 from prefetch._data.layout import STORAGE, Array
 from prefetch._data.messages import Freeze, Learner, Replay, Update
-from prefetch._data.tree import Unusable
-from prefetch._data.weights import Weight
+from prefetch._data.tree import UnsupportedValue
+from prefetch._data.weights import Weight, open_pickle, packed_shape, unpack_state
 from prefetch._system.pool import LARGE, Pool
 from prefetch._system.signals import reraise_interruption
 from prefetch._torch import compat, tensors
@@ -103,7 +103,7 @@ def _copy_weight(name: str, value: Any, pool: Pool) -> torch.Tensor | Weight:
         return weights.copied(name, value, pool)
     try:
         tensors.check(value)
-    except Unusable as problem:
+    except UnsupportedValue as problem:
         raise ValueError(problem.describe(repr(name))) from None
     plain = type(value) in (torch.Tensor, nn.Parameter) and value.dtype in tensors.NAMES
     if plain and value.is_cpu and value.nbytes >= LARGE:
@@ -209,7 +209,7 @@ def entries_of(module: nn.Module, state: dict[str, Any] | None = None) -> dict[s
         elif weights.is_dense(name, value):
             entry = Entry("dense", tuple(value.shape))
         else:
-            entry = Entry("packed", packing.shape_of(name, value))
+            entry = Entry("packed", packed_shape(name, value))
         entries[weights.plain_name(name)] = entry
     return entries
 
@@ -235,7 +235,7 @@ def load_update(model: Model, update: Update) -> bool:
     if untied := _untied(own, given):
         raise ValueError(_TIED.format(fitting.listed(map(weights.plain_name, untied))))
     dense = list(given)
-    given |= {names[n]: packing.unpack(n, x, key, device) for n, x in update.packed.items()}
+    given |= {names[n]: unpack_state(n, x, key, device) for n, x in update.packed.items()}
 
     # A factory may have made the engine's model in half precision, and its dtype attributes too.
     same_precision = all(given[name].dtype == own[name].dtype for name in dense)
@@ -283,7 +283,7 @@ class _AttributeUpdate:
                     return  # the engine has adopted this very module
                 code = self._redirected(local, own)
             elif learner.code:
-                code = self._unpickled(packing.opened("code", learner.code, model.options.key), own)
+                code = self._unpickled(open_pickle("code", learner.code, model.options.key), own)
             given = {path: _as_tensor(value) for path, value in learner.tensors.items()}
             nodes = _decode(learner.nodes)
             # Their names may match only because one has a wrapper of the user's own around it.
@@ -338,7 +338,7 @@ class _AttributeUpdate:
             model.mark_foreign(self._redirection.finish())
         model.take_functions(self._functions or model.entries, self._digest)
         if (packed := self._learner.globals) and not model.is_frozen:
-            program.follow(pickle.loads(packing.opened("globals", packed, model.options.key)))
+            program.follow(pickle.loads(open_pickle("globals", packed, model.options.key)))
 
 
 def _is_bare(part: Any) -> bool:

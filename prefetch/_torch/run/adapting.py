@@ -12,10 +12,16 @@ from collections.abc import Callable, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from prefetch._data import casting, padding
+from prefetch._data import padding
 from prefetch._data import tree as trees
-from prefetch._data.layout import Casts, Layout, round_up
-from prefetch._data.memo import make_room
+from prefetch._data.layout import (
+    Casts,
+    Layout,
+    candidate_casts,
+    clear_if_full,
+    milder_casts,
+    round_up,
+)
 from prefetch._data.options import Options
 from prefetch._data.padding import Cuts, Lengths, Padder
 from prefetch._data.rows import Rows
@@ -74,7 +80,7 @@ class Adapter:
                 found.casts = self._mildest(setup, padded[0])
             found.watched, found.accepted = watched, True
             if length != own:
-                make_room(found.refused_lengths)
+                clear_if_full(found.refused_lengths)
                 found.refused_lengths.add(own)
             return answers if found.casts == casts else self._trials.run(found, *padded)
         if not found.accepted:  # so that the call gets its own error, and not one about a dtype
@@ -98,7 +104,7 @@ class Adapter:
         if not self._casts:
             return [found.casts]
         floats = self._forward.model_for(layout.target).floats
-        every = casting.candidates(found.dtypes_of(layout), floats)
+        every = candidate_casts(found.dtypes_of(layout), floats)
         # A cast that was needed once stays, so that the answers don't change their precision.
         return list(dict.fromkeys([found.casts, *every[1:]])) if found.accepted else every
 
@@ -111,7 +117,7 @@ class Adapter:
         if not (self._casts and 1 < sum(map(bool, casts)) <= _MOST_LEAVES_TRIED):
             return casts
         for index in range(len(dtypes)):
-            for milder in filter(None, casting.milder(dtypes, casts, index)):
+            for milder in filter(None, milder_casts(dtypes, casts, index)):
                 if isinstance(self._trials.run(replace(setup, casts=milder), rows)[0], Answer):
                     casts = milder
                     break

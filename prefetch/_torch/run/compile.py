@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from prefetch._data.arguments import Args
-from prefetch._data.layout import Layout
-from prefetch._data.memo import make_room
+from prefetch._data.layout import Layout, clear_if_full
+from prefetch._data.tree import Args
 from prefetch._torch import compat
 
 _MOST_SEEN = 4096
@@ -80,7 +79,7 @@ class Compiled:
         # recompilations, and torch's default is too low for that.
         with _one_at_a_time, compat.compile_settings(_MOST_COMPILATIONS):
             output = function(call, batch.positional, batch.named)
-        make_room(self._seen, _MOST_SEEN)
+        clear_if_full(self._seen, _MOST_SEEN)
         self._seen.add((layout.code, size))
         return output
 

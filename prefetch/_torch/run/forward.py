@@ -10,13 +10,11 @@ import torch
 
 from prefetch._data import leaves
 from prefetch._data import tree as trees
-from prefetch._data.arguments import Args
 from prefetch._data.errors import Fault, Refused
-from prefetch._data.layout import Casts, Layout, Leaf, Target, layout_of
-from prefetch._data.memo import make_room
+from prefetch._data.layout import Casts, Layout, Leaf, Target, clear_if_full, layout_of
 from prefetch._data.options import Options
 from prefetch._data.rows import Rows
-from prefetch._data.tree import Path, Tree, Unusable
+from prefetch._data.tree import Args, Path, Tree, UnsupportedValue
 from prefetch._torch import tensors
 from prefetch._torch.model.replica import Model
 from prefetch._torch.model.update import FrozenModels
@@ -120,7 +118,7 @@ class States:
         else:
             try:
                 tree, found = trees.flatten(state, sample=True)
-            except Unusable as problem:
+            except UnsupportedValue as problem:
                 raise ValueError(problem.describe("the new state")) from None
             found = list(map(self._as_a_tensor, found))
         shapes = [getattr(leaf, "shape", None) if torch.is_tensor(leaf) else leaf for leaf in found]
@@ -275,7 +273,7 @@ def flatten_output(output: Any, rows: int) -> tuple[Layout, list[torch.Tensor]]:
                 return layout, values
     layout, found = check_batch_axis(*output_leaves(output), rows)
     if signature and all(map(operator.is_, found, values)):
-        make_room(_known_layouts)
+        clear_if_full(_known_layouts)
         _known_layouts[signature] = layout
     return layout, found
 
@@ -291,10 +289,10 @@ def output_leaves(output: Any, least: int = 1) -> tuple[Tree, list[torch.Tensor]
         try:
             for value in values:
                 found.append(_as_tensor(value))
-        except Unusable as problem:
+        except UnsupportedValue as problem:
             problem.path = list(trees.paths(tree))[len(found)]
             raise
-    except Unusable as problem:
+    except UnsupportedValue as problem:
         raise ValueError(problem.describe("output")) from None
     return tree, found
 

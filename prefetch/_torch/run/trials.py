@@ -13,13 +13,12 @@ import msgspec
 import numpy as np
 import torch
 
-from prefetch._data import casting, padding, ragged
+from prefetch._data import padding
 from prefetch._data import tree as trees
 from prefetch._data.errors import Fault, Refused
-from prefetch._data.layout import Casts, Layout, Target
-from prefetch._data.memo import make_room
+from prefetch._data.layout import Casts, Layout, Target, casts_to, clear_if_full
 from prefetch._data.padding import Cuts, Lengths
-from prefetch._data.rows import Rows
+from prefetch._data.rows import Rows, cast_rows, pack_ragged
 from prefetch._data.rules import FREE, Rules
 from prefetch._data.tree import Path, Tree
 from prefetch._torch import tensors
@@ -122,10 +121,10 @@ class FindingsTable:
 
     def of(self, layout: Layout, step: Any = None) -> Findings:
         if (found := self._kinds.get(layout.kind)) is None:
-            make_room(self._kinds)
+            clear_if_full(self._kinds)
             found = self._kinds[layout.kind] = Findings(target=layout.target or Target())
             if self._dtype == "bfloat16":  # callers have made every cast that NumPy can make
-                found.casts = casting.to(Setup(step=step).dtypes_of(layout), "bfloat16")
+                found.casts = casts_to(Setup(step=step).dtypes_of(layout), "bfloat16")
         return found
 
     def samples_of_other_methods(self, own: Target) -> list[tuple[Findings, Rows]]:
@@ -245,7 +244,7 @@ class Trials:
     def _answer(
         self, setup: Setup, scratch: Scratch, watch: Watch, rows: Rows
     ) -> Answer | Exception:
-        forward, rows = self._forward, casting.applied(rows, setup.casts)
+        forward, rows = self._forward, cast_rows(rows, setup.casts)
         target = rows.layout.target
         axis = target.axis if target else 0
         states = setup.step and States([setup.step], axis, forward.model.device, alike=True)
@@ -255,7 +254,7 @@ class Trials:
             output, state = output if states else (output, [])
             choices = watch.choices.copy()
             if self._ragged:
-                ragged.pack(output, len(output) if rows.layout.whole else rows.count)
+                pack_ragged(output, len(output) if rows.layout.whole else rows.count)
             tree, found = output_leaves(output, least=not self._ragged)
             uses_earlier_input = watch.from_earlier_inputs.overlaps(found)
             leaves = dict(zip(trees.paths(tree), found, strict=True))
