@@ -5,7 +5,6 @@ Importing this package does not import torch.
 
 import logging
 
-from prefetch._api.actions import ActionQueue
 from prefetch._api.client import Client
 from prefetch._api.connected import connect
 from prefetch._api.engine import Engine
@@ -13,6 +12,7 @@ from prefetch._api.future import Future
 from prefetch._api.handle import Handle
 from prefetch._api.server import Server
 from prefetch._api.session import Session
+from prefetch._chunks.queue import ActionQueue
 from prefetch._data.arguments import args
 from prefetch._data.errors import (
     BrokenError,

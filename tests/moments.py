@@ -1,5 +1,6 @@
 """Runs a signal handler at each point in turn where CPython looks for signals."""
 
+import dis
 import gc
 import itertools
 import signal
@@ -11,6 +12,9 @@ import prefetch
 _LIBRARY = str(Path(prefetch.__file__).parent)
 _ITS_TOOLS = "threading", "contextlib", "queue", "concurrent.futures._base", "weakref"
 _LOOPS = "asyncio.events", "trio._core._entry_queue"
+_JUMPS_BACK = {
+    code for name, code in dis.opmap.items() if "BACKWARD" in name and "NO_INTERRUPT" not in name
+}
 
 
 def _counts(frame):
@@ -45,6 +49,38 @@ class Moment:
         finally:
             sys.setprofile(None)
             gc.enable()
+
+
+class LoopMoment(Moment):
+    def run(self, call, handler):
+        """The handler runs as a loop jumps back for its next turn."""
+        passed = itertools.count()
+
+        def hook(frame, event, _):
+            if not _counts(frame):
+                return None
+            frame.f_trace, frame.f_trace_opcodes = hook, True
+            jumps_back = event == "opcode" and frame.f_code.co_code[frame.f_lasti] in _JUMPS_BACK
+            if jumps_back and next(passed) == self._index:
+                self.where = f"{frame.f_code.co_filename}:{frame.f_lineno} (a loop's turn)"
+                handler(signal.SIGINT, frame)
+            return hook
+
+        gc.disable()
+        sys.settrace(hook)
+        try:
+            return call()
+        finally:
+            sys.settrace(None)
+            gc.enable()
+
+
+def moments_and_loop_turns():
+    yield from moments()
+    for index in itertools.count():
+        yield (moment := LoopMoment(index))
+        if moment.where is None:
+            return
 
 
 def moments():

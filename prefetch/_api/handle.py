@@ -4,8 +4,6 @@ import abc
 from collections.abc import AsyncIterable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from prefetch._api.actions import ActionQueue
-from prefetch._api.chunk_options import Blend, OnEmpty, Prepare, RefillAt
 from prefetch._api.future import Future
 from prefetch._api.many import Many
 from prefetch._api.proxy import Proxy
@@ -15,6 +13,7 @@ from prefetch._calls.binding import Binding
 from prefetch._calls.loops import checkpoint, task_waiter
 from prefetch._calls.together import acall_all, call_all
 from prefetch._calls.waiters import Signal
+from prefetch._chunks.queue import ActionQueue, Blend, OnEmpty, Prepare, RefillAt
 from prefetch._data import checks
 from prefetch._data.keys import Keys
 from prefetch._data.messages import HINT, Info, Request

@@ -5,7 +5,7 @@ import types
 import pytest
 
 import prefetch
-from prefetch._api import advisor
+from prefetch._chunks import queue
 from tests.support import HAS_GIL, Probe, sample, slow, until
 
 HORIZON = 20
@@ -15,7 +15,7 @@ HORIZON = 20
 def clock(monkeypatch):
     clock = types.SimpleNamespace(now=0.0, used=0.0)
     clock.perf_counter, clock.thread_time = lambda: clock.now, lambda: clock.used
-    monkeypatch.setattr(advisor, "time", clock)
+    monkeypatch.setattr(queue, "time", clock)
     return clock
 
 
@@ -27,7 +27,7 @@ def advice_after(gate, clock, recwarn, takes, busy=0, isolate=False, **options):
         for step in range(1, 250):
             if asked and actions._timeline.now == asked.start + takes:
                 gate.let_one_through()
-                until(lambda asked=asked: actions._asked[asked][0].reply)
+                until(lambda asked=asked: asked.call.ticket.reply)
             clock.now, clock.used = clock.now + 100, clock.used + 100 * busy
             actions.step(sample(step))
             (asked,) = actions._timeline.requests or [None]

@@ -1,11 +1,14 @@
 """The timeline against a model that keeps one dict of step -> action for each environment."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
-from prefetch._api.timeline import Timeline
+from prefetch._chunks.timeline import Schedule, Timeline
 
 
 def chunk_for(step, horizon, episodes):
@@ -16,36 +19,35 @@ def chunk_for(step, horizon, episodes):
 class Loop:
     """A control loop whose chunks take given numbers of steps, unless a step waits for one."""
 
-    def __init__(self, timeline, horizon, latencies):
-        self.timeline, self.horizon, self.latencies = timeline, horizon, iter(latencies)
-        self.episodes = np.zeros(timeline.environments, int)
-        self.flights = {}
+    def __init__(self, environments, refill_at, delay, blend, horizon, latencies):
+        self.timeline = Timeline.empty(Schedule(refill_at, delay), environments)
+        self.blend, self.horizon, self.latencies = blend, horizon, iter(latencies)
+        self.episodes = np.zeros(environments, int)
         self.asked, self.waited = [], []
 
     def step(self):
-        timeline = self.timeline
+        timeline, now = self.timeline, self.timeline.now
         while True:
-            for request in list(timeline.requests):
-                arrival, chunk = self.flights[request]
-                if arrival <= timeline.now and timeline.takes_in(request):
-                    timeline.land(request, chunk, request.start)
-            if request := timeline.wanted():
-                chunk = chunk_for(timeline.now, self.horizon, self.episodes)
-                self.flights[request] = timeline.now + max(1, next(self.latencies, 1)), chunk
-                self.asked.append(timeline.now)
-                timeline.ask(request)
+            for request in timeline.requests:
+                if (call := request.call).arrival <= now and timeline.accepts(request):
+                    timeline = timeline.with_chunk(request, call.chunk, request.start, self.blend)
+            if request := timeline.next_request():
+                chunk = chunk_for(now, self.horizon, self.episodes)
+                call = SimpleNamespace(arrival=now + max(1, next(self.latencies, 1)), chunk=chunk)
+                self.asked.append(now)
+                timeline = timeline.with_request(replace(request, call=call))
             needed = list(filter(timeline.needs, timeline.requests))
             if not needed:
-                (action,), version = timeline.play()
-                assert version == action[:, 1].min() or timeline._blend != 1
+                (action,), version, self.timeline = timeline.play(pytest.fail)
+                assert version == action[:, 1].min() or self.blend != 1
                 return action
-            self.waited.append(timeline.now)
+            self.waited.append(now)
             for request in needed:
-                self.flights[request] = timeline.now, self.flights[request][1]
+                request.call.arrival = now
 
     def reset(self, mask):
         self.episodes += mask
-        self.timeline.reset(mask)
+        self.timeline = self.timeline.restarted(mask)
 
 
 def simple_model(horizon, refill_at, blend, latencies, steps):
@@ -75,7 +77,7 @@ LATENCIES = st.lists(st.integers(0, 14), max_size=30)
 
 @given(st.integers(1, 12), st.integers(0, 12), st.sampled_from([0.0, 0.25, 1.0]), LATENCIES)
 def test_one_environment_plays_what_the_simple_model_plays(horizon, refill_at, blend, latencies):
-    loop = Loop(Timeline(1, refill_at, None, blend), horizon, latencies)
+    loop = Loop(1, refill_at, None, blend, horizon, latencies)
     actions = np.array([loop.step()[0] for _ in range(50)])
     assert actions[:, 0] == pytest.approx(range(50))
     assert actions[:, 1] == pytest.approx(simple_model(horizon, refill_at, blend, latencies, 50))
@@ -84,8 +86,8 @@ def test_one_environment_plays_what_the_simple_model_plays(horizon, refill_at, b
 RESETS = st.dictionaries(st.integers(0, 49), st.lists(st.booleans(), min_size=3, max_size=3))
 
 
-def play(timeline, horizon, latencies, resets):
-    loop, actions = Loop(timeline, horizon, latencies), []
+def play(refill_at, delay, blend, horizon, latencies, resets):
+    loop, actions = Loop(3, refill_at, delay, blend, horizon, latencies), []
     for step in range(50):
         if step in resets:
             loop.reset(np.array(resets[step]))
@@ -97,19 +99,19 @@ def play(timeline, horizon, latencies, resets):
 
 @given(st.integers(1, 12), st.sampled_from([None, 0, 3, 0.5, 1.0]), LATENCIES, RESETS)
 def test_every_action_is_for_its_step_and_its_episode(horizon, refill_at, latencies, resets):
-    actions = play(Timeline(3, refill_at, None, 0.5), horizon, latencies, resets)
+    actions = play(refill_at, None, 0.5, horizon, latencies, resets)
     assert (actions[..., 0] - actions[..., 1] < horizon).all()
 
 
 @given(st.integers(0, 5), st.integers(1, 5), LATENCIES, LATENCIES, RESETS)
 def test_with_a_delay_the_latencies_make_no_difference(delay, spare, one, other, resets):
     horizon = 2 * delay + spare
-    runs = [play(Timeline(3, None, delay, 1.0), horizon, each, resets) for each in (one, other)]
+    runs = [play(None, delay, 1.0, horizon, each, resets) for each in (one, other)]
     np.testing.assert_array_equal(*runs)
 
 
 def test_a_latency_spike_leaves_no_mark():
-    loop = Loop(Timeline(1, None, None, 1.0), 30, [4] * 6 + [25] + [4] * 100)
+    loop = Loop(1, None, None, 1.0, 30, [4] * 6 + [25] + [4] * 100)
     estimates = []
     for _ in range(600):
         loop.step()
@@ -119,7 +121,7 @@ def test_a_latency_spike_leaves_no_mark():
 
 
 def test_a_model_that_stays_slower_is_soon_asked_earlier():
-    loop = Loop(Timeline(1, None, None, 1.0), 30, [2] * 6 + [9] * 100)
+    loop = Loop(1, None, None, 1.0, 30, [2] * 6 + [9] * 100)
     for _ in range(600):
         loop.step()
     assert loop.timeline.expected_delay() == 9 and max(loop.waited) < 300
@@ -127,7 +129,7 @@ def test_a_model_that_stays_slower_is_soon_asked_earlier():
 
 @pytest.mark.parametrize("latency", [1, 5])
 def test_auto_asks_once_a_fifth_has_been_played(latency):
-    loop = Loop(Timeline(1, None, None, 1.0), 30, [latency] * 50)
+    loop = Loop(1, None, None, 1.0, 30, [latency] * 50)
     for _ in range(30):
         loop.step()
     assert loop.asked == [0, 6, 12, 18, 24]

@@ -1,4 +1,4 @@
-"""The observations of a control loop's last steps."""
+"""The observations of a control loop's last steps, for `chunks(history=n)`."""
 
 import sys
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ _ABSENT = "absent or None"
 
 
 class _Text(NamedTuple):
-    """Such as a task's description. `prepare` gets the newest."""
+    """A leaf that can't be stacked, such as a task's description. `prepare` gets the newest."""
 
     value: Any
 
@@ -28,50 +28,56 @@ class Frame(NamedTuple):
 
 
 class History:
-    """Each change is one assignment, so Ctrl-C leaves it whole."""
+    """The last `length` frames. Each change is one assignment, so Ctrl-C leaves it whole."""
 
     def __init__(self, length: int, batched: bool) -> None:
-        self._length, self._axis = checks.count("history", length), int(batched)
+        self._length = checks.count("history", length)
+        self._batched = batched
         self._frames: list[Frame] = []  # the oldest first
-        self._step = 0  # of the newest
+        self._step = 0  # that the newest frame is for
 
     def frame_of(self, obs: Any) -> Frame:
         try:
             tree, values = trees.flatten(obs, sample=True)
         except Unusable as problem:
             raise InputError(problem.describe("obs")) from None
-        frame = Frame(tree, list(map(_copied, values, trees.paths(tree))))
-        if self._axis:
+        located = zip(values, trees.paths(tree), strict=True)
+        frame = Frame(tree, [_copied(value, path) for value, path in located])
+        if self._batched:
             _check_rows(frame, None)
         return frame
 
     def begin(self, frame: Frame) -> None:
+        """Starts an episode, whose first frame stands in for the steps before it."""
         self._frames, self._step = [frame] * self._length, 0
 
-    def keep(self, frame: Frame, step: int, fresh: Array) -> None:
-        """It replaces an earlier try at the same step. The `fresh` environments begin with it."""
-        if fresh.all():
+    def record(self, frame: Frame, step: int, unstarted: Array) -> None:
+        """Adds this step's frame, in place of any from an earlier attempt at the same step.
+
+        For the environments in the mask `unstarted`, it is the first frame of an episode.
+        """
+        if unstarted.all():
             older = [frame] * (self._length - 1)
         else:
             older = self._frames[:-1] if step == self._step else self._frames[1:]
             if older:
                 _check_alike(older[-1], frame)
-            if fresh.any():
-                _check_rows(frame, len(fresh))
-                older = [_with_rows_of(frame, fresh, old) for old in older]
+            if unstarted.any():
+                _check_rows(frame, len(unstarted))
+                older = [_with_rows_of(frame, unstarted, old) for old in older]
         self._frames, self._step = [*older, frame], step
 
     def stacked(self) -> Any:
+        """Returns one observation whose leaves have an axis of steps, after the rows if batched."""
         columns = zip(*(frame.values for frame in self._frames), strict=True)
         return trees.unflatten(self._frames[-1].tree, map(self._stack, columns))
 
     def _stack(self, column: tuple[Any, ...]) -> Any:
-        if leaves.is_tensor(column[-1]):
+        newest, axis = column[-1], 1 if self._batched else 0
+        if leaves.is_tensor(newest):
             torch = sys.modules["torch"]
-            return torch.stack(
-                [torch.as_tensor(x).to(column[-1].device) for x in column], self._axis
-            )
-        return np.stack(column, self._axis) if _is_numeric(column[-1]) else column[-1].value
+            return torch.stack([torch.as_tensor(x).to(newest.device) for x in column], axis)
+        return np.stack(column, axis) if _is_numeric(newest) else newest.value
 
 
 def _copied(value: Any, path: trees.Path) -> Any:
@@ -88,6 +94,7 @@ def _copied(value: Any, path: trees.Path) -> Any:
 
 
 def _check_rows(frame: Frame, rows: int | None) -> None:
+    """Checks that every leaf has this many rows, or as many as the first if `rows` is `None`."""
     for path, shape in _shapes(frame).items():
         if isinstance(shape, tuple):
             rows = shape[0] if rows is None and shape else rows
@@ -109,7 +116,9 @@ def _is_numeric(value: Any) -> bool:
 
 def _check_alike(old: Frame, new: Frame) -> None:
     before, now = _shapes(old), _shapes(new)
-    for path in (*before, *now) if before != now else ():
+    if before == now:
+        return
+    for path in (*before, *now):
         if (was := before.get(path, _ABSENT)) != (shape := now.get(path, _ABSENT)):
             raise InputError(
                 f"history needs the same shapes all episode, but {trees.spell('obs', path)} was "
@@ -118,6 +127,8 @@ def _check_alike(old: Frame, new: Frame) -> None:
 
 
 def _with_rows_of(new: Frame, rows: Array, old: Frame) -> Frame:
+    """Returns the old frame, with the new one's values in the rows of this mask."""
+
     def mixed(newer: Any, older: Any) -> Any:
         if not _is_numeric(newer):
             return older
