@@ -113,7 +113,7 @@ gpu-report:
 	@test -d build/wheels || { echo 'build/wheels is missing: run `make gpu-wheels` where there is a network'; exit 2; }
 	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-index --find-links build/wheels \
 		--no-warn-conflicts --upgrade --target build/site $(TEST_PACKAGES)
-	PYTHONPATH="$(CURDIR):$(CURDIR)/build/site$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) benchmarks/gpu_report.py
+	PYTHONPATH="$(CURDIR):$(CURDIR)/build/site$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) benchmarks/run.py --gpu-report
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -5,27 +5,130 @@ are limits, not rivals. Each turn does a fixed amount of work, so `--seconds` ha
 """
 
 import asyncio
+import contextlib
 import itertools
+import mmap
 import multiprocessing
+import os
+import queue
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-import ceiling_sketches as sketches
 import harness
 import models
 import numpy as np
 import torch
-from ceiling_sketches import BATCH
 from harness import Contest
 
 import prefetch
 from prefetch._cli import workload
 
+BATCH = 64
+Model = Callable[[Any], torch.Tensor]
+RingStream = Callable[[Iterator[np.ndarray], int], Iterator[np.ndarray]]
 BOARD, IMAGE = (3, 6, 7), (3, 224, 224)
 Turn = Callable[[], float]
 Turns = Iterator[tuple[Turn, Turn]]  # ours and the limit's, once, while their engines are open
+
+
+# ---- The sketches: the least that could move rows to a model and back
+
+
+def shared(shape: tuple[int, ...], dtype: Any = "f4") -> np.ndarray:
+    return np.ndarray(shape, dtype, mmap.mmap(-1, int(np.prod(shape)) * np.dtype(dtype).itemsize))
+
+
+@contextlib.contextmanager
+def ring(
+    model: Model, example: np.ndarray, batch: int = BATCH, depth: int = 4
+) -> Iterator[RingStream]:
+    """Batches in shared memory, a model in another process, and one byte per batch each way.
+
+    One feeder thread fills the ring. Readers take results straight from it.
+    """
+    inputs = shared((depth, batch, *example.shape), example.dtype)
+    with torch.no_grad():
+        outputs = shared((depth, *model(torch.from_numpy(inputs[0])).shape))
+    (asked, ask), (answered, answer) = os.pipe(), os.pipe()
+
+    def serve() -> None:
+        torch.set_grad_enabled(False)
+        while slot := os.read(asked, 1):
+            outputs[slot[0]] = model(torch.from_numpy(inputs[slot[0]])).numpy()
+            os.write(answer, slot)
+
+    def stream(source: Iterator[np.ndarray], batches: int) -> Iterator[np.ndarray]:
+        idle: queue.SimpleQueue[int] = queue.SimpleQueue()
+
+        def feed() -> None:
+            for _ in range(batches):
+                slot = idle.get()
+                for row, sample in zip(inputs[slot], source, strict=False):
+                    row[...] = sample
+                os.write(ask, bytes([slot]))
+
+        for slot in range(depth):
+            idle.put(slot)
+        threading.Thread(target=feed, daemon=True).start()
+        for _ in range(batches):
+            slot = os.read(answered, 1)[0]
+            for row in outputs[slot]:
+                yield row.copy()
+            idle.put(slot)
+
+    with harness.forked(serve):
+        yield stream
+
+
+def slots(model: Model, example: np.ndarray, count: int) -> Callable[[int], np.ndarray]:
+    """A shared slot per actor, one pipe that all write to, and one gather and scatter per batch."""
+    inputs, outputs = shared((count, *example.shape), example.dtype), shared((count, 8))
+    asked, ask = os.pipe()
+    answers = [os.eventfd(0) for _ in range(count)]
+
+    def serve() -> None:
+        while indices := np.frombuffer(os.read(asked, 2 * BATCH), "u2").tolist():
+            outputs[indices] = model(torch.from_numpy(inputs[indices])).numpy()
+            for index in indices:
+                os.eventfd_write(answers[index], 1)
+
+    def call(index: int) -> np.ndarray:
+        inputs[index] = example
+        os.write(ask, index.to_bytes(2, "little"))
+        os.eventfd_read(answers[index])
+        return outputs[index].copy()
+
+    threading.Thread(target=serve, daemon=True).start()
+    return call
+
+
+def futures(model: Model, shape: tuple[int, ...]) -> Callable[[np.ndarray], asyncio.Future[Any]]:
+    """A thread that wakes the event loop once per batch."""
+    inbox: queue.SimpleQueue[tuple[bytes, asyncio.Future[Any]]] = queue.SimpleQueue()
+
+    def resolve(requests: list[tuple[bytes, asyncio.Future[Any]]], rows: np.ndarray) -> None:
+        for (_, future), row in zip(requests, rows, strict=True):
+            future.set_result(row.copy())
+
+    def serve() -> None:
+        while requests := [inbox.get()]:
+            requests += [inbox.get() for _ in range(min(BATCH - 1, inbox.qsize()))]
+            joined = bytearray().join([data for data, _ in requests])
+            rows = model(torch.from_numpy(np.ndarray((len(requests), *shape), "f4", joined)))
+            requests[0][1].get_loop().call_soon_threadsafe(resolve, requests, rows.numpy())
+
+    def call(x: np.ndarray) -> asyncio.Future[Any]:
+        inbox.put((x.tobytes(), future := asyncio.get_running_loop().create_future()))
+        return future
+
+    threading.Thread(target=serve, daemon=True).start()
+    return call
+
+
+# ---- The contests
 
 
 def free(x: Any) -> torch.Tensor:
@@ -66,10 +169,10 @@ def boards() -> Callable[[int], Iterator[np.ndarray]]:
 def stream(isolate: bool, batches: int = 300) -> Turns:
     """Small rows, one by one, against the ring."""
     source, count, example = boards(), batches * BATCH, np.zeros(BOARD, "f4")
-    with sketches.ring(free, example) as ring, engine_for(free, example, isolate=isolate) as engine:
+    with ring(free, example) as sketch, engine_for(free, example, isolate=isolate) as engine:
         yield (
             draining(count, lambda: engine.stream(source(count))),
-            draining(count, lambda: ring(source(count), batches)),
+            draining(count, lambda: sketch(source(count), batches)),
         )
 
 
@@ -82,12 +185,12 @@ def main_job(batch: int = 16, batches: int = 100) -> Turns:
         return draining(count, lambda: (workload.work(steps) for _ in results()))
 
     with (
-        sketches.ring(model, example, batch, depth=16) as ring,
+        ring(model, example, batch, depth=16) as sketch,
         engine_for(model, example, batch, isolate=True) as engine,
     ):
         yield (
             consuming(lambda: engine.stream(source(count), capacity=16 * batch)),
-            consuming(lambda: ring(source(count), batches)),
+            consuming(lambda: sketch(source(count), batches)),
         )
 
 
@@ -136,10 +239,10 @@ def actors(count: int, call: Callable[[int], object]) -> float:
 def processes(count: int, shape: tuple[int, ...]) -> Turns:
     """One blocking call at a time from each actor, against the slots."""
     sample = np.ones(shape, "f4")
-    slots = sketches.slots(waits, sample, count)
+    call = slots(waits, sample, count)
     with engine_for(waits, sample) as engine:
         client = engine.client()
-        yield partial(actors, count, lambda _: client.infer(sample)), partial(actors, count, slots)
+        yield partial(actors, count, lambda _: client.infer(sample)), partial(actors, count, call)
 
 
 def tasks(count: int = 256, calls: int = 60) -> Turns:
@@ -157,7 +260,7 @@ def tasks(count: int = 256, calls: int = 60) -> Turns:
         return partial(rate, count * calls, lambda: asyncio.run(crowd(call)))
 
     with engine_for(free, sample) as engine:
-        yield calling(engine.ainfer), calling(sketches.futures(free, sample.shape))
+        yield calling(engine.ainfer), calling(futures(free, sample.shape))
 
 
 def misses(calls: int = 200) -> Turns:
@@ -215,4 +318,4 @@ def contests() -> Iterator[Contest]:
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, contests, rounds=11, run=harness.here)
+    harness.main(__doc__, contests, rounds=11, run=harness.in_this_process)

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import callers
-import from_examples
 import harness
 import models
 import numpy as np
@@ -83,7 +82,7 @@ def on_actor(kind: type, work: Work, seconds: float) -> float:
 
 
 def contests() -> Iterator[Contest]:
-    from_examples.load("local_ray").confine()
+    harness.load_example("local_ray").confine()
     work = Work(*models.tiny(), 256)
     rivals: dict[str, Any] = {
         "actor calls": partial(actor_calls, work),

@@ -10,30 +10,114 @@ import itertools
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-import gpu_models
 import harness
 import models
 import numpy as np
 import torch
-from gpu_rivals import ON_STANDIN, Graphed, Pipeline, forward, loaded
 from harness import Contest
+from models import ON_STANDIN, gpu_forward
+from torch.utils.data import DataLoader, Dataset
 
 import prefetch
 
 BATCH = 2 if ON_STANDIN else 64
 CALLERS = 4
-NETWORKS = {"U-Net": gpu_models.unet, "board": models.board, "ResNet-50": gpu_models.resnet50}
+NETWORKS = {"U-Net": models.unet, "board": models.board, "ResNet-50": models.resnet50}
 WAYS: dict[str, dict[str, Any]] = {
     "prefetch, eager": {},
     "prefetch, graphed": {"cuda_graphs": True},
     "prefetch, graphed and isolated": {"cuda_graphs": True, "isolate": True},
 }
 Results = Callable[[], Iterator[np.ndarray]]
+Pass = Callable[[torch.Tensor], torch.Tensor]
+
+
+# ---- The rivals: what a user would write to feed a GPU without this library
+
+
+class Graphed:
+    """The model as a CUDA graph, for batches like `batch`."""
+
+    def __init__(self, model: torch.nn.Module, batch: np.ndarray) -> None:
+        self.input = torch.from_numpy(batch).cuda()
+        gpu_forward(model, self.input)
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph):
+            self.output = gpu_forward(model, self.input)
+
+    def __call__(self, batch: torch.Tensor) -> torch.Tensor:
+        self.input.copy_(batch, non_blocking=True)
+        self.graph.replay()
+        return self.output
+
+
+class _Batches(Dataset):
+    def __init__(self, batches: np.ndarray) -> None:
+        self.batches = batches
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self.batches[index]
+
+
+def loaded(run: Pass, batches: np.ndarray, workers: int) -> Iterator[np.ndarray]:
+    """A DataLoader with `pin_memory`, on ready batches so that it has nothing to collate."""
+    order = itertools.cycle(range(len(batches)))
+    loader = DataLoader(
+        _Batches(batches), None, sampler=order, num_workers=workers, pin_memory=True
+    )
+    for batch in loader:
+        yield run(batch).cpu().numpy()
+
+
+class _Stage:
+    def __init__(self, model: torch.nn.Module, batch: np.ndarray) -> None:
+        self.model = Graphed(model, batch)
+        self.input = self.model.input.cpu().pin_memory()
+        self.output = self.model.output.cpu().pin_memory()
+        self.input_array, self.output_array = self.input.numpy(), self.output.numpy()
+        self.uploaded, self.computed, self.done = (torch.cuda.Event() for _ in range(3))
+
+
+class Pipeline:
+    """One thread, three graphs, pinned buffers, and streams for the copies. Its waits spin."""
+
+    def __init__(self, model: torch.nn.Module, batch: np.ndarray) -> None:
+        self._stages = [_Stage(model, batch) for _ in range(3)]
+        self._upload, self._download = torch.cuda.Stream(), torch.cuda.Stream()
+
+    def __call__(self, batches: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        torch.cuda.synchronize()
+        compute, flying = torch.cuda.current_stream(), deque[_Stage]()
+        for stage, batch in zip(itertools.cycle(self._stages), batches):
+            if len(flying) == len(self._stages):
+                flying.popleft().done.synchronize()
+                yield stage.output_array.copy()
+            np.copyto(stage.input_array, batch)
+            torch.cuda.set_stream(self._upload)
+            stage.model.input.copy_(stage.input, non_blocking=True)
+            stage.uploaded.record(self._upload)
+            torch.cuda.set_stream(compute)
+            stage.uploaded.wait(compute)
+            stage.model.graph.replay()
+            stage.computed.record(compute)
+            torch.cuda.set_stream(self._download)
+            stage.computed.wait(self._download)
+            stage.output.copy_(stage.model.output, non_blocking=True)
+            stage.done.record(self._download)
+            torch.cuda.set_stream(compute)
+            flying.append(stage)
+        for stage in flying:
+            stage.done.synchronize()
+            yield stage.output_array.copy()
+
+
+# ---- The contests
 
 
 class Job:
@@ -47,7 +131,7 @@ class Job:
         self.pipeline = Pipeline(self.model, self.batches[0])
 
     def eager(self, batch: torch.Tensor) -> torch.Tensor:
-        return forward(self.model, batch.cuda(non_blocking=True))
+        return gpu_forward(self.model, batch.cuda(non_blocking=True))
 
     def call(self, batch: np.ndarray) -> np.ndarray:
         return self.eager(torch.from_numpy(batch)).cpu().numpy()
@@ -188,7 +272,7 @@ def started(name: str, model: torch.nn.Module, job: Job) -> Iterator[dict[str, p
     with contextlib.ExitStack() as stack:
         engines = {}
         for way, options in WAYS.items():
-            options = options | {"forward": forward, "example": job.batches[0][0]}
+            options = options | {"forward": gpu_forward, "example": job.batches[0][0]}
             start = time.perf_counter()
             size, engine = memory_of(partial(prefetch.Engine, model, max_batch=BATCH, **options))
             engines[way] = stack.enter_context(engine)
@@ -229,4 +313,5 @@ if __name__ == "__main__":
     warnings.filterwarnings("ignore" if ON_STANDIN else "error", "prefetch: CUDA graph")
     warnings.filterwarnings("ignore", "prefetch: the inference thread lost")
     rounds, seconds = (1, 0.01) if ON_STANDIN else (5, 0.5)
-    harness.main(__doc__, contests, rounds, seconds, harness.here)  # CUDA does not survive a fork
+    # CUDA does not survive a fork, so the turns share this process.
+    harness.main(__doc__, contests, rounds, seconds, harness.in_this_process)

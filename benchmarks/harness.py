@@ -1,8 +1,13 @@
-"""Runs contestants in alternating rounds, and reports medians, their spread and one ratio."""
+"""What the benchmarks share: their command line, and how a contest is run and reported.
+
+A contest's contestants take turns for several rounds, so that a machine whose speed drifts treats
+them alike. Its table has each one's median and range, and the ratio of ours to the best rival.
+"""
 
 import argparse
 import contextlib
 import gc
+import importlib
 import multiprocessing
 import os
 import statistics
@@ -10,8 +15,10 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
+import torch
 
 Outcome = tuple[float, dict[str, float]]  # a figure where more is better, and further ones by name
 Measure = Callable[[float], float | Outcome]  # given the seconds to run for
@@ -36,6 +43,7 @@ class Contest(msgspec.Struct):
 def pair(
     work: str, unit: str, ours: Entry, rival: str, theirs: Entry, target: float | None
 ) -> Contest:
+    """Returns a contest of prefetch and one rival."""
     return Contest(work, unit, {"prefetch": ours, rival: theirs}, "prefetch", [rival], target)
 
 
@@ -57,13 +65,13 @@ class Result(msgspec.Struct):
     target: float | None
 
 
-def here(measure: Measure, seconds: float) -> Outcome:
+def in_this_process(measure: Measure, seconds: float) -> Outcome:
     figure = measure(seconds)
     return figure if isinstance(figure, tuple) else (figure, {})
 
 
-def apart(measure: Measure, seconds: float) -> Outcome:
-    """In a process of its own, so that no contestant's threads outlive its turn."""
+def in_a_child(measure: Measure, seconds: float) -> Outcome:
+    """Measures in a process of its own, so that no contestant's threads outlive its turn."""
     if not hasattr(os, "fork"):
         raise SystemExit("the benchmarks need fork")
     receiver, sender = multiprocessing.Pipe(duplex=False)
@@ -71,7 +79,7 @@ def apart(measure: Measure, seconds: float) -> Outcome:
     gc.collect()  # or the full collection that importing torch made due lands in somebody's turn
     if not (pid := os.fork()):
         try:
-            sender.send(here(measure, seconds))
+            sender.send(in_this_process(measure, seconds))
         except BaseException:
             traceback.print_exc()
             sender.send(None)
@@ -97,7 +105,7 @@ def forked(serve: Callable[[], None]) -> Iterator[None]:
         child.join()
 
 
-def hold(contest: Contest, rounds: int, seconds: float, run: Runner) -> Result:
+def run_contest(contest: Contest, rounds: int, seconds: float, run: Runner) -> Result:
     chosen: dict[str, tuple[str, Measure]] = {}
     for name, entry in contest.contestants.items():
         if isinstance(entry, dict):
@@ -144,6 +152,21 @@ def table(result: Result) -> str:
     return "\n".join(lines)
 
 
+def load_example(name: str) -> Any:
+    """Imports a module of examples/, for a benchmark that measures the example's own code."""
+    sys.path.append(str(Path(__file__).resolve().parent.parent / "examples"))
+    return importlib.import_module(name)
+
+
+def choose(about: str | None, parts: dict[str, Callable[[], None]]) -> None:
+    """Runs the part of a script that its first argument names. That part reads the others."""
+    parser = argparse.ArgumentParser(description=about)
+    parser.add_argument("part", choices=parts)
+    part = parser.parse_args(sys.argv[1:2]).part
+    del sys.argv[1]
+    parts[part]()
+
+
 def arguments(about: str | None, rounds: int, seconds: float) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=about)
     parser.add_argument("only", nargs="*", help="run only the work whose name has one of these")
@@ -158,13 +181,15 @@ def main(
     contests: Callable[[], Iterable[Contest]],
     rounds: int = 5,
     seconds: float = 1.0,
-    run: Runner = apart,
+    run: Runner = in_a_child,
 ) -> None:
+    """Runs the contests that the command line selects. `rounds` and `seconds` are its defaults."""
     options = arguments(about, rounds, seconds)
+    torch.set_num_threads(1)  # for every contestant that does not set its own number
     results = []
     for contest in contests():
         if not options.only or any(word in contest.work for word in options.only):
-            results.append(hold(contest, options.rounds, options.seconds, run))
+            results.append(run_contest(contest, options.rounds, options.seconds, run))
             print(table(results[-1]), end="\n\n", flush=True)
     if options.json:
         options.json.write_bytes(msgspec.json.encode(results))

@@ -25,7 +25,7 @@ import harness
 import models
 import numpy as np
 import torch
-from ceiling_sketches import shared
+from ceilings import shared
 from harness import Contest
 
 import prefetch

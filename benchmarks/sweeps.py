@@ -13,9 +13,9 @@ import harness
 import numpy as np
 import torch
 from harness import Contest
+from models import import_torchvision
 from PIL import Image
 from torch.utils.data import DataLoader
-from vision import import_torchvision
 
 import prefetch
 
@@ -107,7 +107,6 @@ def contest(name: str, model: Model, files: list[Path], pace: int, threads: list
 
 
 def contests() -> Iterator[Contest]:
-    torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "This DataLoader will create")
     with tempfile.TemporaryDirectory() as folder:
         small, large = (photos(Path(folder), size) for size in [(500, 375), (1600, 1200)])

@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 import prefetch
-from benchmarks.vision import import_torchvision
+from benchmarks.models import import_torchvision
 from tests import zoo
 
 
