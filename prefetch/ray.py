@@ -21,7 +21,7 @@ from prefetch._api.updates import Owner
 from prefetch._data import checks
 from prefetch._data.options import Options
 from prefetch._ray.channel import RayChannel
-from prefetch._ray.launch import launch
+from prefetch._ray.replica import launch
 
 __all__ = ["Engine"]
 

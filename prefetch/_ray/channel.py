@@ -36,9 +36,7 @@ from prefetch._data.messages import (
     Update,
 )
 from prefetch._data.stats import Stats
-from prefetch._ray import replies
-from prefetch._ray.leases import LEASE
-from prefetch._ray.registry import PROMISE
+from prefetch._ray.registry import LEASE, PROMISE, merge_replies
 from prefetch._ray.router import Route, Router
 from prefetch._system import process
 from prefetch._system.bell import Bell
@@ -327,7 +325,7 @@ class RayChannel(Channel):
         elif isinstance(value, Reply):
             self._router.replies.append(msgspec.structs.replace(value, id=number))
         else:
-            self._router.replies.append(Reply(number, value=replies.merge(op, value)))
+            self._router.replies.append(Reply(number, value=merge_replies(op, value)))
 
     def _begin_to_close(self) -> None:
         if not self._owner or not ray.is_initialized():
@@ -339,7 +337,7 @@ class RayChannel(Channel):
     def _replicas_closed(self, _: Future) -> None:
         def finish(done: Future) -> None:
             if not done.exception() and not isinstance(done.result(), Fault):
-                self._last_stats = replies.merge(GetStats(), done.result())
+                self._last_stats = merge_replies(GetStats(), done.result())
             self._drained = True
 
         self._when(self._registry.perform.remote(GetStats()), finish)

@@ -7,70 +7,84 @@ than the last update that returned.
 
 import asyncio
 import itertools
+import json
 import time
+from pathlib import Path
 from typing import Any
 
 import ray
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from prefetch._data.errors import Fault
 from prefetch._data.fitting import Entry, fitted
 from prefetch._data.messages import (
     Freeze,
     GetShapes,
+    GetStats,
     Info,
     Learner,
     Operation,
     Replay,
     Reply,
+    StopProfile,
     Update,
     Warmup,
 )
-from prefetch._ray.leases import LEASE, Leases
+from prefetch._data.stats import STAGES, Latency, Stats
 from prefetch._transport.pickling import PickledModel
 
 # Seconds for which a stream may rely on a version that it was told. No update returns before then.
 PROMISE = 0.025
+LEASE = 60.0  # seconds for which a session or a frozen handle lasts, unless it is renewed
 
 
 class Registry:
+    """All its methods run on the actor's event loop, so they interleave only at an `await`."""
+
     def __init__(self, model: PickledModel) -> None:
         self._model = model
         self._replicas: list[Any] = []
         self._members: dict[int, object] = {}  # by index, a token of the process that joined
-        self._places: dict[int, tuple[str, int]] = {}  # by index, the node and the rank there
+        self._ranks: dict[int, tuple[str, int]] = {}  # by index, its node and its rank there
         self._version = 0  # that every replica has
         self._newest = 0  # one ahead while an update is on its way to them
         self._promised_until = 0.0
-        self._total: Replay | None = None  # what the updates so far add up to
+        self._replay: Replay | None = None  # the updates so far, for a replica that restarts
         self._warmups: list[Warmup] = []
         self._leases = Leases()
         self._closed = False
-        self._entries: dict[str, Entry] | None = None
+        self._entries: dict[str, Entry] | None = None  # of the model's state, by name
         self._updating = asyncio.Lock()
         self._changed = asyncio.Condition()
 
     async def start(self, replicas: list[Any]) -> Info | Fault:
+        """Waits until every replica is ready, and returns their settings or the first failure."""
         self._replicas = replicas
         self._sweeper = asyncio.create_task(self._release_the_expired())
         answers: list[Info | Fault] = await asyncio.gather(*(r.ready.remote() for r in replicas))
         return next((answer for answer in answers if isinstance(answer, Fault)), answers[0])
 
     async def model(self, index: int, node: str) -> tuple[PickledModel, int]:
-        """With the replica's rank among those on its node, which a restart there keeps."""
-        if index not in self._places or self._places[index][0] != node:
-            taken = {rank for where, rank in self._places.values() if where == node}
-            self._places[index] = node, next(n for n in itertools.count() if n not in taken)
-        return self._model, self._places[index][1]
+        """Returns the model, and the replica's rank among those on its node, which picks its GPU.
+
+        A replica that restarts on the same node keeps its rank.
+        """
+        if index not in self._ranks or self._ranks[index][0] != node:
+            taken = {rank for where, rank in self._ranks.values() if where == node}
+            self._ranks[index] = node, next(n for n in itertools.count() if n not in taken)
+        return self._model, self._ranks[index][1]
 
     async def join(self, index: int) -> tuple[int, Update | None, list[Warmup], list[Freeze]]:
+        """Makes a replica a target of updates, and returns what it has to catch up with."""
         self._members[index] = object()
-        return self._newest, self._total, list(self._warmups), self._leases.to_restore(self._newest)
+        frozen = self._leases.to_restore(self._newest)
+        return self._newest, self._replay, list(self._warmups), frozen
 
     async def version(self) -> int:
         return self._version
 
     async def promise(self) -> int:
+        """Returns the version, and keeps any newer update from returning for `PROMISE` seconds."""
         self._promised_until = time.monotonic() + PROMISE
         return self._version
 
@@ -81,16 +95,20 @@ class Registry:
         return Fault.closed() if self._closed else self._version
 
     async def update(self, boxed: list[Any]) -> Reply:
-        """The list keeps Ray from unpacking the reference, which goes on to the replicas."""
+        """Loads an update on every replica that has joined, and restarts those that miss it.
+
+        `boxed` holds a reference to the update. The list keeps Ray from resolving it, so that it
+        can go on to the replicas, and the weights are stored only once.
+        """
         update: Update = await boxed[0]
         async with self._updating:
-            if isinstance(total := await self._added(update), Fault):
-                return Reply(0, fault=total)
-            before, self._total, self._newest = self._total, total, self._newest + 1
+            if isinstance(replay := await self._replay_with(update), Fault):
+                return Reply(0, fault=replay)
+            before, self._replay, self._newest = self._replay, replay, self._newest + 1
             members = dict(self._members)
             outcomes = await asyncio.gather(*(self._load(index, boxed[0]) for index in members))
             if self._members == members and {type(outcome) for outcome in outcomes} == {Fault}:
-                self._newest, self._total = self._version, before  # each has refused it whole
+                self._newest, self._replay = self._version, before  # each has refused it whole
                 return Reply(0, fault=outcomes[0])
             for (index, token), outcome in zip(members.items(), outcomes, strict=True):
                 if not isinstance(outcome, list) and self._members.get(index) is token:
@@ -99,12 +117,11 @@ class Registry:
             self._version, promised_until = self._newest, self._promised_until
             await self._announce()
             await asyncio.sleep(promised_until - time.monotonic())
-            warnings = {x: None for each in outcomes if isinstance(each, list) for x in each}
-            return Reply(0, version=self._version, value=list(warnings))
+            return Reply(0, version=self._version, value=_warnings_in(outcomes))
 
-    async def _added(self, update: Update) -> Replay | Fault:
-        """What the updates would add up to with this one."""
-        # A lazy weight takes any shape, but only once.
+    async def _replay_with(self, update: Update) -> Replay | Fault:
+        """Returns the updates that a restarted replica would need, if this one came last."""
+        # A lazy weight gets its shape from its first update, so ask again while there is one.
         if self._entries is None or Entry("dense", None) in self._entries.values():
             if isinstance(replies := await self.perform(GetShapes()), Fault):
                 return replies
@@ -113,7 +130,7 @@ class Registry:
             fit = fitted(self._entries, update)
         except ValueError as error:
             return Fault.of(error)
-        before = [*self._total.earlier, replace(self._total, earlier=())] if self._total else []
+        before = [*self._replay.earlier, replace(self._replay, earlier=())] if self._replay else []
         earlier = tuple(old for old in before if not self._replaces(fit, old))
         return Replay(update.strict, update.weights, update.packed, update.learner, earlier)
 
@@ -121,16 +138,17 @@ class Registry:
         """Whether a restarted replica can do without the old update."""
         old = fitted(self._entries or {}, old)
         covers = {*old.weights, *old.packed} <= {*new.weights, *new.packed}
-        return covers and _richness(old) <= _richness(new)
+        return covers and _detail(old) <= _detail(new)
 
     async def freeze(self, boxed: list[Any]) -> Reply:
+        """Freezes weights on every replica, and keeps them for restarts. It is boxed as above."""
         freeze: Freeze = await boxed[0]
         async with self._updating:
-            weights: Update | Fault | None = (
-                None if freeze.name else self._total or Update(False, {})
-            )
+            weights: Update | Fault | None = None  # if they have a name, they are kept already
             if freeze.update:
-                weights = await self._added(freeze.update)
+                weights = await self._replay_with(freeze.update)
+            elif not freeze.name:
+                weights = self._replay or Update(strict=False, weights={})
             if isinstance(weights, Fault):
                 return Reply(0, fault=weights)
             await self.renew([freeze.token])
@@ -138,15 +156,16 @@ class Registry:
             if isinstance(replies := await self.perform(boxed[0]), Fault):
                 await self.release([freeze.token])
                 return Reply(0, fault=replies)
-            warnings = {x: None for each in replies for x in each or ()}
-            return Reply(0, version=self._version, value=list(warnings))
+            return Reply(0, version=self._version, value=_warnings_in(replies))
 
     async def renew(self, tokens: list[bytes]) -> None:
         self._leases.renew(tokens, time.monotonic())
 
     async def release(self, tokens: list[bytes]) -> None:
+        if not tokens:
+            return
         self._leases.release(tokens)
-        for replica in self._replicas if tokens else ():
+        for replica in self._replicas:
             replica.release.remote(tokens)
 
     async def _release_the_expired(self) -> None:
@@ -155,14 +174,14 @@ class Registry:
             await self.release(self._leases.expired(time.monotonic()))
 
     async def _load(self, index: int, update: Any) -> Any:
-        """The replica's warnings or its refusal; `None` if it is out of reach."""
+        """Returns the replica's warnings or its refusal, or `None` if it is out of reach."""
         try:
             return await self._replicas[index].load.remote(update, self._newest)
         except ray.exceptions.RayError:
             return None
 
     async def perform(self, op: Operation) -> list[Any] | Fault:
-        """The replies of the replicas that are up."""
+        """Returns the replies of the replicas that are up, or the first fault among them."""
         calls = [replica.perform.remote(op) for replica in self._replicas]
         replies = await asyncio.gather(*calls, return_exceptions=True)
         replies = [reply for reply in replies if not isinstance(reply, BaseException)]
@@ -182,6 +201,93 @@ class Registry:
             self._changed.notify_all()
 
 
-def _richness(update: Update) -> int:
-    """A module brings attributes beside its weights, and the owner's brings code too."""
-    return 1 + bool(update.learner.code) if isinstance(update.learner, Learner) else 0
+def _detail(update: Update) -> int:
+    """Ranks what an update carries: weights alone, also a module's attributes, or also its code."""
+    if not isinstance(update.learner, Learner):
+        return 0
+    return 2 if update.learner.code else 1
+
+
+# ---- Sessions and frozen handles
+
+
+class Leases:
+    """The cluster's sessions and frozen handles. It is plain state, and the time is passed in.
+
+    Ray does not tell an actor of a caller's death. So each process keeps renewing what it holds,
+    and whatever it stops renewing is freed.
+    """
+
+    def __init__(self) -> None:
+        self._ends: dict[bytes, float] = {}  # by token
+        self._names: dict[bytes, bytes] = {}  # of the frozen handles' weights, by token
+        self._weights: dict[bytes, Update] = {}  # by name, as a change of the first weights
+
+    def renew(self, tokens: list[bytes], now: float) -> None:
+        self._ends |= dict.fromkeys(tokens, now + LEASE)
+
+    def expired(self, now: float) -> list[bytes]:
+        return [token for token, end in self._ends.items() if end < now]
+
+    def freeze(self, token: bytes, name: bytes, weights: Update | None) -> None:
+        """Ties a frozen handle to named weights. `weights` is used only if the name is new."""
+        if weights:
+            self._weights.setdefault(name, weights)
+        if name in self._weights:
+            self._names[token] = name
+
+    def release(self, tokens: list[bytes]) -> None:
+        for token in tokens:
+            self._ends.pop(token, None)
+            self._names.pop(token, None)
+        self._weights = {name: self._weights[name] for name in self._names.values()}
+
+    def to_restore(self, version: int) -> list[Freeze]:
+        """Returns what a replica that restarts must freeze.
+
+        An entry without an update is for the weights of `version`, which that replica loads anyway.
+        """
+        present = Freeze.name_of_version(version)
+        return [
+            Freeze(token, name, None if name == present else self._weights[name])
+            for token, name in self._names.items()
+        ]
+
+
+# ---- The replicas' replies to an operation
+
+
+def merge_replies(op: Operation, replies: Any) -> Any:
+    """Turns what `Registry.perform` returned into the reply that one engine would give.
+
+    It runs in the caller's process, since that is where a profile's file belongs.
+    """
+    match op:
+        case GetStats():
+            return _summed_stats(replies)
+        case Warmup():
+            return _warnings_in(replies)
+        case StopProfile(path):
+            if traces := [json.loads(trace) for trace in replies if trace]:
+                events = [event for trace in traces for event in trace["traceEvents"]]
+                Path(path).write_text(json.dumps(traces[0] | {"traceEvents": events}))
+            return None
+    return replies
+
+
+def _warnings_in(replies: list[Any]) -> list[str]:
+    """Returns each warning once, though every replica gives it."""
+    lists = [reply for reply in replies if isinstance(reply, list)]
+    return list(dict.fromkeys(itertools.chain.from_iterable(lists)))
+
+
+def _summed_stats(replicas: list[Stats]) -> Stats:
+    """Counters add up. Percentiles don't, so each is the slowest replica's."""
+    counters = set(Stats.__struct_fields__) - {"version", "latency", "running_for"}
+    totals: dict[str, Any] = {name: sum(getattr(s, name) for s in replicas) for name in counters}
+    latency = {}
+    for stage in STAGES:
+        rows = [astuple(stats.latency[stage]) for stats in replicas]
+        latency[stage] = Latency(*map(max, zip(*rows, strict=True)))
+    totals["running_for"] = max(stats.running_for for stats in replicas)
+    return Stats(**totals, version=min(stats.version for stats in replicas), latency=latency)

@@ -1,18 +1,24 @@
-"""A Ray actor with an engine core of its own. All its methods run on the actor's event loop."""
+"""A replica, which is a Ray actor with an engine core of its own, and `launch`, which starts them.
+
+An actor can only answer calls. So a calling process keeps an *exchange* open: one actor call that
+brings its new messages, and returns with whatever replies are ready for it.
+"""
 
 import asyncio
 import contextlib
 import os
 import tempfile
 import time
+import uuid
 from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from prefetch._data.errors import Fault
+from prefetch._data.errors import BrokenError, Fault
 from prefetch._data.messages import (
     Command,
     Freeze,
@@ -25,6 +31,8 @@ from prefetch._data.messages import (
     Update,
 )
 from prefetch._data.options import on_gpu
+from prefetch._ray.channel import Actors, kill, require_cluster
+from prefetch._ray.registry import Registry
 from prefetch._transport import frames
 from prefetch._transport.frames import Messages
 from prefetch._transport.pickling import PickledModel, loading, unpack
@@ -33,61 +41,66 @@ if TYPE_CHECKING:
     from prefetch._core.core import Core
 
 _FORGOTTEN_AFTER = 600  # seconds without an exchange, as when a caller's process died
-
+_WAITING_CALLS = 100_000  # every client keeps a call or two waiting on each actor
+_DEFAULTS = {"max_restarts": -1, "max_concurrency": _WAITING_CALLS, "scheduling_strategy": "SPREAD"}
 
 _decode = frames.decoder(frames.TO_ENGINE)
 
 
 class _Caller:
-    """A peer whose replies wait here until an exchange fetches them."""
+    """One calling process. Its replies wait here until an exchange fetches them."""
 
     def __init__(self, core: "Core") -> None:
         self.last_seen: float | None = None  # `None` while an exchange waits
         self._core = core
-        self._taken = 0  # the number of the last exchange whose messages have been posted
+        self._posted = 0  # the number of the last exchange whose messages were posted
         self._turns = asyncio.Condition()
         self._loop = asyncio.get_running_loop()
-        self._answers: deque[Reply] = deque()
+        self._replies: deque[Reply] = deque()
         self._waiting = asyncio.Event()
 
     def deliver(self, replies: list[Reply]) -> None:
-        self._answers.extend(replies)
+        """Called on one of the core's threads. The other methods run on the event loop."""
+        self._replies.extend(replies)
         self._loop.call_soon_threadsafe(self._wake)
 
     def _wake(self) -> None:
-        if self._answers:
+        if self._replies:
             self._waiting.set()
 
-    def dismiss(self) -> None:
-        """Let the exchange that waits return."""
+    def end_exchange(self) -> None:
+        """Lets the exchange that is waiting return, even with no replies."""
         self._waiting.set()
 
     async def exchange(self, messages: Messages, number: int = 0, after: int = 0) -> Messages:
-        """Ray may deliver two exchanges in either order, so this waits for the one `after`.
+        """Posts the messages, and returns once there are replies or a newer exchange has come.
 
-        Otherwise a cancellation could come before its call, and a model with state get its calls
-        out of order.
+        Ray may deliver two exchanges in either order, so this first waits for the one numbered
+        `after`. Otherwise a cancellation could come before its call, and a model with state could
+        get its calls out of order.
         """
         async with self._turns:
-            await self._turns.wait_for(lambda: self._taken >= after)
-            self._taken = max(number, self._taken)
+            await self._turns.wait_for(lambda: self._posted >= after)
+            self._posted = max(number, self._posted)
             self._turns.notify_all()  # whoever this wakes runs only once these are posted
-        self.dismiss()
+        self.end_exchange()
         self._waiting = mine = asyncio.Event()
         self.last_seen = None
         for message in messages:
             if type(message) is Request and (hit := self._core.answer(message)):
-                self._answers.append(hit)
+                self._replies.append(hit)
             else:
                 self._core.post(self, message)
-        if not self._answers:
+        if not self._replies:
             await mine.wait()
         if self._waiting is mine:
             self.last_seen = time.monotonic()
-        return [self._answers.popleft() for _ in range(len(self._answers))]
+        return [self._replies.popleft() for _ in range(len(self._replies))]
 
 
 class Replica:
+    """Its coroutines run on the actor's event loop. The core calls the three plain methods."""
+
     _core: "Core"
 
     def __init__(self, registry: str, index: int) -> None:
@@ -119,19 +132,24 @@ class Replica:
             self._core = await asyncio.to_thread(self._load, pickled, rank)
             self._core.listen(self)
             version, update, warmups, frozen = await self._registry.join.remote(self._index)
-            for op in [*warmups, *(x for x in frozen if x.update), *([update] if update else [])]:
-                await self._restore(op)
+            for warmup in warmups:
+                await self._perform(warmup)
+            # Older frozen weights are kept as changes of the first ones, so they come before the
+            # update. Those without an update of their own are the current weights.
+            await self._refreeze([freeze for freeze in frozen if freeze.update])
+            if update:
+                await self._perform(update)
             self._core.resume_at(version)
-            for op in [x for x in frozen if not x.update]:
-                await self._restore(op)
+            await self._refreeze([freeze for freeze in frozen if not freeze.update])
         except Exception as error:
             return Fault.of_start(error, f"replica {self._index}")
         return self._core.info
 
-    async def _restore(self, op: Operation) -> None:
+    async def _refreeze(self, frozen: list[Freeze]) -> None:
         """Frozen weights that can't be had again fail their own handle's calls, and no others."""
-        with contextlib.suppress(*[Exception] * isinstance(op, Freeze)):
-            await self._perform(op)
+        for freeze in frozen:
+            with contextlib.suppress(Exception):
+                await self._perform(freeze)
 
     def _load(self, pickled: PickledModel, rank: int) -> "Core":
         import torch  # a client imports this module, but not torch
@@ -152,10 +170,10 @@ class Replica:
             raise outcome.exception()
 
     async def exchange(self, caller: str, messages: bytes, number: int, after: int) -> bytes:
-        """Takes calls, and returns as soon as there are answers or a newer exchange has come."""
+        """Takes a process's encoded messages, and returns its encoded replies and any warnings."""
         await self._require_ready()
         if caller not in self._callers:
-            self._forget_the_silent()
+            self._forget_silent_callers()
             self._callers[caller] = _Caller(self._core)
         replies = await self._callers[caller].exchange(_decode(messages), number, after)
         warnings = [self._warnings.popleft() for _ in range(len(self._warnings))]
@@ -167,22 +185,22 @@ class Replica:
     async def leave(self, caller: str) -> None:
         if known := self._callers.pop(caller, None):
             self._core.post(known, None)
-            known.dismiss()
+            known.end_exchange()
 
     async def release(self, tokens: list[bytes]) -> None:
         await self._require_ready()
         self._core.post(_Caller(self._core), Release(tokens))
 
-    def _forget_the_silent(self) -> None:
+    def _forget_silent_callers(self) -> None:
         long_ago = time.monotonic() - _FORGOTTEN_AFTER
         for name, caller in list(self._callers.items()):
             if caller.last_seen is not None and caller.last_seen < long_ago:
-                del self._callers[name]  # what it holds has a lease of its own
+                del self._callers[name]  # its sessions and frozen handles end with their leases
 
     async def load(self, update: Update, version: int) -> list[str] | Fault:
-        """Returns warnings, or why the update does not fit."""
+        """Loads the update that makes `version`. Returns warnings, or why it does not fit."""
         await self._require_ready()
-        if self._core.version != version - 1:
+        if self._core.version != version - 1:  # it has restarted, and got this update as it joined
             return []
         try:
             return list(await self._perform(update))
@@ -190,7 +208,10 @@ class Replica:
             return Fault.of(error)
 
     async def perform(self, op: Operation) -> Any:
-        """The reply, or a `Fault`. For `StopProfile`, the trace itself."""
+        """Returns the operation's reply, or a `Fault`.
+
+        For `StopProfile` it returns the trace itself, since the path is on the caller's machine.
+        """
         await self._require_ready()
         try:
             if not isinstance(op, StopProfile):
@@ -209,3 +230,33 @@ class Replica:
     async def close(self) -> None:
         await self._require_ready()
         await asyncio.to_thread(self._core.close)
+
+
+def launch(pickled: PickledModel, count: int, actor_options: dict[str, Any]) -> Actors:
+    """Starts a registry and `count` replicas on the cluster, and waits until they are ready."""
+    require_cluster()
+    # The registry can't be restarted, so it shares the fate of the node that owns the engine.
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    remote: Any = ray.remote
+    # Replicas get its name: Ray warns of a handle among the arguments of an actor that restarts.
+    name = f"prefetch-{uuid.uuid4().hex}"
+    registry = (
+        remote(Registry)
+        .options(name=name, num_cpus=0, max_concurrency=_WAITING_CALLS, scheduling_strategy=here)
+        .remote(pickled)
+    )
+    replicas: list[Any] = []
+    try:
+        # The channel retries calls itself, on another replica.
+        kind = remote(Replica).options(**_DEFAULTS | actor_options | {"max_task_retries": 0})
+        replicas.extend(kind.remote(name, index) for index in range(count))
+        try:
+            info = ray.get(registry.start.remote(replicas))
+        except ray.exceptions.RayError as error:
+            raise BrokenError(f"a replica failed to start: {error}") from None
+        if isinstance(info, Fault):
+            raise info.exception()
+    except BaseException:
+        kill([registry, *replicas])
+        raise
+    return Actors(registry, replicas, info)

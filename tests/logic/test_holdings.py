@@ -1,11 +1,11 @@
 """Sessions and leases as plain state."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from prefetch._core.holdings import Holdings, SessionStep
 from prefetch._data.messages import STEP, Freeze, Update
-from prefetch._ray.leases import LEASE, Leases
 from tests.logic.support import request_for
 
 TOKEN, PEER = b"t" * 16, object()
@@ -45,6 +45,9 @@ def test_a_peers_end_releases_its_own_and_names_the_frozen():
 
 
 def test_weights_are_kept_for_a_restart_until_their_last_lease_ends():
+    pytest.importorskip("ray")
+    from prefetch._ray.registry import LEASE, Leases
+
     leases, first, second = Leases(), Update(False, {}), Update(True, {})
     name = Freeze.name_of_version(3)
     for now, token, weights in (0, b"a", first), (10, b"b", second):
