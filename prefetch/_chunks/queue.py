@@ -184,9 +184,9 @@ class ActionQueue:
         """
         timeout = checks.seconds(timeout)
         step = self._begin_step(obs)
-        if (action := self._attempt(step)) is None:
+        if (action := self._change(self._play, step)) is None:
             try:
-                action = self._changed.until(lambda: self._attempt(step), timeout)
+                action = self._changed.until(lambda: self._change(self._play, step), timeout)
             except BaseException as error:
                 self._give_up(step, error)
                 raise
@@ -200,9 +200,9 @@ class ActionQueue:
         """
         await checkpoint()
         step = self._begin_step(obs)
-        if (action := self._attempt(step)) is None:
+        if (action := self._change(self._play, step)) is None:
             try:
-                action = await self._changed.auntil(lambda: self._attempt(step))
+                action = await self._changed.auntil(lambda: self._change(self._play, step))
             except GeneratorExit:
                 # The task is being collected with its loop. That can happen on any thread and at
                 # any point, so the lock must not be taken.
@@ -235,6 +235,8 @@ class ActionQueue:
 
     def _change(self, change: Callable[[Timeline, Any], T], argument: Any) -> T:
         """Runs `change` on the current timeline, and again if that was replaced meanwhile."""
+        if self._binding.dispatcher.forked:
+            self._binding.check()  # raises before the lock, which the fork may have left held
         with self._lock:
             while True:
                 try:
@@ -285,15 +287,10 @@ class ActionQueue:
             warnings.warn(f"prefetch: {warning}", RuntimeWarning, stacklevel=3)
         return _Step(self._history.frame_of(obs) if self._history else obs)
 
-    def _attempt(self, step: _Step) -> Any:
-        """Returns the step's action, or `None` if it has to wait."""
-        if self._binding.dispatcher.forked:
-            self._binding.check()  # raises before the lock, which the fork may have left held
-        return self._change(self._play, step)
-
     def _play(self, timeline: Timeline, step: _Step) -> Any:
+        """Returns the step's action, or `None` if it has to wait."""
         outage = self._outage()
-        if timeline.all_unstarted and not timeline.requests:
+        if not timeline.requests and timeline.all_unstarted:
             self._binding.check()
             timeline = self._start_episode(timeline, step.obs)
         else:

@@ -135,7 +135,8 @@ class Timeline(msgspec.Struct, frozen=True, eq=False):
 
     def next_request(self) -> ChunkRequest | None:
         """Returns the request that this step should make, if any."""
-        if self.schedule.delay is not None and self.schedule.waits_when_empty and self.late:
+        repeatable = self.schedule.delay is not None and self.schedule.waits_when_empty
+        if repeatable and self.requests and self.late:
             # With a set delay, runs must repeat. So nothing is asked until the late chunk is in,
             # just as if it had come on time.
             return None
@@ -282,7 +283,7 @@ class Timeline(msgspec.Struct, frozen=True, eq=False):
 
 
 def _still_open(requests: list[ChunkRequest]) -> tuple[ChunkRequest, ...]:
-    return tuple(request for request in requests if request.first.any() or request.refill.any())
+    return tuple([each for each in requests if each.first.any() or each.refill.any()])
 
 
 def _blended(old: Leaves, new: Leaves, steps: int, blend: LeafBlend) -> Leaves:
