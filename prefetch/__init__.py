@@ -5,8 +5,7 @@ Importing this package does not import torch.
 
 import logging
 
-from prefetch._api.client import Client
-from prefetch._api.connected import connect
+from prefetch._api.client import Client, connect
 from prefetch._api.engine import Engine
 from prefetch._api.future import Future
 from prefetch._api.handle import Handle

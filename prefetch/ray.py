@@ -15,8 +15,8 @@ except ImportError as _error:
 import msgspec
 
 import prefetch
-from prefetch._api.base_engine import BaseEngine
 from prefetch._api.client import Client
+from prefetch._api.engine import BaseEngine
 from prefetch._api.updates import Owner
 from prefetch._data import validate
 from prefetch._data.options import Options
@@ -59,5 +59,5 @@ class Engine(BaseEngine):
 
     def client(self) -> Client:
         """A handle that works in any task or actor of the cluster."""
-        self._dispatcher.check()
-        return Client(self._actors, self)
+        self._channel.check()
+        return Client(self._actors, owner=self)

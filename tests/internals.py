@@ -9,20 +9,18 @@ import os
 
 import msgspec
 
-from tests.support import until
-
 # Limits that are too large to reach in a test, and features that this machine always has.
 _SETTINGS = {
-    "sessions_per_connection": ["_transport.guests.MOST_SESSIONS"],
-    "frozen_handles_per_connection": ["_transport.guests.MOST_FROZEN"],
-    "bytes_in_a_frame": ["_transport.guests.LONGEST_FRAME"],
-    "seconds_for_a_handshake": ["_transport.acceptor.PATIENCE"],
+    "sessions_per_connection": ["_transport.connection.MOST_SESSIONS"],
+    "frozen_handles_per_connection": ["_transport.connection.MOST_FROZEN"],
+    "bytes_in_a_frame": ["_transport.connection.LONGEST_FRAME"],
+    "seconds_for_a_handshake": ["_transport.sockets.PATIENCE"],
     "seconds_until_a_silent_client_is_forgotten": ["_transport.server._FORGOTTEN_AFTER"],
     "seconds_until_idle_memory_is_freed": ["_system.pool._SHRINK_EVERY"],
     "seconds_to_fill_a_batch": [f"_stream.batcher.{x}" for x in ("_BRIEFLY", "_STALL", "_LONGEST")],
     "seconds_that_readers_stand_back": ["_system.gil._LONGEST_LAUNCH"],
     "seconds_of_the_short_switch_interval": ["_system.gil._SHORT"],
-    "has_shared_memory": ["_system.pool.has_memfd", "_transport.version_page.has_memfd"],
+    "has_shared_memory": ["_system.pool.has_memfd", "_transport.handshake.has_memfd"],
     "can_capture_graphs": ["_torch.compat.CAN_GRAPH"],
     "seconds_between_tries_at_a_capture": ["_torch.cuda.graphs._PAUSES"],
     "seconds_that_a_capture_holds_up_others": ["_torch.cuda.graphs._SHORT_PASS"],
@@ -41,26 +39,30 @@ def override(monkeypatch, **settings):
 
 def has_open_calls(handle):
     """Whether the caller's side still keeps anything for a call."""
-    return not handle._dispatcher.idle
+    channel = handle._channel
+    lanes = getattr(channel, "_lanes", None)
+    return not channel.calls.is_idle() or bool(lanes and lanes.tickets)
 
 
 def busy_stream_threads(handle):
-    """How many threads work for the handle's streams, or are blocked in their sources."""
-    pool = handle._dispatcher.feeders
-    return len(pool.threads) - len(pool._parked)
+    """How many threads work for streams, or are blocked in their sources, since the last close."""
+    service = handle._channel.service
+    busy = [x for x in service.threads.copy() - service._stuck if x.name == "prefetch-pool"]
+    return len(busy) - len(service._parked)
 
 
 def lone(handle):
     """Returns a handle to another process once a lone blocking call would take the short path."""
     handle.stats()
-    until(lambda: handle._dispatcher.channel._shortcut.open)
+    if lanes := handle._channel._lanes:
+        lanes.keep_one_for_calls()
+        handle.stats()  # The engine has taken the lane by then.
     return handle
 
 
 def is_on_the_short_path(handle):
-    """Whether a lone caller that repeats its last call would get the fastest way that there is."""
-    shortcut = handle._dispatcher.channel._shortcut
-    return shortcut.open and bool(shortcut._routine)
+    """Whether a lone caller's next call would get the fastest way that there is."""
+    return bool(handle._channel._lanes.for_calls)
 
 
 def record_sent_requests(monkeypatch):
@@ -70,10 +72,10 @@ def record_sent_requests(monkeypatch):
 
     counts, post = [], SocketChannel.post
 
-    def recording(own, message, urgent=False):
+    def recording(own, message, waiter=None):
         if type(message) is Request:
             counts.append(message.rows.count)
-        post(own, message, urgent)
+        post(own, message, waiter)
 
     monkeypatch.setattr(SocketChannel, "post", recording)
     return counts
@@ -81,7 +83,7 @@ def record_sent_requests(monkeypatch):
 
 def private_address(client):
     """The socket's path and the key with which an `engine.client()` connects."""
-    return client._invitation.path, client._invitation.secret
+    return client._to.address.name, client._to.key
 
 
 # ---- Shared memory
@@ -91,7 +93,7 @@ def shared_memory(handle):
     """The descriptors of the memory that the handle puts its large samples in."""
     return {
         segment.descriptor
-        for shelf in handle._dispatcher.channel.pool._shelves.values()
+        for shelf in handle._channel.pool._shelves.values()
         for segment, _ in [*shelf.leases.copy(), *shelf.without_pages.copy()]
     }
 
@@ -154,5 +156,5 @@ def an_engine_waits_for_the_device():
 def registry_pid(ray_engine):
     import ray
 
-    registry = ray_engine._dispatcher.channel._registry
+    registry = ray_engine._channel._registry
     return ray.get(registry.__ray_call__.remote(lambda _: os.getpid()))

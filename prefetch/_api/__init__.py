@@ -1,1 +1,1 @@
-"""What users hold: every call is written once, against a dispatcher."""
+"""What users hold: every call is written once, against a channel."""

@@ -1,21 +1,30 @@
-"""The engine on this machine."""
+"""The engine: the handle that starts the model, and ends it."""
 
+import contextlib
 import os
 import socket
+import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
-from prefetch._api.base_engine import BaseEngine
-from prefetch._api.client import Client
-from prefetch._api.server import Server
-from prefetch._api.serving import NEEDS_UNIX, Host, ServedAddress
+from prefetch._api.client import Client, Connector
+from prefetch._api.handle import RootHandle
+from prefetch._api.server import NEEDS_UNIX, Host, ServedAddress, Server
 from prefetch._api.updates import Owner
-from prefetch._calls.channel import Invitation
-from prefetch._calls.waiters import relay
+from prefetch._calls import trace
+from prefetch._calls.binding import Binding
+from prefetch._calls.channel import Channel
+from prefetch._calls.waiters import run_to_its_end
+from prefetch._core.channel import LocalChannel
+from prefetch._core.core import Core
+from prefetch._data import validate
+from prefetch._data.errors import Fault
+from prefetch._data.messages import StartProfile, StopProfile, Warmup
 from prefetch._data.options import Options, on_current_gpu
-from prefetch._system.process import may_wait_for_threads, this_thread
+from prefetch._system.process import may_wait_for_threads, refuse_to_block, this_thread
 from prefetch._system.threads import off_main_thread, refuse_green_threads
 
 if TYPE_CHECKING:
@@ -24,6 +33,115 @@ if TYPE_CHECKING:
     import torch
 
 _LEFT_BEHIND = "prefetch: a pass outlasted close(), so the thread {} is left behind."
+_profiling: dict[int, object] = {}  # by process, so that a forked child starts without
+
+
+class BaseEngine(RootHandle):
+    """What this machine's engine and Ray's share: they start the model, and end it."""
+
+    _channel: Channel
+    _binding: Binding
+    _summary: str
+
+    def _start(self, channel: Channel, example: Any) -> None:
+        try:
+            off_main_thread(channel.open)
+            self._channel, self._binding, self._info = channel, Binding(channel), channel.info
+            channel.when_collected(self, channel.stop)
+            if example is not None:
+                self._warm_up(self._binding, example, stacklevel=4)
+        except BaseException as error:
+            channel.stop()
+            # After Ctrl-C, it does not wait for a compilation.
+            if isinstance(error, Exception) and "_channel" in vars(self):
+                self.close()
+            raise
+
+    def _connect(self) -> Binding:
+        return self._binding
+
+    def warmup(self, x: Any, *, method: str | None = None) -> None:
+        """Warms up for one more shape of sample, as `example` does. Other calls wait meanwhile.
+
+        Args:
+            x: A sample, without a batch axis.
+            method: One of `methods`, in place of the model's own call.
+
+        Raises:
+            ModelError: The model raised on it.
+        """
+        binding = self._binding if method is None else self.method(method)._connect()
+        self._warm_up(binding, x, stacklevel=3)
+
+    def _warm_up(self, binding: Binding, x: Any, stacklevel: int) -> None:
+        refuse_to_block()
+        row, _ = binding.encode(x, False)
+        for message in self._channel.command(Warmup(row)).wait().outcome() or ():
+            warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
+
+    @contextlib.contextmanager
+    def profile(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Traces this process's waits, the batches and the model's operators, within a `with`.
+
+        Args:
+            path: Where to write the trace, as Chrome's JSON, which Perfetto opens.
+
+        Raises:
+            RuntimeError: Another profile is running in this process.
+        """
+        refuse_to_block()
+        channel, target = self._channel, Path(path).absolute()
+        pid, claim = os.getpid(), object()
+        try:
+            if _profiling.setdefault(pid, claim) is not claim:
+                raise RuntimeError("another profile is running in this process")
+            target.touch()  # A path that can't be written should fail now, and not after the run.
+            waits = trace.Waits()
+            try:
+                channel.command(StartProfile()).wait().outcome()
+                channel.calls.waits = waits
+                yield
+            finally:
+                channel.calls.waits = None
+                off_main_thread(_write_profile, channel, target, waits)
+        finally:
+            if pid in _profiling and _profiling[pid] is claim:  # No call, so Ctrl-C can't stop it.
+                del _profiling[pid]
+
+    def close(self, timeout: float | None = None) -> None:
+        """Waits for the batch in flight, fails what waits with `ClosedError`, and frees everything.
+
+        It is idempotent.
+
+        Args:
+            timeout: After so many seconds the calls in flight fail too. The model's process is
+                then killed, or its thread in this process is left behind, with a warning.
+        """
+        self._channel.close(Fault.closed(), validate.seconds(timeout))
+        self._after_closing()
+
+    async def aclose(self, timeout: float | None = None) -> None:
+        """Like `close`, for asyncio and trio. It finishes even if its task is cancelled."""
+        await run_to_its_end(self.close, timeout)
+
+    def _after_closing(self) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        fault = self._channel.fault
+        state = fault.type.removesuffix("Error").lower() if fault else f"version {self.version}"
+        return f"<prefetch.Engine {self._summary}, {state}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an Engine can't be pickled or copied; send engine.client() instead")
+
+
+def _write_profile(channel: Channel, target: Path, waits: trace.Waits) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        operators = Path(folder, "operators.json")
+        if not channel.fault:
+            channel.command(StopProfile(str(operators))).wait().outcome()
+        trace.write(target, operators, waits)
 
 
 class Engine(BaseEngine):
@@ -89,74 +207,55 @@ class Engine(BaseEngine):
         pad_side: Literal["right", "left"] = "right",
         check: bool = True,
     ) -> None:
-        options = Options.checked(
-            model,
-            copy=copy,
-            forward=forward,
-            device=device,
-            max_batch=max_batch,
-            max_pending=max_pending,
-            cache=cache,
-            isolate=isolate,
-            seed=seed,
-            dtype=dtype,
-            autocast=autocast,
-            compile=compile,
-            cuda_graphs=cuda_graphs,
-            pad=pad,
-            unpad=unpad,
-            threads=threads,
-            factory=factory,
-            ragged=ragged,
-            methods=methods,
-            pad_side=pad_side,
-            check=check,
-        )
+        options = Options.checked(**locals())
         if options.isolate and not hasattr(socket, "AF_UNIX"):
             raise ValueError(f"isolate=True {NEEDS_UNIX}")
         refuse_green_threads(sockets=options.isolate)
-        self._summary = options.summary(model) + ", isolated" * options.isolate
+        self._summary = options.summary(model) + (", isolated" if options.isolate else "")
         options, self._ownership = on_current_gpu(options), Owner(model, options)
-        self._lock = threading.Lock()  # never taken on the main thread
-        self._invitation: Invitation | None = None
-        self._server: Any = None
+        self._lock = threading.Lock()  # The main thread never takes it.
+        self._connector: Connector | None = None
+        self._server: Any = None  # in this process, once there is a client
         self._host: Host
         self._served: list[ServedAddress] = []
-        # Imported here: the core needs torch, and the child needs POSIX.
+        self._core: Core | None = None
+        # These are imported only here, since the one needs POSIX, and the other torch.
         if options.isolate:
             from prefetch._transport.spawn import spawn
 
-            pickled = self._ownership.pack(model, options)
-            channel, self._invitation, self._host = spawn(pickled)
+            channel, self._connector, self._host = spawn(self._ownership.pack(model, options))
             self._start(channel, example)
         else:
-            from prefetch._core.channel import LocalChannel
-            from prefetch._core.core import Core
+            from prefetch._torch.model.update import snapshot
+            from prefetch._torch.run.runner import loader
 
-            self._core = Core(model, options)
-            self._core.asleep = relay
+            self._core = Core(options, loader(model, options))
             try:
-                self._start(LocalChannel(self._core), example)
+                self._start(LocalChannel(self._core, snapshot), example)
             except BaseException:
                 self._core.stop()
                 raise
 
     def client(self) -> Client:
-        """A picklable handle for other processes of this user on this machine."""
-        self._dispatcher.check()
+        """Returns a handle for other processes of this user on this machine.
+
+        It can be pickled, or inherited by a fork. All clients share batches, and the cache.
+        """
+        self._channel.check()
         if not hasattr(socket, "AF_UNIX"):
             raise RuntimeError(f"client() {NEEDS_UNIX}")
         refuse_green_threads(sockets=True)
-        return Client(self._invitation or off_main_thread(self._invite), self)
+        return Client(self._connector or off_main_thread(self._start_the_server), owner=self)
 
-    def _invite(self) -> Invitation:
+    def _start_the_server(self) -> Connector:
         with self._lock:
-            if self._invitation is None:
+            if self._connector is None:
                 from prefetch._transport.server import SocketServer
 
+                assert self._core
                 self._host = self._server = SocketServer(self._core)
-                self._invitation = self._server.invitation
-            return self._invitation
+                self._connector = self._server.connect_info
+            return self._connector
 
     def serve(
         self,
@@ -166,26 +265,29 @@ class Engine(BaseEngine):
         ssl: "ssl.SSLContext | None" = None,
         allow_update: bool = False,
     ) -> Server:
-        """Let other programs `prefetch.connect` to this engine.
+        """Lets other programs `prefetch.connect` to this engine, and returns the `Server`.
 
         Args:
             address: A path, for programs of this user on this machine, or "tcp://host:port".
             secret: At least 16 long. TCP needs one, by default `PREFETCH_SECRET`.
             ssl: A server's context. Without it, traffic can be read and changed on the way.
             allow_update: Let clients send weights.
+
+        Raises:
+            OSError: The address is taken, or is not this machine's.
         """
         served = ServedAddress(address, secret, ssl, allow_update)
         self.client()  # which starts the server
-        served.open(self._host, self._dispatcher)
+        served.open(self._host, self._channel)
         self._served = [each for each in (*self._served, served) if each.is_open]
         return Server(served, self)
 
     def _after_closing(self) -> None:
-        if self._dispatcher.forked or this_thread.inside or not may_wait_for_threads():
+        if self._channel.forked or this_thread.inside or not may_wait_for_threads():
             return
         if self._server:
             self._server.join()
         for served in self._served:
             off_main_thread(served.close)
-        for name in self._core.take_stragglers() if "_core" in vars(self) else ():
+        for name in self._core.take_stragglers() if self._core else ():
             warnings.warn(_LEFT_BEHIND.format(name), RuntimeWarning, stacklevel=3)

@@ -2,42 +2,45 @@
 
 import concurrent.futures
 import functools
-from collections.abc import Callable, Generator
+import logging
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from threading import get_ident
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import msgspec
 
 from prefetch._calls.binding import Binding
-from prefetch._calls.loops import checkpoint
-from prefetch._calls.threads import SerialThread
-from prefetch._calls.waiters import Signal, ThreadWaiter, wake
+from prefetch._calls.waiters import Notifier, ThreadWaiter, checkpoint, wake
 from prefetch._data.decode import ResultFormat, outcome_of
 from prefetch._data.messages import Reply
 from prefetch._system import process
-from prefetch._system.locks import Condition
 from prefetch._system.process import refuse_to_block, this_thread
+from prefetch._system.service import service
+from prefetch._system.signals import Condition, reraise_interruption
+
+_log = logging.getLogger("prefetch")
 
 
 class _Waiter(msgspec.Struct, eq=False):
     """Settling a future takes locks that its users hold too, so the engine never does it."""
 
     future: "Future"
-    group: SerialThread
     reply: Reply | None = None
+    takes_room: ClassVar[bool] = True
+    group: ClassVar[object] = "futures"
 
-    def wake_all(self, waiters: list["_Waiter"]) -> None:
+    def wake_all(self, waiters: Sequence["_Waiter"]) -> None:
         unattended = []
         for waiter in waiters:
             future = waiter.future
             future._reply = waiter.reply
             if future._blocked:  # that thread will settle it, a wake-up sooner
-                wake(future._blocked.copy())
+                wake(list(future._blocked.copy()))
             else:
                 unattended.append(future)
         if unattended:
-            self.group.call(functools.partial(_settle_all, unattended))
+            service.call(functools.partial(_settle_all, unattended))
 
 
 def _settle_all(futures: list["Future"]) -> None:
@@ -63,12 +66,12 @@ class Future(concurrent.futures.Future[Any]):
         self._reply: Reply | None = None  # until it is settled
         self._blocked: set[ThreadWaiter] = set()
         self._untold: list[Any] = []  # the waiters of `wait` and `as_completed`, as it ended
-        self._dispatcher, self._number, self._form = binding.dispatcher, number, form
+        self._channel, self._number, self._form = binding.channel, number, form
         self._frozen_at = binding.weights.version if binding.weights else None
         self._owner = owner  # keeps the engine open until it ends
 
     def _waiter(self) -> _Waiter:
-        return _Waiter(self, self._dispatcher.futures)
+        return _Waiter(self)
 
     # ---- Its end
 
@@ -93,11 +96,11 @@ class Future(concurrent.futures.Future[Any]):
             self._owner = None
             if self._untold or self._done_callbacks or self._blocked:
                 if get_ident() == process.main_thread:
-                    self._dispatcher.futures.call(self._announce)
+                    service.call(self._announce)
                 else:
                     self._announce()
         except BaseException:
-            self._dispatcher.futures.call(self._announce)
+            service.call(self._announce)
             raise
         return True
 
@@ -114,30 +117,36 @@ class Future(concurrent.futures.Future[Any]):
                     waiter.add_result(self)
                 else:
                     waiter.add_exception(self)
-        wake(self._blocked.copy())
+        wake(list(self._blocked.copy()))
         for callback in callbacks:
             callback(self)
 
     def cancel(self) -> bool:
-        """Cancel the call, unless it has ended. If it still waits, the model never sees it."""
+        """Cancels the call unless it has ended, and returns whether it is cancelled.
+
+        If the call still waits, the model never sees it.
+        """
         self._end(CANCELLED_AND_NOTIFIED, None, None)
         if cancelled := self.cancelled():
-            self._dispatcher.abandon(self._number)
+            self._channel.cancel(self._number)
         return cancelled
 
     def _invoke_callbacks(self) -> None:
         """For whoever sets its result from outside."""
-        self._announce()
+        service.call(self._announce)
 
     # ---- Waiting
 
     def result(self, timeout: float | None = None) -> Any:
-        """The result; waits up to `timeout` seconds for it."""
+        """Returns the result, or raises the call's error.
+
+        After `timeout` seconds it raises `TimeoutError`, and the call goes on.
+        """
         self._wait(timeout)
         return super().result(0)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        """The call's error, or `None`; waits up to `timeout` seconds for it to end."""
+        """Returns the call's error, or `None`. It waits as `result` does."""
         self._wait(timeout)
         return super().exception(0)
 
@@ -156,25 +165,33 @@ class Future(concurrent.futures.Future[Any]):
             self._settle()
         except BaseException:
             self._blocked.discard(waiter)
-            if self._reply and not self._dispatcher.forked:
-                self._dispatcher.futures.call(self._settle)
+            if self._reply and not self._channel.forked:
+                service.call(self._settle)
             raise
         if not self.done():
             raise TimeoutError
 
     def _check_wait(self) -> None:
-        if (this_thread.inside or self._dispatcher.forked) and not self.done():
+        if (this_thread.inside or self._channel.forked) and not self.done():
             refuse_to_block()
-            self._dispatcher.check()
+            self._channel.check()
 
     def add_done_callback(self, fn: Callable[[Self], object]) -> None:
-        """Call `fn(future)` when the call ends, on a thread that holds up only other callbacks."""
+        """Calls `fn(future)` when the call ends, on a thread that holds up only other callbacks.
+
+        If it has ended already, this thread calls `fn` at once. What `fn` raises is logged.
+        """
 
         def call(_: object) -> None:
-            self._dispatcher.callbacks.call(lambda: fn(self))
+            self._channel.call_back(lambda: fn(self))
 
-        if not self._call_at_end(call):
-            super().add_done_callback(fn)  # type: ignore[arg-type]
+        if self._call_at_end(call):
+            return
+        try:
+            fn(self)
+        except Exception as error:  # The base class would swallow a signal handler's too.
+            reraise_interruption(error)
+            _log.exception("a future's callback raised")
 
     def _call_at_end(self, callback: Callable[[Any], object]) -> bool:
         """Whether it is still to end."""
@@ -187,7 +204,7 @@ class Future(concurrent.futures.Future[Any]):
         self._check_wait()
         try:
             yield from checkpoint().__await__()
-            done = Signal()
+            done = Notifier()
             if self._call_at_end(done.notify):
                 yield from done.auntil(lambda: self.done() or None).__await__()
             return self.result()

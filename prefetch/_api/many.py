@@ -61,7 +61,7 @@ class Many:
         for start in range(0, len(group), step):
             places = group[start : start + step]
             leaves = columns([encoded[place][0] for place in places])
-            rows = Rows.stacked(layout, len(places), leaves, self._binding.dispatcher.channel.pool)
+            rows = Rows.stacked(layout, len(places), leaves, self._binding.channel.pool)
             self._add(rows, places, [encoded[place][1] for place in places], in_order)
 
     def _encoded(self, place: int, sample: Any) -> tuple[Rows, ResultFormat]:
@@ -74,14 +74,14 @@ class Many:
     def _add(
         self, rows: Rows, places: Sequence[int], forms: list[ResultFormat], in_order: bool = True
     ) -> None:
-        binding, dispatcher, keys, hit = self._binding, self._binding.dispatcher, None, None
+        binding, channel, keys, hit = self._binding, self._binding.channel, None, None
         if binding.info.cached or self._keys:  # a bad key is an error with or without a cache
             keys = binding.keys_of(rows, True, self._keys and [self._keys[n] for n in places])
             if binding.info.cached:
-                hit = dispatcher.channel.recall(keys)
+                hit = channel.recall(keys)
             else:
                 keys = None
-        request = Request(dispatcher.next_id(), rows, keys, independent=True, ahead=not in_order)
+        request = Request(channel.next_id(), rows, keys, independent=True, ahead=not in_order)
         self.messages.append(hit or request)
         self._runs.append((places, forms))
 

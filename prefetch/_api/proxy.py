@@ -1,6 +1,6 @@
 """What stands in for a model."""
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from msgspec.structs import replace
 
@@ -9,19 +9,16 @@ from prefetch._data.messages import Request
 from prefetch._data.tree import CONSTANTS, Args
 from prefetch._system.process import refuse_to_block, this_thread
 
-if TYPE_CHECKING:
-    from prefetch._api.handle import Handle
-
 
 class Proxy:
     """Its calls, and those of its attributes, run on the engine. Made by `Handle.proxy`."""
 
-    _base: "Handle"
+    _base: Any  # a `Handle`, whose module imports this one
     _batched: bool
     _path: str
-    _handle: "Handle | None"
+    _handle: Any
 
-    def __init__(self, handle: "Handle", batched: bool, path: str = "") -> None:
+    def __init__(self, handle: Any, batched: bool, path: str = "") -> None:
         """`path` is a method's name, or its start."""
         is_method = path in handle._info.methods
         called = handle.method(path) if is_method else None if path else handle
@@ -39,7 +36,7 @@ class Proxy:
                 refuse_to_block()
             if not self._batched:
                 message = replace(message, by_proxy=True)
-            message = binding.dispatcher.call(message, None)
+            message = binding.channel.call(message, None)
         if message.rows and message.rows.layout.has_own_mappings:
             return present(*arrays_of(message, form), form, own_mappings=True)
         return result_of(message, form)

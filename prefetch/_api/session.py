@@ -10,9 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from prefetch._calls.binding import Binding
-from prefetch._calls.leases import Lease
-from prefetch._calls.together import acall_all, call_all
+from prefetch._calls.binding import Binding, Lease
 from prefetch._data import decode, validate
 from prefetch._data import tree as trees
 from prefetch._data.decode import ResultFormat
@@ -21,13 +19,13 @@ from prefetch._data.errors import Fault, InputError
 from prefetch._data.layout import Leaf, Target, layout_of
 from prefetch._data.messages import STEP, TOKEN_SIZE, Part, Reply, Request
 from prefetch._data.rows import Rows
-from prefetch._system.closing import ClosedByWith
+from prefetch._system.process import ClosedByWith
 
 _BUSY = "a session takes one step at a time; give each thread or task a session of its own"
 
 
-class _Runs(NamedTuple):
-    """Its rows in runs of at most a batch, each of which is a session to the engine."""
+class _Shards(NamedTuple):
+    """A session's rows in shards of at most a batch. To the engine, each shard is a session."""
 
     bounds: list[int]
     initial: list[Rows]
@@ -50,11 +48,12 @@ class Session(ClosedByWith):
         self._batched = validate.flag("batched", batched)
         self._axis = validate.count("axis", axis, least=0)
         self._initial: InitialState | None = InitialState(state, batched, self._axis, binding.info)
-        self._runs: _Runs | None = None  # made at the first step, which shows the rows
+        self._shards: _Shards | None = None  # made at the first step, which shows the rows
         self._serials = itertools.count(1)
         self._base = 0  # the serial of the last step that returned
         self._version: int | None = None
-        # A lock, whose holder is under the key 0. Releasing it is no call, so Ctrl-C can't stop it.
+        # Not a Lock: Ctrl-C could land before `release`. The holder's claim is under the key 0, and
+        # `del stepping[0]` is no call, so nothing can interrupt it.
         self._stepping: dict[int, object] = {}
 
     @property
@@ -64,17 +63,17 @@ class Session(ClosedByWith):
 
     @property
     def state(self) -> Any:
-        """A copy of the present state."""
+        """A copy of the present state, in the form in which `Handle.session` takes one."""
         while True:
-            initial, base, runs = self._check(), self._base, self._runs
-            if not (base and runs):
+            initial, base, shards = self._check(), self._base, self._shards
+            if not (base and shards):
                 return initial.value()
-            target = msgspec.structs.replace(runs.target, reads=True)
+            target = msgspec.structs.replace(shards.target, reads=True)
             nothing = Rows(
-                layout_of(trees.LEAF, (Leaf("uint8", (0,)),), target), runs.bounds[-1], (b"",)
+                layout_of(trees.LEAF, (Leaf("uint8", (0,)),), target), shards.bounds[-1], (b"",)
             )
-            requests = self._requests(runs, nothing, base, 0, b"")
-            reply = _joined(requests, call_all(self._binding.dispatcher, requests, None))
+            requests = self._requests(shards, nothing, base, 0, b"")
+            reply = _joined(requests, self._binding.channel.call_all(requests, None))
             if reply.rows or base == self._base:  # or else another thread has stepped on
                 layout, arrays = decode.arrays_of(reply, initial.result_format)
                 moved = [np.moveaxis(x, 0, initial.given_axis).copy() for x in arrays]
@@ -82,15 +81,23 @@ class Session(ClosedByWith):
                 return decode.present(layout, moved, initial.result_format)
 
     def step(self, x: Any, *, reset: Any = None, timeout: float | None = None) -> Any:
-        """The model's `y` for `x`. `reset` (a bool, or a mask if batched) first restores the
-        initial state.
+        """Blocks for the model's `y` for `x`, and advances the state.
+
+        Args:
+            x: The sample. If the session is batched, it has a row for each environment.
+            reset: Start from the initial state. If the session is batched, it may be a mask.
+            timeout: The most seconds to wait.
+
+        Raises:
+            RuntimeError: Another thread or task is stepping this session.
+            Error, TimeoutError: As for `infer`. The state has not advanced.
         """
         stepping, claim, serial = self._stepping, object(), next(self._serials)
         try:
             if stepping.setdefault(0, claim) is not claim:
                 raise RuntimeError(_BUSY)
             requests, form = self._prepared(x, reset, serial)
-            replies = call_all(self._binding.dispatcher, requests, validate.seconds(timeout))
+            replies = self._binding.channel.call_all(requests, validate.seconds(timeout))
             result, version = self._outcome(requests, replies, form)
             self._base, self._version = serial, version  # from here on, no call lets Ctrl-C in
             return result
@@ -99,13 +106,13 @@ class Session(ClosedByWith):
                 del stepping[0]
 
     async def astep(self, x: Any, *, reset: Any = None) -> Any:
-        """`step` for asyncio and trio. One that is cancelled has not advanced the state."""
+        """Like `step`, for asyncio and trio. One that is cancelled has not advanced the state."""
         stepping, claim, serial = self._stepping, object(), next(self._serials)
         try:
             if stepping.setdefault(0, claim) is not claim:
                 raise RuntimeError(_BUSY)
             requests, form = self._prepared(x, reset, serial)
-            replies = await acall_all(self._binding.dispatcher, requests)
+            replies = await self._binding.channel.acall_all(requests)
             result, version = self._outcome(requests, replies, form)
             self._base, self._version = serial, version
             return result
@@ -114,12 +121,12 @@ class Session(ClosedByWith):
                 del stepping[0]
 
     def close(self) -> None:
-        """Free the state. Idempotent, and it does not wait."""
+        """Frees the state. It is idempotent, and does not wait."""
         self._initial = None
-        if runs := self._runs:
-            runs.lease.end()
-        self._runs = self._owner = None
-        self._binding = Binding(self._binding.dispatcher)  # the old one may keep frozen weights
+        if shards := self._shards:
+            shards.lease.end()
+        self._shards = self._owner = None
+        self._binding = Binding(self._binding.channel)  # the old one may keep frozen weights
 
     def __reduce__(self) -> Any:
         raise TypeError("a Session can't be pickled or copied; start one from its .state instead")
@@ -134,24 +141,24 @@ class Session(ClosedByWith):
         return initial
 
     def _prepared(self, x: Any, reset: Any, serial: int) -> tuple[list[Request], ResultFormat]:
-        initial, runs = self._check(), self._runs
-        if runs is None:
+        initial, shards = self._check(), self._shards
+        if shards is None:
             require_rows(rows := self._binding.encode(x, self._batched)[0])
-            runs = self._runs = self._cut(initial, rows.count)
-        rows, form = runs.encode(x, self._batched)
-        if rows.count != runs.bounds[-1] or rows.layout.whole:
+            shards = self._shards = self._cut(initial, rows.count)
+        rows, form = shards.encode(x, self._batched)
+        if rows.count != shards.bounds[-1] or rows.layout.whole:
             require_rows(rows)
-            raise InputError(f"sample has {rows.count} rows, but the state has {runs.bounds[-1]}")
+            raise InputError(f"sample has {rows.count} rows, but the state has {shards.bounds[-1]}")
         mask = b"" if reset is None or reset is False else self._mask(reset, rows.count)
-        return self._requests(runs, rows, self._base, serial, mask), form
+        return self._requests(shards, rows, self._base, serial, mask), form
 
-    def _cut(self, initial: InitialState, count: int) -> _Runs:
+    def _cut(self, initial: InitialState, count: int) -> _Shards:
         binding, longest = self._binding, self._binding.info.max_batch
         digest, states = initial.cut(count, longest)
         target = msgspec.structs.replace(binding.target, state=digest, axis=self._axis)
-        encode = binding.dispatcher.encoder.for_target(target).encode
-        lease = Lease(binding.dispatcher, len(states))
-        return _Runs([*range(0, count, longest), count], states, lease, target, encode)
+        encode = binding.channel.encoder.for_target(target).encode
+        lease = Lease(binding.channel, len(states))
+        return _Shards([*range(0, count, longest), count], states, lease, target, encode)
 
     def _mask(self, reset: Any, count: int) -> bytes:
         if reset is True:
@@ -160,14 +167,14 @@ class Session(ClosedByWith):
         return np.broadcast_to(mask, count).tobytes() if mask.any() else b""
 
     def _requests(
-        self, runs: _Runs, rows: Rows, base: int, serial: int, mask: bytes
+        self, shards: _Shards, rows: Rows, base: int, serial: int, mask: bytes
     ) -> list[Request]:
-        requests, next_id = [], self._binding.dispatcher.next_id
-        first = rows.slice(0, 1) if len(runs.initial) > 1 else None
-        for run, token in enumerate(runs.lease.tokens):
-            start, stop = runs.bounds[run], runs.bounds[run + 1]
+        requests, next_id = [], self._binding.channel.next_id
+        first = rows.slice(0, 1) if len(shards.initial) > 1 else None
+        for shard, token in enumerate(shards.lease.tokens):
+            start, stop = shards.bounds[shard], shards.bounds[shard + 1]
             step = STEP.pack(token, base, serial) + mask[start:stop]
-            initial = None if base else runs.initial[run]
+            initial = None if base else shards.initial[shard]
             own = rows.slice(start, stop)
             requests.append(Request(next_id(), own, step=step, initial=initial, first=first))
         return requests
@@ -178,7 +185,7 @@ class Session(ClosedByWith):
         binding = self._binding
         reply = replies[0] if len(replies) == 1 else _joined(requests, replies)
         if self._initial is None:  # the release may have overtaken a first step
-            binding.dispatcher.release([x.step[:TOKEN_SIZE] for x in requests if x.step])
+            binding.channel.release([x.step[:TOKEN_SIZE] for x in requests if x.step])
             self._check()
         return decode.result_of(reply, form), binding.version_of(reply.version)
 
@@ -186,5 +193,5 @@ class Session(ClosedByWith):
 def _joined(requests: list[Request], replies: list[Reply]) -> Reply:
     if failed := next((reply for reply in replies if reply.fault), None):
         return failed
-    parts = [Part(run, reply.rows, reply.version) for run, reply in enumerate(replies)]
+    parts = [Part(shard, reply.rows, reply.version) for shard, reply in enumerate(replies)]
     return Reply.assembled(requests[0], parts)

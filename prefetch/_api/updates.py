@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from prefetch._calls.dispatcher import Dispatcher
+from prefetch._calls.channel import Channel
 from prefetch._data import validate
 from prefetch._data import weights as state_dicts
 from prefetch._data.messages import Learner, Reply, Update
@@ -66,26 +66,26 @@ class Owner:
         return pickled._replace(code_digest=xxhash.xxh3_128_digest(code))
 
 
-def snapshot(dispatcher: Dispatcher, weights: Any, strict: bool, owner: Owner | None) -> Update:
+def snapshot(channel: Channel, weights: Any, strict: bool, owner: Owner | None) -> Update:
     """Copies a module or a state dict, so that the learner may go on training at once."""
     strict, state = validate.flag("strict", strict), state_dicts.named(weights)
-    dispatcher.check()
+    channel.check()
     dense = {name: x for name, x in state.items() if state_dicts.is_dense(name, x)}
     key = owner.key if owner else None
     packed = {name: pack_state(name, x, key) for name, x in state.items() if name not in dense}
     is_a_module = state_dicts.module_of(weights) is weights and not hasattr(weights, "flatten_keys")
-    learner = _learner(dispatcher, weights, owner) if is_a_module else None
-    return Update(strict, dispatcher.channel.snapshot(dense), packed, learner)
+    learner = _learner(channel, weights, owner) if is_a_module else None
+    return Update(strict, channel.snapshot(dense), packed, learner)
 
 
-def _learner(dispatcher: Dispatcher, module: Any, owner: Owner | None) -> Learner:
+def _learner(channel: Channel, module: Any, owner: Owner | None) -> Learner:
     """All that a module holds beyond its state dict, as far as this sender may pass it on."""
     from prefetch._torch.model.description import Description
     from prefetch._torch.model.update import digest_globals, local_learner
 
-    description = Description(module, dispatcher.info.entry_names)
+    description = Description(module, channel.info.entry_names)
     nodes = bytes(to_msgpack(description.nodes))
-    tensors = dispatcher.channel.snapshot(description.tensors)
+    tensors = channel.snapshot(description.tensors)
     if owner is None:
         return Learner(nodes, tensors, ambient=digest_globals(description))
     if owner.is_local:

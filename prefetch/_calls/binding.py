@@ -1,28 +1,72 @@
-"""Ties a handle to a dispatcher, with the method and the weights that its rows run on."""
+"""Ties a handle to a channel, with the method and the weights that its rows run on."""
 
+import os
+from functools import partial
 from typing import Any
 
-from prefetch._calls.dispatcher import Dispatcher
-from prefetch._calls.leases import FrozenWeights
+import msgspec
+
+from prefetch._calls.channel import Channel
 from prefetch._data.decode import ResultFormat
-from prefetch._data.errors import Fault
+from prefetch._data.errors import BrokenError, Fault
 from prefetch._data.layout import Target
-from prefetch._data.messages import Reply, Request
+from prefetch._data.messages import TOKEN_SIZE, Reply, Request
 from prefetch._data.rows import Keys, Rows, cache_keys
+from prefetch._system.service import Task
+
+
+class Lease:
+    """Has the engine keep sessions or frozen weights until it ends, or nothing refers to it."""
+
+    def __init__(self, channel: Channel, count: int = 1) -> None:
+        self.tokens = [os.urandom(TOKEN_SIZE) for _ in range(count)]
+        self.channel = channel
+        self._cancel_finalizer: Task | None = channel.when_collected(
+            self, partial(channel.release, self.tokens)
+        )
+
+    def end(self) -> None:
+        if cancel_finalizer := self._cancel_finalizer:
+            self.channel.release(self.tokens)
+            self._cancel_finalizer = None
+            cancel_finalizer()
+
+
+class FrozenWeights(msgspec.Struct, eq=False):
+    """Names a frozen handle's weights. The handles that are made from it share this."""
+
+    name: bytes
+    version: int
+    token: bytes
+    engine: bytes  # its identity, since another run has other weights under the same name
+    lease: Lease | None = None  # only in the process that made it
+    closed: bool = False
+
+    def check_kept_for(self, channel: Channel) -> None:
+        """Raises unless the engine behind this channel still has the weights."""
+        if self.engine != channel.info.identity:
+            raise BrokenError("the engine that had these frozen weights has been restarted")
+        holder = self.lease.channel if self.lease else channel
+        if holder is not channel and not holder.forked:
+            holder.check()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrozenWeights, (self.name, self.version, self.token, self.engine, None, self.closed)
 
 
 class Binding:
     def __init__(
-        self, dispatcher: Dispatcher, method: str = "", weights: FrozenWeights | None = None
+        self, channel: Channel, method: str = "", weights: FrozenWeights | None = None
     ) -> None:
-        self.dispatcher, self.info, self.weights = dispatcher, dispatcher.info, weights
+        self.channel, self.info, self.weights = channel, channel.info, weights
         self.target = Target(method, weights.name if weights else b"")
-        encoder = dispatcher.encoder
+        encoder = channel.encoder
         self.encoder = encoder.for_target(self.target) if method or weights else encoder
         self.encode = self.encoder.encode
 
     def check(self) -> None:
-        self.dispatcher.check()
+        """Raises the reason why the handle takes no more calls, if there is one."""
+        self.channel.check()
         if self.weights and self.weights.closed:
             raise Fault.released("frozen handle").exception()
 
@@ -37,15 +81,16 @@ class Binding:
     def request_for(
         self, x: Any, batched: bool, key: Keys | None
     ) -> tuple[Request | Reply, ResultFormat]:
-        """A direct call's request, or its reply if the cache has that."""
-        dispatcher, weights = self.dispatcher, self.weights
-        if dispatcher.fault or (weights and weights.closed):
+        """Returns a direct call's request, or its reply if the cache has that."""
+        channel, weights = self.channel, self.weights
+        if channel.fault or (weights and weights.closed):
             self.check()
         rows, form = self.encode(x, batched)
+        keys = None
         if self.info.cached and not rows.layout.whole:
             keys = self.keys_of(rows, batched, key)
-            hit = dispatcher.channel.recall(keys)
-            return hit or Request(dispatcher.next_id(), rows, keys, batched=form.batched), form
-        if key is not None and not rows.layout.whole:
-            cache_keys(rows, batched, key)  # a bad key is an error with or without a cache
-        return Request(dispatcher.next_id(), rows, batched=form.batched), form
+            if hit := channel.recall(keys):
+                return hit, form
+        elif key is not None and not rows.layout.whole:
+            cache_keys(rows, batched, key)  # A bad key is an error with or without a cache.
+        return Request(channel.next_id(), rows, keys, batched=form.batched), form

@@ -1,52 +1,88 @@
-"""The one narrow interface between a process's callers and an engine, wherever that runs."""
+"""A process's way to one engine, wherever that runs.
+
+A caller only posts: it appends a message and a waiter to the inbox, and sleeps until the waiter has
+the reply. Giving up is another post. A subclass has the thread that empties the inbox, which is the
+inference thread itself in this process, and an I/O thread for a socket or for Ray.
+"""
 
 import abc
+import contextlib
+import itertools
+import logging
 import math
-from collections.abc import Callable
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from threading import get_ident
+from time import perf_counter
 from typing import Any, Protocol
 
-from prefetch._calls.waiters import Ticket
+import msgspec
+
+from prefetch._calls.admission import NEVER, OpenCalls, RoomQuery
+from prefetch._calls.waiters import (
+    Notifier,
+    RelayedWaiter,
+    ThreadWaiter,
+    Ticket,
+    Waiter,
+    checkpoint,
+)
+from prefetch._data import classes
 from prefetch._data import weights as state_dicts
-from prefetch._data.errors import Fault
-from prefetch._data.layout import Layout
-from prefetch._data.messages import Info, Reply, Request, ToEngine
+from prefetch._data.encode import Encoder
+from prefetch._data.errors import BrokenError, ClosedError, Fault
+from prefetch._data.messages import (
+    Cancel,
+    Command,
+    GetStats,
+    Info,
+    Operation,
+    Release,
+    Reply,
+    Request,
+    ToEngine,
+)
 from prefetch._data.stats import Stats
+from prefetch._system import process
 from prefetch._system.gil import Launches
 from prefetch._system.pool import Pool
+from prefetch._system.service import Task, service
+from prefetch._system.threads import off_main_thread
+
+# Seconds that `stats` waits inside the model, where a finalizer may be holding the core's lock.
+_STATS_INSIDE = 10.0
+_BRIEFLY = 0.3  # seconds that `close` waits for the user's callbacks and sources
+_log = logging.getLogger("prefetch")
 
 
-class Receiver(Protocol):
-    """A channel calls these on its own threads. None of them blocks."""
-
-    def deliver(self, replies: list[Reply]) -> None: ...
+class Watcher(Protocol):
+    """Hears of the engine on a thread of the library's, so it must not block."""
 
     def updated(self) -> None:
         """The version has changed."""
 
-    def ended(self, fault: Fault) -> None:
-        """No more replies will come."""
+    def ended(self) -> None:
+        """The channel takes no more calls. It may hear this more than once."""
 
 
 class Lane(Protocol):
     """A stream's own way to the engine, from which its readers take the replies themselves."""
 
     def send(self, request: Request, ticket: Ticket) -> bool:
-        """Whether the request fits. Its reply may still come by the channel."""
+        """Returns whether the request fits."""
 
     def promote(self, number: int) -> bool:
-        """Whether that request is in the lane."""
+        """Marks a request as direct. Returns whether it is in this lane."""
 
-    def collect(self) -> list[Ticket] | None:
-        """The tickets that have now got their replies; or `None` if the engine has left it."""
+    def collect(self) -> int | None:
+        """Gives tickets their replies. Returns how many, or `None` if the engine has left."""
 
     def on_the_next_reply(self, notify: Callable[[], None]) -> None: ...
 
-    def close(self, reuse: bool) -> None: ...
-
-
-# From the layouts of the samples and of their results, the rows in a slot, the count of slots, and
-# whether the rows are independent. Without the results' layout, only an old lane can be had again.
-OpenLane = Callable[[Layout, Layout | None, int, int, bool], Lane | None]
+    def close(self, reuse: bool) -> None:
+        """Cancels its requests. With `reuse`, an idle lane is kept for the next stream."""
 
 
 class VersionCell(Protocol):
@@ -56,40 +92,81 @@ class VersionCell(Protocol):
 
 
 class Channel(abc.ABC):
-    """Safe on any thread. Only `exchange` and `close` wait for the model."""
+    """Safe on any thread, and after a Ctrl-C at any point."""
 
-    info: Info
-    pool: Pool | None = None  # where callers put large samples
     version_cell: VersionCell = (0,)
     version_expires = math.inf  # by `time.monotonic`; from then on, reading the cell may block
-    open_lane: OpenLane | None = None
+    has_lanes = False
     shares_the_gil = False  # with the model
     launches: Launches | None = None  # of a model on a GPU that shares the GIL
-    # Where there is one: posts a process's only request and waits for the reply; or returns `None`.
-    exchange: Callable[[Request], Reply | None] | None = None
+
+    def __init__(self, info: Info, pool: Pool | None, calls: OpenCalls | None = None) -> None:
+        """`pool` is where callers put large samples."""
+        classes.forget()
+        self.info, self.pool = info, pool
+        self.calls = calls or OpenCalls(info.max_pending, info.pending_bytes)
+        self.encoder = Encoder(info, pool)
+        self.next_id = itertools.count().__next__
+        self.service = service
+        self.fault: Fault | None = None  # Once it is set, no request is accepted.
+        self.forked = False
+        self.last_stats: Stats | None = None  # for the engine's owner, once the engine has closed
+        self._heaviest = 1  # of the requests that `submit` has put in the inbox
+        self._watchers: process.WeakGroup[Watcher] = process.WeakGroup()
+        self._finalizers: dict[object, object] = {}
+        self._callbacks: deque[Task] = deque()
+        self._calling_back = threading.Lock()  # held for as long as a pool thread runs those
+
+    def open(self) -> None:
+        """Starts the channel. It takes several steps, so it must not run on the main thread."""
+        process.fork_aware.add(self)
+        process.exit_aware.add(self)
+        service.retain(self)
+        try:
+            self._start()
+        except BaseException:
+            service.release(self)
+            raise
+
+    # ---- What each kind of channel has
 
     @abc.abstractmethod
-    def open(self, receiver: Receiver) -> None:
-        """Once, before any message."""
+    def _start(self) -> None:
+        """From now on it empties the inbox, and in the end it calls `ended`."""
 
     @abc.abstractmethod
-    def post(self, message: ToEngine, urgent: bool = False) -> None:
-        """An urgent message is worth a system call of its own; others may ride together."""
+    def _wake(self) -> None:
+        """The inbox has as many requests as its owner is waiting for. This must not block."""
+
+    def _wake_at_once(self) -> None:
+        """The inbox has something that must not wait for a pass to end."""
+        self._wake()
 
     @abc.abstractmethod
     def stop(self) -> None:
-        """Begin to close. Takes no lock, so that a finalizer may call it."""
+        """Begins to close, without waiting or taking a lock."""
 
     @abc.abstractmethod
-    def close(self, timeout: float | None = None) -> None:
-        """Fail what waits. Wait so long for the batch in flight, and for the channel's threads."""
+    def _join(self, timeout: float | None) -> None:
+        """Stops, and waits for the channel's threads; but for a pass only up to `timeout`."""
+
+    def let_it_leave(self) -> None:
+        """For a caller that goes on computing, and would keep the GIL from a sending thread."""
+        return None
+
+    def open_lane(self, slots: int, may_make_one: bool) -> Lane | None:
+        return None
 
     def fresh_version(self) -> int | None:
-        """`None` where the engine must be asked, since the cell lags by the way from there."""
+        """Returns `None` where the engine must be asked, since news of an update takes a while."""
         return self.version_cell[0]
 
     def version_within(self, timeout: float) -> int:
         """What the cell says. Raises `TimeoutError` if reading it blocks for too long."""
+        return self.version_cell[0]
+
+    def known_version(self) -> int:
+        """The last version heard of. It never blocks."""
         return self.version_cell[0]
 
     def recall(self, keys: list[bytes]) -> Reply | None:
@@ -97,19 +174,274 @@ class Channel(abc.ABC):
         return None
 
     def snapshot(self, weights: dict[str, Any]) -> dict[str, Any]:
-        """Private copies, in the form in which an `Update` carries them."""
+        """Private copies of the weights, in the form in which an `Update` carries them."""
         return {name: state_dicts.copied(name, x, self.pool) for name, x in weights.items()}
 
-    def last_stats(self) -> Stats | None:
-        """For the engine's owner, once the engine has closed."""
-        return None
+    # ---- Posting
+
+    def check(self) -> None:
+        """Raises the reason why the channel takes no more calls, if there is one."""
+        if self.fault:
+            raise self.fault.exception()
+
+    def post(self, message: ToEngine | RoomQuery, waiter: Waiter | None = None) -> None:
+        """Never blocks. The waiter gets exactly one reply, unless its request is cancelled."""
+        calls = self.calls
+        try:
+            if calls.waits and waiter and type(message) is Request:
+                calls.waits.begin(message.id, message.rows.count)
+            calls.inbox.append((waiter, message, perf_counter()))
+            if type(message) is not Request or self.fault:
+                self._attend()
+            elif len(calls.inbox) >= calls.wake_at:
+                calls.wake_at = NEVER
+                self._wake()
+        except BaseException:  # After Ctrl-C, the message must not lie there unseen.
+            self._attend()
+            raise
+
+    def _attend(self) -> None:
+        if self.forked:  # The threads and the sockets are the parent's.
+            return
+        if not self.calls.final_fault:
+            self._wake_at_once()
+        elif self.calls.inbox:  # Its owner has gone.
+            service.call(self.calls.refuse_late)
+
+    def cancel(self, number: int) -> None:
+        """Says that nobody waits for this request any more. It may have ended, or never begun."""
+        if not self.calls.final_fault:
+            self.post(Cancel(number))
+
+    def hint(self, request: Request) -> None:
+        """Nobody waits for a hint, so those beyond `max_pending` are dropped, not held."""
+        calls = self.calls
+        if calls.hinted_rows < self.info.room_for(request.rows.layout):
+            calls.hinted_rows += request.rows.count or 1
+            self.post(request)
+        else:
+            self._attend()
+
+    def release(self, tokens: list[bytes]) -> None:
+        """Frees sessions and frozen weights."""
+        if not self.fault:
+            self.post(Release(tokens))
+
+    # ---- Posting and waiting
+
+    def call(self, request: Request, timeout: float | None) -> Reply:
+        """Blocks for the reply. On `TimeoutError` or any other error, the request is cancelled."""
+        waiter = ThreadWaiter() if get_ident() == process.main_thread else RelayedWaiter()
+        try:
+            self.post(request, waiter)
+            if waiter.wait(timeout) and waiter.reply:
+                return waiter.reply
+            raise TimeoutError(f"no result within {timeout:g} s")
+        except BaseException:
+            waiter.give_up()
+            self.cancel(request.id)
+            raise
+
+    def call_all(self, messages: Sequence[Request | Reply], timeout: float | None) -> list[Reply]:
+        """Blocks for a reply to each request. A reply in a request's place is taken as it is."""
+        only = messages[0] if len(messages) == 1 else None
+        if type(only) is Request and not process.this_thread.inside:
+            return [self.call(only, timeout)]
+        group = _CallGroup(self, messages)
+        try:
+            group.post()
+            return group.arrived.until(group.replies, timeout)
+        except BaseException:
+            group.cancel()
+            raise
+
+    async def acall_all(self, messages: Sequence[Request | Reply]) -> list[Reply]:
+        await checkpoint()
+        group = _CallGroup(self, messages)
+        try:
+            group.post()
+            return await group.arrived.auntil(group.replies)
+        except GeneratorExit:  # The task is being collected with its loop, on whichever thread.
+            raise
+        except BaseException:
+            group.cancel()
+            raise
+
+    def submit(self, request: Request, waiter: Waiter, timeout: float | None) -> None:
+        """Posts the request, and blocks only until it has found room under `max_pending`."""
+        calls = self.calls
+        weight, was_idle = calls.weight_of(request), calls.is_idle()
+        self._heaviest = max(weight, self._heaviest if calls.inbox else 1)
+        surely_fits = calls.surely_fits(weight, self._heaviest)
+        try:
+            self.post(request, waiter)
+            if not surely_fits:
+                self._wait_for_room(RoomQuery(request.id), timeout)
+            elif was_idle:  # Later ones can share a frame, since the engine has work.
+                self.let_it_leave()
+        except BaseException:
+            self.cancel(request.id)
+            raise
+
+    def _wait_for_room(self, query: RoomQuery, timeout: float | None) -> None:
+        self.post(query)
+        self._wait_for_the_channel(query.seen)
+        if query.is_held:
+            process.refuse_to_block()
+            if not query.left.wait(timeout):
+                raise TimeoutError(f"timed out after {timeout:g} s")
+        self.check()
+
+    def _wait_for_the_channel(self, waiter: ThreadWaiter) -> None:
+        """For an answer that needs no pass, so that even the model may wait for it."""
+        inside = process.this_thread.inside
+        if inside == process.LIBRARY_THREAD:
+            process.refuse_to_block()
+        if not waiter.wait(_STATS_INSIDE if inside else None):
+            process.refuse_to_block()
+
+    def command(self, operation: Operation) -> Ticket:
+        """Starts an operation, which the engine performs between two batches."""
+        self.check()
+        ticket = Ticket(self.next_id(), Notifier())
+        self.post(Command(ticket.id, operation), ticket)
+        return ticket
+
+    def stats(self) -> Stats:
+        """Works inside the model too, and for the owner of a closed engine."""
+        if self.forked:
+            self.check()
+        waiter = ThreadWaiter()
+        if not (self.calls.final_fault or sys.is_finalizing()):
+            self.post(Command(self.next_id(), GetStats()), waiter)
+            self._wait_for_the_channel(waiter)
+        reply = waiter.reply or Reply(0, fault=self.fault or Fault.closed())
+        stats: Stats = (reply.fault and self.last_stats) or reply.outcome()
+        return msgspec.structs.replace(stats, waiting=self.calls.held_rows)
+
+    def version(self) -> int:
+        if (version := self.fresh_version()) is not None:
+            return version
+        if not (self.fault or process.this_thread.inside):
+            with contextlib.suppress(BrokenError, ClosedError):
+                return self.stats().version
+        return self.version_cell[0]
+
+    # ---- Work that lasts as long as the channel
+
+    def watch(self, watcher: Watcher) -> None:
+        """The watcher is held weakly."""
+        self._watchers.add(watcher)
+
+    def when_collected(self, value: object, task: Task) -> Task:
+        """Runs the task on the service thread once the value is gone, unless the channel has ended.
+
+        Returns a function that calls that off.
+        """
+        return service.when_collected(value, task, self._finalizers)
+
+    def call_back(self, callback: Task) -> None:
+        """Runs users' callbacks in order, where they hold up only each other.
+
+        It takes several steps, so it must not run on the main thread.
+        """
+        self._callbacks.append(callback)
+        if self._calling_back.acquire(blocking=False):
+            try:
+                service.run_in_pool(self._run_callbacks)
+            except RuntimeError:  # No thread can start. The task waits for one that comes free.
+                _log.exception("a future's callback has to wait")
+
+    def _run_callbacks(self) -> None:
+        process.this_thread.inside = "a future's callback"
+        while True:
+            while self._callbacks:
+                try:
+                    self._callbacks.popleft()()
+                except BaseException:
+                    _log.exception("a future's callback raised")
+            self._calling_back.release()
+            if not (self._callbacks and self._calling_back.acquire(blocking=False)):
+                break
+        process.this_thread.inside = None
+
+    # ---- The engine's news
+
+    def updated(self) -> None:
+        for watcher in self._watchers.members():
+            watcher.updated()
+
+    def ended(self, fault: Fault) -> None:
+        """No more replies will come."""
+        self.calls.end(self._refuse_more(fault))
+        self._finalizers.clear()
+        service.release(self)
+
+    # ---- Closing
+
+    def close(self, fault: Fault, timeout: float | None = None) -> None:
+        """Fails what waits with the fault, and returns once the channel's threads have ended."""
+        if self.forked:
+            return
+        if process.may_wait_for_threads():
+            off_main_thread(self._close, fault, timeout)
+        else:
+            self._refuse_more(fault)
+            self.stop()
+
+    def _close(self, fault: Fault, timeout: float | None) -> None:
+        self._refuse_more(fault)
+        self._join(timeout)
+        service.catch_up(_BRIEFLY)
+        if self._calling_back.locked() and not process.this_thread.inside:
+            done = ThreadWaiter()
+            self.call_back(done.ring)
+            done.wait(_BRIEFLY)
+
+    def at_exit(self) -> None:
+        self._refuse_more(Fault.closed())
+        self._finalizers.clear()
+
+    def _refuse_more(self, fault: Fault) -> Fault:
+        """Returns the first fault, which is the one that callers get."""
+        fault = self.fault = self.fault or fault
+        self._attend()
+        for watcher in self._watchers.members():
+            watcher.ended()
+        return fault
+
+    def _after_fork(self) -> None:
+        self.forked = True
+        self.fault = self.fault or Fault.broken(
+            "an Engine, or a stream or future from before a fork, can't be used after it; "
+            "give engine.client() to other processes"
+        )
 
 
-class Invitation(Protocol):
-    """What a client holds: picklable, and enough to reach the engine from another process."""
+class _CallGroup:
+    """Several requests whose caller wants all the replies or none."""
 
-    @property
-    def info(self) -> Info: ...
+    def __init__(self, channel: Channel, messages: Sequence[Request | Reply]) -> None:
+        self.arrived = Notifier()
+        self._channel = channel
+        self._requests = [each for each in messages if isinstance(each, Request)]
+        self._tickets = [
+            Ticket(each.id, self.arrived, each if isinstance(each, Reply) else None)
+            for each in messages
+        ]
+        self._open = [ticket for ticket in self._tickets if ticket.reply is None]
 
-    def connect(self) -> Channel:
-        """Returns at once; if the engine is gone, the channel ends with the reason."""
+    def post(self) -> None:
+        if self._requests:
+            process.refuse_to_block()
+        for request, ticket in zip(self._requests, self._open, strict=True):
+            self._channel.post(request, ticket)
+
+    def replies(self) -> list[Reply] | None:
+        while self._open and self._open[-1].reply:
+            self._open.pop()
+        return None if self._open else [each.reply for each in self._tickets if each.reply]
+
+    def cancel(self) -> None:
+        for ticket in self._open:
+            self._channel.cancel(ticket.id)

@@ -18,8 +18,7 @@ import msgspec
 import numpy as np
 
 from prefetch._calls.binding import Binding
-from prefetch._calls.loops import checkpoint
-from prefetch._calls.waiters import Signal, Ticket
+from prefetch._calls.waiters import Notifier, Ticket, checkpoint
 from prefetch._chunks.history import History
 from prefetch._chunks.timeline import (
     ChunkRequest,
@@ -38,8 +37,7 @@ from prefetch._data.layout import Layout, Leaf, layout_of
 from prefetch._data.messages import Reply, Request
 from prefetch._data.rows import Rows
 from prefetch._data.tree import UnsupportedValue
-from prefetch._system.locks import new_reentrant_lock
-from prefetch._system.signals import reraise_interruption
+from prefetch._system.signals import new_reentrant_lock, reraise_interruption
 
 T = TypeVar("T")
 
@@ -127,13 +125,13 @@ class ActionQueue:
         self._binding = binding
         self._handle = handle  # holding it also keeps the engine from being collected
         self._outage()
-        self._changed = Signal()  # wakes a waiting step, when a chunk arrives and on a reset
+        self._changed = Notifier()  # wakes a waiting step, when a chunk arrives and on a reset
         self._lock = new_reentrant_lock()  # guards the rest; the user's hooks run under it
         schedule = Schedule(threshold, delay, waits_when_empty=self._on_empty == "wait")
         self._timeline = Timeline.empty(schedule, environments=0)  # the first step shows how many
         self._format: _ActionFormat  # set with the first chunk, before any action is needed
         self._first_chunk = _FirstChunk()
-        self._old_plans = OldPlanDetector(binding.dispatcher.channel.shares_the_gil)
+        self._old_plans = OldPlanDetector(binding.channel.shares_the_gil)
         self._version: int | None = None
         self._waits = 0
 
@@ -236,7 +234,7 @@ class ActionQueue:
 
     def _change(self, change: Callable[[Timeline, Any], T], argument: Any) -> T:
         """Runs `change` on the current timeline, and again if that was replaced meanwhile."""
-        if self._binding.dispatcher.forked:
+        if self._binding.channel.forked:
             self._binding.check()  # raises before the lock, which the fork may have left held
         with self._lock:
             while True:
@@ -268,7 +266,7 @@ class ActionQueue:
         kept = [request.call.ticket for request in restarted.requests]
         for request in timeline.requests:
             if request.call.ticket not in kept:
-                request.call.binding.dispatcher.abandon(request.call.ticket.id)
+                request.call.binding.channel.cancel(request.call.ticket.id)
 
     def _give_up(self, step: _Step, error: BaseException) -> None:
         """Counts a step whose wait was cut short, since the world has moved on without it."""
@@ -324,9 +322,9 @@ class ActionQueue:
         The actions in hand stay good during an outage.
         """
         handle = self._handle
-        if self._binding.dispatcher.fault and handle._reconnects:
+        if self._binding.channel.fault and handle._reconnects:
             self._binding = handle._binding or handle._connect()
-            return self._binding.dispatcher.fault
+            return self._binding.channel.fault
         self._binding.check()
         return None
 
@@ -379,15 +377,16 @@ class ActionQueue:
                 "environments; call reset() to change their number"
             )
         binding = self._binding
-        dispatcher = binding.dispatcher
-        ticket = Ticket(dispatcher.next_id(), self._changed)
+        channel = binding.channel
+        ticket = Ticket(channel.next_id(), self._changed)
         call = _Call(ticket, form, binding, time.perf_counter(), time.thread_time())
         new = new.with_request(msgspec.structs.replace(request, call=call))
         try:
-            dispatcher.send(Request(ticket.id, rows, batched=form.batched), ticket, urgent=True)
+            channel.post(Request(ticket.id, rows, batched=form.batched), ticket)
+            channel.let_it_leave()
             return self._commit(old, new)
         except BaseException:  # the timeline does not list it, so it must not keep its room
-            dispatcher.abandon(ticket.id)
+            channel.cancel(ticket.id)
             raise
 
     # ---- Taking a chunk in
@@ -397,7 +396,7 @@ class ActionQueue:
         if reply.fault and reply.fault.ends_engine and self._handle._reconnects:
             # The connection took this chunk with it. That is no error while there are actions to
             # play, or if the engine is back already: the chunk is simply asked for again.
-            is_back = call.binding is not self._binding and not self._binding.dispatcher.fault
+            is_back = call.binding is not self._binding and not self._binding.channel.fault
             if timeline.can_play or is_back:
                 return self._commit(timeline, timeline.without_request(request))
         if not timeline.accepts(request):

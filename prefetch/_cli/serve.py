@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 import prefetch
-from prefetch._api.serving import ServedAddress
+from prefetch._api.server import ServedAddress
 from prefetch._cli import flags
 from prefetch._cli.flags import UsageError, one_line
 
@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"serving {arguments.factory} at {server.address}", flush=True)
         while True:
             time.sleep(0.25)
-            engine._dispatcher.check()
+            engine._channel.check()
     except (UsageError, ValueError, TypeError, OSError) as error:
         print(f"prefetch serve: {str(error).partition(chr(10))[0]}", file=sys.stderr)
         return 2

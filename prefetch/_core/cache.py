@@ -1,7 +1,7 @@
 """One version's results by key, bounded in real bytes. Plain state: only `peek` needs no lock."""
 
 import itertools
-import sysconfig
+import sys
 from collections import OrderedDict
 from collections.abc import Iterable
 
@@ -13,7 +13,7 @@ from prefetch._data.rows import Rows
 # What an entry costs besides its key's and its result's bytes: headers with the allocator's
 # rounding, a list node, and a share of a hash table that churn keeps sparse. A free-threaded build
 # has longer headers, and an allocator that rounds up by as much as a quarter.
-_FREE_THREADED = sysconfig.get_config_var("Py_GIL_DISABLED")
+_FREE_THREADED = "free-threading" in sys.version
 _OVERHEAD, _PER_LEAF, _ROUNDING = (560, 80, 1.25) if _FREE_THREADED else (464, 64, 1)
 
 

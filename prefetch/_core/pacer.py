@@ -18,7 +18,7 @@ class Pacer:
         self._rounds = 0
         self._answered = 0
         self._expected = 0
-        self._arrived = 0
+        self.arrived = 0  # requests since the last batch was answered
         self._rows_each = 1
         self._deadline = 0.0
 
@@ -28,19 +28,16 @@ class Pacer:
             self._share = 1.0
         self._answered = callers
         self._expected = int(callers * self._share)
-        self._arrived = 0
+        self.arrived = 0
         self._rows_each = max(1, rows // max(callers, 1))
         self._deadline = now + pass_time / 2 + _WAKE_TIME * self._expected
-
-    def arrived(self, requests: int) -> None:
-        self._arrived += requests
 
     def patience(self, waiting_rows: int, now: float, asleep: int = 0) -> tuple[int, float] | None:
         """How many more requests to wait for, and for how many seconds; or `None` to go now.
 
         `asleep` counts the answered callers that are known not to have been woken yet.
         """
-        missing = self._expected - self._arrived
+        missing = self._expected - self.arrived
         if missing <= 0 or (missing == 1 and not waiting_rows):
             return None
         if asleep:
@@ -49,6 +46,6 @@ class Pacer:
         if fitting > 0 and now < self._deadline:
             return min(missing, fitting), self._deadline - now
         if fitting > 0:
-            self._share = self._arrived / self._answered
+            self._share = self.arrived / self._answered
         self._expected = 0
         return None

@@ -55,39 +55,46 @@ class Piece(msgspec.Struct, eq=False, gc=False):
     rows: Rows
     priority: int
     sent: float
+    request: Request | None = None  # that it was made for, unless that is a hint
     asker: Asker | None = None
-    claims: tuple[Claim, ...] = ()
-    keys: list[bytes] | None = None
     divisible: bool = False
+    claims: dict[Assembly, list[Claim]] | None = None
+    keys: list[bytes] | None = None
     queue: int = NOT_QUEUED  # the priority under which it waits
     session_step: SessionStep | None = None
-    request: Request | None = None  # that it was made for, unless that is a hint
     alone: bool = False  # it shares its batch with no other
 
     def add(self, claim: Claim) -> None:
-        self.claims += (claim,)
+        self.claims = self.claims or {}
+        self.claims.setdefault(claim.assembly, []).append(claim)
         claim.assembly.pieces[self] = None
 
+    def take_claims(self) -> list[Claim]:
+        """Unties it from the requests that want its rows."""
+        claims, taken, self.claims = self.claims or {}, [], None
+        for assembly, own in claims.items():
+            assembly.pieces.pop(self, None)
+            taken += own
+        return taken
+
     def unclaimed_keys(self) -> list[bytes]:
-        keys = self.keys or []
-        if any(len(claim.places) == len(keys) for claim in self.claims):
-            return []
-        claimed = {c.start + n for c in self.claims for n in range(len(c.places))}
+        """The keys of the rows that no request wants."""
+        keys, claimed = self.keys or [], set[int]()
+        for claim in itertools.chain.from_iterable((self.claims or {}).values()):
+            if len(claim.places) == len(keys):
+                return []
+            claimed.update(range(claim.start, claim.start + len(claim.places)))
         return [key for row, key in enumerate(keys) if row not in claimed]
 
     def divided(self, bounds: Sequence[int]) -> list["Piece"]:
         """New pieces, between each bound and the next, which take over its claims."""
-        pieces = []
+        pieces, claims = [], self.take_claims()
         spans = itertools.pairwise(bounds)
         for (start, stop), rows in zip(spans, self.rows.split(bounds), strict=True):
             keys = self.keys and self.keys[start:stop]
-            piece = Piece(rows, self.priority, self.sent, keys=keys, divisible=True)
-            piece.request = self.request
-            for claim in self.claims:
+            piece = Piece(rows, self.priority, self.sent, self.request, divisible=True, keys=keys)
+            for claim in claims:
                 if places := claim.places[max(start - claim.start, 0) : max(stop - claim.start, 0)]:
                     piece.add(Claim(claim.assembly, max(claim.start - start, 0), places))
             pieces.append(piece)
-        for claim in self.claims:
-            claim.assembly.pieces.pop(self, None)
-        self.claims = ()
         return pieces

@@ -25,16 +25,18 @@ class ReadyQueues:
         self._stale = 0
         self._queues: list[dict[Layout | None, deque[Piece]]] = [{}, {}, {}]
 
-    def add(self, piece: Piece) -> None:
-        rows = piece.rows
-        piece.queue = piece.priority
-        self.rows += rows.count
-        self.pieces += 1
-        key = None if piece.alone else self._group(rows.layout) if self._group else rows.layout
-        try:
-            self._queues[piece.priority][key].append(piece)
-        except KeyError:
-            self._queues[piece.priority][key] = deque([piece])
+    def add(self, pieces: list[Piece]) -> None:
+        group, queues, count = self._group, self._queues, 0
+        for piece in pieces:
+            rows = piece.rows
+            priority = piece.queue = piece.priority
+            count += rows.count
+            key = None if piece.alone else group(rows.layout) if group else rows.layout
+            if (queue := queues[priority].get(key)) is None:
+                queue = queues[priority][key] = deque()
+            queue.append(piece)
+        self.rows += count
+        self.pieces += len(pieces)
 
     def remove(self, piece: Piece) -> bool:
         """Whether the piece was waiting."""
@@ -52,7 +54,7 @@ class ReadyQueues:
         if piece.priority != priority:
             piece.priority = priority
             if self.remove(piece):
-                self.add(piece)
+                self.add([piece])
 
     def take(self, divide: Divide) -> list[Piece]:
         """The most urgent pieces of one layout, with less urgent ones in the spare rows."""

@@ -81,24 +81,42 @@ class Scheduler:
 
     # ---- What callers ask for
 
+    def admit_all(self, requests: Sequence[tuple[Peer, Request, float]]) -> None:
+        """Does what `admit` does for each, at less cost for those that just join a queue."""
+        if self._rules:
+            deque(itertools.starmap(self.admit, requests), maxlen=0)
+            return
+        pieces, count, most, notes = [], 0, self._max_batch, self._open
+        for peer, request, sent in requests:
+            rows, asker = request.rows, (peer, request.id)
+            is_usual = rows.count <= most and request.priority != HINT and not request.keys
+            if is_usual and not rows.layout.whole and asker not in notes:
+                divisible = request.independent and rows.count > 1
+                notes[asker] = piece = Piece(
+                    rows, request.priority, sent, request, asker, divisible
+                )
+                pieces.append(piece)
+                count += rows.count
+            else:
+                self.queues.add(pieces)
+                pieces.clear()
+                self.admit(peer, request, sent)
+        self._requests += count
+        self._pending += count
+        self.queues.add(pieces)
+
     def admit(
         self, peer: Peer, request: Request, sent: float, session_step: SessionStep | None = None
     ) -> None:
+        """`sent` is when its caller posted it."""
         rows, asker = request.rows, (peer, request.id)
         rules = self._rules_for(rows.layout) if self._rules or rows.layout.whole else FREE
         if request.priority == HINT:
             if rules.shares_results:
                 self._hint(request, sent)
-        elif asker not in self._open:  # or else the peer broke the protocol, and waits in vain
+        elif asker not in self._open:  # Otherwise the peer broke the protocol, and waits in vain.
             self._requests += rows.count
-            if rules is FREE and not request.keys and rows.count <= self._max_batch:
-                self._pending += rows.count  # and so on, as `_enter` would
-                self._open[asker] = piece = Piece(rows, request.priority, sent, asker)
-                piece.session_step, piece.request = session_step, request
-                piece.divisible = request.independent and rows.count > 1
-                self.queues.add(piece)
-            else:
-                self._enter(asker, request, sent, session_step, rules)
+            self._enter(asker, request, sent, session_step, rules)
 
     def _enter(
         self, asker: Asker, request: Request, sent: float, step: SessionStep | None, rules: Rules
@@ -120,17 +138,17 @@ class Scheduler:
             assembly.one_by_one = one_by_one
             if rows.count == 1 and (keys := request.keys) and self._is_new(keys[0]):
                 # What `_advance` would do, for a search's usual request.
-                piece = Piece(rows, priority, sent, None, (Claim(assembly, 0, _FIRST),), keys)
-                piece.request = request
-                assembly.fed, assembly.pieces[piece], self._computing[keys[0]] = 1, None, piece
-                self.queues.add(piece)
+                piece = Piece(rows, priority, sent, request, keys=keys)
+                piece.add(Claim(assembly, 0, _FIRST))
+                assembly.fed, self._computing[keys[0]] = 1, piece
+                self.queues.add([piece])
             else:
                 self._advance(assembly)
         else:
-            self._open[asker] = piece = Piece(rows, priority, sent, asker)
-            piece.session_step, piece.request, piece.alone = step, request, alone
-            piece.divisible = request.independent and rows.count > 1
-            self.queues.add(piece)
+            divisible = request.independent and rows.count > 1
+            self._open[asker] = piece = Piece(rows, priority, sent, request, asker, divisible)
+            piece.session_step, piece.alone = step, alone
+            self.queues.add([piece])
 
     def count_hits(self, keys: list[bytes]) -> None:
         """For rows that a caller found through `cache.peek`."""
@@ -223,7 +241,7 @@ class Scheduler:
         """A replica has handed the batch back. Its calls begin again, under these rules."""
         kind = batch[0].rows.layout.kind
         again = {piece.asker for piece in batch}
-        again |= {claim.assembly.asker for piece in batch for claim in piece.claims}
+        again |= {assembly.asker for piece in batch for assembly in piece.claims or ()}
         if lasting and (rules.stateful or self._rules.get(kind) != rules):
             clear_if_full(self._rules)
             self._rules[kind], self.in_order = rules, self.in_order or rules.stateful
@@ -270,7 +288,7 @@ class Scheduler:
     def _queue(self, piece: Piece) -> Piece:
         if piece.keys:
             self._computing.update(dict.fromkeys(piece.keys, piece))
-        self.queues.add(piece)
+        self.queues.add([piece])
         return piece
 
     def _divide(self, piece: Piece, bounds: Sequence[int]) -> list[Piece]:
@@ -290,8 +308,8 @@ class Scheduler:
             return [piece]
         waited = self.queues.remove(piece)
         singles = self._divide(piece, range(piece.rows.count + 1))
-        for single in singles if waited else ():
-            self.queues.add(single)
+        if waited:
+            self.queues.add(singles)
         return singles
 
     def _keep(self, piece: Piece) -> bool:
@@ -302,17 +320,14 @@ class Scheduler:
         self._release(piece)
         return False
 
-    def _release(self, piece: Piece) -> tuple[Claim, ...]:
+    def _release(self, piece: Piece) -> list[Claim]:
         """The piece is over. Returns the claims that it had."""
         if keys := piece.keys:
             for key in keys:
                 del self._computing[key]
             if self._hinted:
                 self._hinted.difference_update(keys)
-        claims, piece.claims = piece.claims, ()
-        for claim in claims:
-            claim.assembly.pieces.pop(piece, None)
-        return claims
+        return piece.take_claims()
 
     def _finish_claims(self, piece: Piece, rows: Rows) -> None:
         version = self.cache.version
@@ -418,7 +433,7 @@ class Scheduler:
             self._end(asker, Reply.assembled(request, parts, self._pool))
         else:  # an update came between its rows; as one piece, that can't happen again
             assembly.open = False
-            piece = Piece(request.rows, assembly.priority, assembly.sent, asker, request=request)
+            piece = Piece(request.rows, assembly.priority, assembly.sent, request, asker)
             self._open[asker] = self._queue(piece)
 
     # ---- Endings
@@ -438,8 +453,12 @@ class Scheduler:
         note.open = False
         pieces, note.pieces = note.pieces, {}
         for piece in pieces:
-            piece.claims = tuple(claim for claim in piece.claims if claim.assembly is not note)
-            if piece.queue != NOT_QUEUED and self._keep(piece) and piece.unclaimed_keys():
+            if piece.claims:
+                piece.claims.pop(note, None)
+            if piece.queue == NOT_QUEUED or not self._keep(piece):
+                continue
+            # One that many wait for is split without a look, or each who left would look at all.
+            if len(piece.claims or ()) > piece.rows.count or piece.unclaimed_keys():
                 for single in self._singles(piece):
                     if self._keep(single) and not single.claims:
                         self.queues.move(single, HINT)

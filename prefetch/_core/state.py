@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from prefetch._calls.admission import Posted
 from prefetch._core import latency
 from prefetch._core.holdings import Holdings
 from prefetch._core.pacer import Pacer
@@ -33,9 +34,6 @@ from prefetch._data.messages import (
 )
 from prefetch._data.rows import Rows
 from prefetch._data.rules import Replan
-
-# With the time at which it was posted. `None` says that the peer has gone.
-Posted = tuple[Peer, ToEngine | None, float]
 
 
 class Run(msgspec.Struct, gc=False):
@@ -93,7 +91,9 @@ class State:
         self.barriers: deque[Perform] = deque()
         self.latencies: deque[latency.Sample] = deque(maxlen=latency.WINDOW)
         self.stats_askers: list[Asker] = []
-        self.vouched_for: frozenset[Identity] = frozenset()  # the classes in the owner's examples
+        self.allowed_classes: frozenset[Identity] = (
+            frozenset()
+        )  # the classes in the owner's examples
         self._max_batch, self._replicas = max_batch, replicas
         self._key_order = KeyOrder()
         self._holdings = Holdings()
@@ -101,43 +101,64 @@ class State:
         self._batch_owed = False  # so that one update after another can't starve the calls
 
     def receive(self, posted: Iterable[Posted]) -> None:
-        scheduler, requests = self.scheduler, 0
-        for peer, message, sent in posted:
+        """Acts on messages in their order. A run of ordinary requests is admitted in one go."""
+        run: list[Any] = []
+        for entry in posted:
+            message = entry[1]
             if type(message) is Request:
-                requests += 1
-                sent -= message.waited
-                if (rows := message.rows).layout.has_keys:
-                    message = self._in_order(message, rows)
-                if message.by_proxy and (fault := self._examples.misread(rows.layout)):
-                    self.reply((peer, message.id), fault=fault)
-                elif message.step is None:
-                    scheduler.admit(peer, message, sent)
-                else:
-                    self._admit_step(peer, message, message.step, sent)
-                continue
-            match message:
-                case Cancel(number):
-                    scheduler.cancel((peer, number))
-                    self.reply((peer, number))
-                case Promote(numbers):
-                    for number in numbers:
-                        scheduler.promote((peer, number))
-                case Command(number, GetStats()):
-                    self.stats_askers.append((peer, number))
-                case Command(number, operation):
-                    if type(operation) is Warmup:
-                        operation = Warmup(self._ordered(operation.row))
-                        self._examples.add(operation.row.layout)
-                        self.vouched_for |= operation.row.layout.classes
-                    elif type(operation) is Freeze:
-                        self._holdings.hold(peer, operation.token)
-                    self._add_barrier((peer, number), operation)
-                case Release(tokens):
-                    self._release(tokens)
-                case None:
-                    scheduler.cancel_all(peer)
-                    self._release(self._holdings.held_by(peer))
-        self.pacer.arrived(requests)
+                self.pacer.arrived += 1
+                if not (
+                    message.step
+                    or message.waited
+                    or message.by_proxy
+                    or message.rows.layout.has_keys
+                ):
+                    run.append(entry)
+                    continue
+            if run:
+                self.scheduler.admit_all(run)
+                run = []
+            if type(message) is Request:
+                self._admit(entry[0], message, entry[2] - message.waited)
+            else:
+                self._act_on(entry[0], message)
+        if run:
+            self.scheduler.admit_all(run)
+
+    def _admit(self, peer: Peer, request: Request, sent: float) -> None:
+        if (rows := request.rows).layout.has_keys:
+            request = self._in_order(request, rows)
+        if request.by_proxy and (fault := self._examples.misread(rows.layout)):
+            self.reply((peer, request.id), fault=fault)
+        elif request.step is None:
+            self.scheduler.admit(peer, request, sent)
+        else:
+            self._admit_step(peer, request, request.step, sent)
+
+    def _act_on(self, peer: Peer, message: ToEngine | None) -> None:
+        scheduler = self.scheduler
+        match message:
+            case Cancel(number):
+                scheduler.cancel((peer, number))
+                self.reply((peer, number))
+            case Promote(numbers):
+                for number in numbers:
+                    scheduler.promote((peer, number))
+            case Command(number, GetStats()):
+                self.stats_askers.append((peer, number))
+            case Command(number, operation):
+                if type(operation) is Warmup:
+                    operation = Warmup(self._ordered(operation.row))
+                    self._examples.add(operation.row.layout)
+                    self.allowed_classes |= operation.row.layout.classes
+                elif type(operation) is Freeze:
+                    self._holdings.hold(peer, operation.token)
+                self._add_barrier((peer, number), operation)
+            case Release(tokens):
+                self._release(tokens)
+            case None:  # The peer has gone.
+                scheduler.cancel_all(peer)
+                self._release(self._holdings.held_by(peer))
 
     def _admit_step(self, peer: Peer, request: Request, step: bytes, sent: float) -> None:
         if request.initial:
@@ -207,7 +228,8 @@ class State:
         if step.waiting or not self.barriers or self.barriers[0] is not step:
             return False
         self.barriers.popleft()
-        self._batch_owed = True
+        # Freeing weights takes no time, and a pass after each would hold up the next update.
+        self._batch_owed = type(step.operation) is not Release
         return True
 
     def refuse_all(self, fault: Fault) -> None:

@@ -152,7 +152,10 @@ def outcomes_of(reply: Reply, formats: Sequence[ResultFormat]) -> Outcomes:
 
 
 def _all_rows(rows: Rows, result_format: ResultFormat) -> list[Any]:
-    """Makes each row's result. An array, a flat dict or a flat tuple takes no Python call a row."""
+    """Makes each row's result. An array, a flat dict or a flat tuple takes no Python call a row.
+
+    They are copies and not views, or one that is kept would keep all the others alive.
+    """
     layout = rows.layout
     columns: list[Any] = []
     for (shape, dtype), data in zip(layout.fields, rows.leaves):  # noqa: B905 (a keyword is slow)

@@ -2,6 +2,9 @@
 
 Rows share a batch only if they share a layout, so layouts are the keys of queues and of many
 caches. Equal layouts are one object, so they hash and compare by identity, with no Python call.
+
+A mapping's keys are sorted, and their order is kept beside them. So samples whose keys come in any
+order share buffers, batches and cache keys.
 """
 
 import functools

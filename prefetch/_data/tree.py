@@ -1,6 +1,7 @@
 """The structure of a sample or a result, as plain data that crosses processes without pickle.
 
 `flatten` parts a value into a `Tree` and its leaves, and `unflatten` puts the two together again.
+It is not optree, since samples hold any mapping, and their structure must travel without pickle.
 """
 
 import functools

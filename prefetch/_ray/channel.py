@@ -1,7 +1,7 @@
 """The channel over Ray.
 
-One thread owns the router and makes the calls to replicas. Everyone else, Ray's callbacks
-included, only posts to `_events`. A replica has at most two exchanges in flight, and what arrives
+One I/O thread owns the router and makes the calls to replicas. Callers only post to the inbox, and
+Ray's callbacks to `_events`. A replica has at most two exchanges in flight, and what arrives
 meanwhile travels in the next: that is how requests come to share a round trip.
 """
 
@@ -17,10 +17,9 @@ from typing import Any
 import msgspec
 import ray
 
-from prefetch._calls.channel import Channel, Receiver
+from prefetch._calls.channel import Channel
 from prefetch._data.errors import Fault, warn_from_thread
 from prefetch._data.messages import (
-    HINT,
     TOKEN_SIZE,
     Cancel,
     Command,
@@ -35,12 +34,10 @@ from prefetch._data.messages import (
     ToEngine,
     Update,
 )
-from prefetch._data.stats import Stats
 from prefetch._ray.registry import LEASE, PROMISE, merge_replies
 from prefetch._ray.router import Route, Router
-from prefetch._system import process
-from prefetch._system.bell import Bell
-from prefetch._system.threads import Thread
+from prefetch._system.signals import Bell
+from prefetch._system.threads import Thread, let_a_waiting_thread_run
 from prefetch._transport import frames
 
 _OUTAGE_LIMIT = 60.0  # seconds with no replica up, before the engine counts as broken
@@ -89,18 +86,17 @@ class _Peer:
 
 class RayChannel(Channel):
     def __init__(self, actors: Actors, owner: bool) -> None:
-        self.info = actors.info
+        super().__init__(actors.info, pool=None)
         self._registry = actors.registry
         self._owner = owner
         self._router = Router(len(actors.replicas), actors.info.max_batch)
         self._peers = list(map(_Peer, actors.replicas, self._router.routes))
-        self._events: deque[ToEngine | Callable[[], object]] = deque()
+        self._events: deque[Callable[[], object]] = deque()
         self._bell = Bell()
         self._commands = 0  # without a reply yet
         self._version, self.version_expires = 0, 0.0
         self.version_cell = self
         self._warned: set[str] = set()
-        self._last_stats: Stats | None = None
         self._closing = False
         self._tokens: set[bytes] = set()  # of this process's sessions and frozen handles
         self._renewed = 0.0
@@ -109,7 +105,7 @@ class RayChannel(Channel):
         self._verdict: Fault | None = None  # ends the loop
         self._fault: Fault | None = None  # the loop has ended
         self._deadline: float | None = None
-        self._thread = Thread("prefetch-ray", self._live)
+        self._thread = Thread("prefetch-io", self._run)
 
     # ---- The channel
 
@@ -141,34 +137,33 @@ class RayChannel(Channel):
         if version > self._version:  # not `max`, since threads may switch at any call
             self._version = version
 
-    def open(self, receiver: Receiver) -> None:
-        self._receiver = receiver
+    def known_version(self) -> int:
+        return self._version
+
+    def _start(self) -> None:
         self._thread.start()
-        process.exit_aware.add(self)
 
-    def post(self, message: ToEngine, urgent: bool = False) -> None:
-        hint = message.rows if type(message) is Request and message.priority == HINT else None
-        full = hint and len(self._events) * hint.count >= self.info.room_for(hint.layout)
-        if not (self._fault or full):
-            self._tell(message)
+    def _wake(self) -> None:
+        self._bell.ring()
 
-    def last_stats(self) -> Stats | None:
-        return self._last_stats
+    def let_it_leave(self) -> None:
+        let_a_waiting_thread_run()
 
     def stop(self) -> None:
         self._tell(self._begin_to_close)
 
-    def close(self, timeout: float | None = None) -> None:
+    def _join(self, timeout: float | None) -> None:
         self.stop()
         self._thread.join(timeout)
         self._tell(lambda: self._conclude(Fault.closed()))  # which kills the replicas
         self._thread.join()
 
     def at_exit(self) -> None:
+        super().at_exit()
         self._tell(lambda: self._conclude(Fault.closed()))
         self._thread.join(2)
 
-    def _tell(self, event: ToEngine | Callable[[], object]) -> None:
+    def _tell(self, event: Callable[[], object]) -> None:
         try:
             self._events.append(event)
             self._bell.ring()
@@ -178,7 +173,7 @@ class RayChannel(Channel):
 
     # ---- The channel's thread
 
-    def _live(self) -> None:
+    def _run(self) -> None:
         try:
             self._watch_news(self._version)
             while not self._verdict:
@@ -187,8 +182,8 @@ class RayChannel(Channel):
         except BaseException as error:
             fault = Fault.broken("the connection to Ray failed", error)
         self._fault = fault
-        self._receiver.deliver(self._router.replies)
-        self._receiver.ended(fault)
+        self.calls.deliver(self._router.replies)
+        self.ended(fault)
         if self._owner:
             kill([self._registry, *(peer.actor for peer in self._peers)])
         elif ray.is_initialized():
@@ -202,9 +197,12 @@ class RayChannel(Channel):
         router = self._router
         # Ray runs no callback after `ray.shutdown()`, so a waiting call has to look for itself.
         busy = router.open or self._commands or self._closing or self._tokens
-        self._bell.wait(1 if busy else None)
+        self.calls.wake_at = 1
+        self._bell.wait(0 if self.calls.inbox else 1 if busy else None)
+        for _, message, _ in self.calls.take(self.fault):
+            self._act_on(message)
         for _ in range(len(self._events)):
-            self._act_on(self._events.popleft())
+            self._events.popleft()()
         if not ray.is_initialized():
             self._conclude(Fault.closed() if self._closing else Fault.broken("Ray was shut down"))
             return
@@ -228,7 +226,9 @@ class RayChannel(Channel):
             self._conclude(Fault.closed())
         ended, router.replies = router.replies, []
         if ended:
-            self._receiver.deliver(ended)
+            self.calls.deliver(ended)
+            if self.calls.held:  # There may be room for them now.
+                self._bell.ring()
 
     def _when(self, reference: Any, then: Callable[[Future], object]) -> None:
         reference.future().add_done_callback(lambda done: self._tell(lambda: then(done)))
@@ -278,11 +278,11 @@ class RayChannel(Channel):
         if not isinstance(news, Fault):
             self._learn(news)
             self._watch_news(news)
-            self._receiver.updated()
+            self.updated()
         elif not self._closing:
             self._conclude(news)
 
-    def _act_on(self, event: ToEngine | Callable[[], object]) -> None:
+    def _act_on(self, event: ToEngine | None) -> None:
         match event:
             case Request():
                 if event.step and event.initial and (token := event.step[:TOKEN_SIZE]):
@@ -301,8 +301,6 @@ class RayChannel(Channel):
                     self._registry.release.remote(frozen)
             case Command(number, operation):
                 self._ask(number, operation)
-            case _:
-                event()
 
     def _ask(self, number: int, op: Operation) -> None:
         require_cluster()
@@ -337,7 +335,7 @@ class RayChannel(Channel):
     def _replicas_closed(self, _: Future) -> None:
         def finish(done: Future) -> None:
             if not done.exception() and not isinstance(done.result(), Fault):
-                self._last_stats = merge_replies(GetStats(), done.result())
+                self.last_stats = merge_replies(GetStats(), done.result())
             self._drained = True
 
         self._when(self._registry.perform.remote(GetStats()), finish)

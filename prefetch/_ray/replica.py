@@ -12,12 +12,13 @@ import time
 import uuid
 from collections import deque
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from prefetch._core.core import Core
 from prefetch._data.errors import BrokenError, Fault
 from prefetch._data.messages import (
     Command,
@@ -37,9 +38,6 @@ from prefetch._torch.model.pickling import PickledModel, loading, unpack
 from prefetch._transport import frames
 from prefetch._transport.frames import Messages
 
-if TYPE_CHECKING:
-    from prefetch._core.core import Core
-
 _FORGOTTEN_AFTER = 600  # seconds without an exchange, as when a caller's process died
 _WAITING_CALLS = 100_000  # every client keeps a call or two waiting on each actor
 _DEFAULTS = {"max_restarts": -1, "max_concurrency": _WAITING_CALLS, "scheduling_strategy": "SPREAD"}
@@ -50,7 +48,7 @@ _decode = frames.decoder(frames.TO_ENGINE)
 class _Caller:
     """One calling process. Its replies wait here until an exchange fetches them."""
 
-    def __init__(self, core: "Core") -> None:
+    def __init__(self, core: Core) -> None:
         self.last_seen: float | None = None  # `None` while an exchange waits
         self._core = core
         self._posted = 0  # the number of the last exchange whose messages were posted
@@ -101,7 +99,7 @@ class _Caller:
 class Replica:
     """Its coroutines run on the actor's event loop. The core calls the three plain methods."""
 
-    _core: "Core"
+    _core: Core
 
     def __init__(self, registry: str, index: int) -> None:
         self._registry = ray.get_actor(registry)
@@ -151,10 +149,10 @@ class Replica:
             with contextlib.suppress(Exception):
                 await self._perform(freeze)
 
-    def _load(self, pickled: PickledModel, rank: int) -> "Core":
+    def _load(self, pickled: PickledModel, rank: int) -> Core:
         import torch  # a client imports this module, but not torch
 
-        from prefetch._core.core import Core
+        from prefetch._torch.run.runner import loader
 
         if torch.cuda.is_available() and not ray.get_gpu_ids() and not pickled.tied_to_a_gpu:
             devices = on_gpu(pickled.devices, rank % torch.cuda.device_count())
@@ -163,7 +161,7 @@ class Replica:
             model, options = unpack(pickled)
             if options.seed is not None:
                 options = msgspec.structs.replace(options, seed=options.seed + self._index)
-            return Core(model, options)
+            return Core(options, loader(model, options))
 
     async def _require_ready(self) -> None:
         if isinstance(outcome := await self.ready(), Fault):

@@ -30,7 +30,7 @@ _SKIPS = 16, 4096  # batches that don't wait after one that waited in vain: at f
 
 
 class Batcher:
-    """One thread at a time adds elements. The housekeeper sends those that are overdue."""
+    """One thread at a time adds elements. The service thread sends those that are overdue."""
 
     def __init__(self, buffer: Buffer, sender: Sender, sized: bool) -> None:
         self._buffer, self._sender, self._sized = buffer, sender, sized
@@ -80,18 +80,18 @@ class Batcher:
         self._sender.top_up()
 
     def _join(self, pending: list[Pending]) -> None:
-        buffer, dispatcher = self._buffer, self._buffer.dispatcher
+        buffer, channel = self._buffer, self._buffer.channel
         groups = [pending]
         if not (alike := countOf(map(_KIND, pending), pending[0][1]) == len(pending)):
             groups = [list(x) for _, x in itertools.groupby(pending, lambda each: each[1][0])]
         for group in groups:
             layout, _, form = group[0][1]
-            size = min(buffer.batch_size, dispatcher.info.samples_per_request(layout))
+            size = min(buffer.batch_size, channel.info.samples_per_request(layout))
             for first in range(0, len(group), size):
                 elements, kinds, *columns = zip(*group[first : first + size], strict=True)
                 forms = [form] * len(kinds) if alike else [kind[2] for kind in kinds]
                 count = kinds[0][1] if buffer.batched else len(kinds)
-                rows = Rows.stacked(layout, count, columns, dispatcher.channel.pool)
+                rows = Rows.stacked(layout, count, columns, channel.pool)
                 buffer.add(elements, forms, rows)
 
     # ---- Partial batches
@@ -108,16 +108,16 @@ class Batcher:
         return min(self._oldest + longest, self.newest + _STALL)
 
     def _set_the_alarm(self) -> None:
-        """An alarm that is early stays, since each wake-up of the housekeeper takes the GIL."""
+        """An alarm that is early stays, since each wake-up of the service thread takes the GIL."""
         if self._deadline() < self._alarm:
-            self._buffer.dispatcher.housekeeper.call(self._check)
+            self._buffer.channel.service.call(self._check)
 
     def _check(self) -> None:
-        """On the housekeeper's thread, which alone changes the alarm."""
+        """On the service thread, which alone changes the alarm."""
         now, self._alarm = perf_counter(), math.inf
         if now < (deadline := self._deadline()):
             self._alarm = deadline
-            self._buffer.dispatcher.housekeeper.call_later(deadline - now, self._check)
+            self._buffer.channel.service.call_later(deadline - now, self._check)
         elif self.pending:
             quiet = now - self.newest >= (_STALL if self._sized else _BRIEFLY / 2)
             if quiet and not self._skips and self._readers_are_short():

@@ -8,12 +8,12 @@ can land between it and the `return`.
 import functools
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
-from prefetch._calls.dispatcher import Dispatcher
-from prefetch._calls.waiters import Signal, Ticket
+from prefetch._calls.channel import Channel
+from prefetch._calls.waiters import Notifier, Ticket
 from prefetch._data.decode import Outcomes, ResultFormat, outcomes_of
 from prefetch._data.errors import EndOfStream, Fault
 from prefetch._data.messages import Reply
@@ -25,6 +25,7 @@ from prefetch._system.signals import reraise_interruption
 class Attempt(Ticket):
     """A request for the results of a batch's elements from `start` up to `stop`."""
 
+    takes_room: ClassVar[bool] = False  # A stream keeps to `max_pending` by itself.
     start: int = 0
     stop: int = 1
     rows: int = 0
@@ -74,14 +75,14 @@ class Buffer:
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        channel: Channel,
         capacity: int,
         batched: bool,
         max_staleness: int | None,
         start: int,
     ) -> None:
-        info = dispatcher.info
-        self.dispatcher, self.capacity, self.batched = dispatcher, capacity, batched
+        info = channel.info
+        self.channel, self.capacity, self.batched = channel, capacity, batched
         self.max_staleness = NO_LIMIT if max_staleness is None else max_staleness
         self.batch_size = 1 if batched else min(info.max_batch, info.max_pending)
         # Room is freed in steps of this many, so that the source is read in full batches.
@@ -93,14 +94,14 @@ class Buffer:
         self.added = start  # the index after the newest element
         self.freed = start  # the index up to which the elements' room may be used again
         self.readers: dict[object, int] = {}  # those that wait, with the oldest version each takes
-        self.readable, self.fillable = Signal(), Signal()
+        self.readable, self.fillable = Notifier(), Notifier()
         self.fault: Fault | None = None  # why the stream was cut short
         self.finished = False
         self._source_error: list[BaseException] = []
 
     @property
     def stopped(self) -> Fault | None:
-        return self.fault or self.dispatcher.fault
+        return self.fault or self.channel.fault
 
     # ---- Filling
 
@@ -151,9 +152,9 @@ class Buffer:
 
     def oldest_allowed(self, timeout: float | None = None) -> int:
         """Fixed when a read begins, so that a run of updates can't keep it waiting for ever."""
-        if self.max_staleness == NO_LIMIT or self.fault or self.dispatcher.fault:
+        if self.max_staleness == NO_LIMIT or self.fault or self.channel.fault:
             return 0
-        channel = self.dispatcher.channel
+        channel = self.channel
         version = channel.version_cell[0] if timeout is None else channel.version_within(timeout)
         return version - self.max_staleness
 
@@ -173,7 +174,7 @@ class Buffer:
                 batches.remove(batch)
             except (ValueError, IndexError) as error:  # another reader was quicker
                 reraise_interruption(error)
-        if fault := self.fault or self.dispatcher.fault:
+        if fault := self.fault or self.channel.fault:
             raise fault.exception()
         place = len(batch.elements) - unread
         for attempt in batch.attempts:
@@ -209,7 +210,7 @@ class Buffer:
         return NOTHING
 
     def _raise_if_over(self, finished: bool) -> None:
-        if finished and not self.fault and not self.dispatcher.forked:
+        if finished and not self.fault and not self.channel.forked:
             self.current = NOTHING
             errors, self._source_error = self._source_error, []
             raise errors[0] if errors else EndOfStream("the stream has ended")

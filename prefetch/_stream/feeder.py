@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._calls.loops import TrioWaiter, call_on_loop, checkpoint, task_waiter
+from prefetch._calls.waiters import TrioWaiter, call_on_loop, checkpoint, task_waiter
 from prefetch._data.decode import ResultFormat
 from prefetch._data.encode import Encoder
 from prefetch._data.errors import ClosedError, Fault
@@ -42,7 +42,7 @@ class Feeder:
     def __init__(
         self, buffer: Buffer, sender: Sender, encoder: Encoder, source: Any, prepare: Prepare
     ) -> None:
-        self._buffer, self._sender, self._dispatcher = buffer, sender, buffer.dispatcher
+        self._buffer, self._sender, self._channel = buffer, sender, buffer.channel
         self._encoder, self._prepare = encoder, prepare
         self.length = sources.length_of(source)
         self.batcher = Batcher(buffer, sender, self.length is not None)
@@ -67,16 +67,24 @@ class Feeder:
             self._sender.top_up()
         else:
             iterator, skipped = sources.iterator_from(source, self._buffer.start)
-            self._dispatcher.feeders.run(lambda: self._read(iterator, skipped))
+            self._channel.service.run_in_pool(lambda: self._read(iterator, skipped))
 
     def stop(self) -> None:
         """Waits for nothing, so that a finalizer may call it."""
         self._buffer.close(Fault.closed("stream"))
         if self._workers:
             self._workers.stop()
-        if self._interrupt and not self._dispatcher.forked:
+        if self._interrupt and not self._channel.forked:
             self._interrupt()
         self._sender.top_up()
+
+    def updated(self) -> None:
+        pass
+
+    def ended(self) -> None:
+        """The engine has gone, so the task must not go on waiting for an async source."""
+        if self._interrupt:
+            self._interrupt()
 
     def _room(self) -> int:
         return self._buffer.freed + self._buffer.capacity - self._taken
@@ -105,10 +113,10 @@ class Feeder:
             rows, form = stacked
             buffer.add(elements, [form] * rows.count, rows)
         if buffer.added < buffer.freed + buffer.capacity:
-            self._dispatcher.housekeeper.call(self._sender.top_up)
+            self._channel.service.call(self._sender.top_up)
 
     def _hand_over(self) -> None:
-        self._dispatcher.feeders.run(self._take_over)
+        self._channel.service.run_in_pool(self._take_over)
         self._sender.refill = None
 
     # ---- On a thread
@@ -136,7 +144,7 @@ class Feeder:
 
     def _fill(self, source: Iterator[Any]) -> bool:
         """Use the room that there is now. Returns whether the source may have more."""
-        buffer, dispatcher, batcher = self._buffer, self._dispatcher, self.batcher
+        buffer, channel, batcher = self._buffer, self._channel, self.batcher
         pending, full, ndarray = batcher.pending, buffer.batch_size, np.ndarray
         copies, (dtype, shape, kind) = self._copies, self._usual
         room = max(0, self._room())
@@ -152,7 +160,7 @@ class Feeder:
             else:
                 self._take(element)
                 dtype, shape, kind = self._usual
-            if buffer.fault or dispatcher.fault:
+            if buffer.fault or channel.fault:
                 return False
         return not room
 
@@ -198,6 +206,7 @@ class Feeder:
 
         here, scope, self.loop_thread = task_waiter(), anyio.CancelScope(), get_ident()
         self._interrupt = lambda: call_on_loop(here.group, scope.cancel)
+        self._channel.watch(self)
         if isinstance(here, TrioWaiter):
             spawn = sys.modules["trio"].lowlevel.spawn_system_task
             spawn(self._aread, source, scope, context=contextvars.copy_context())

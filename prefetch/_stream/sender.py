@@ -1,7 +1,7 @@
 """Keeps the engine supplied with a stream's batches, and their results fresh.
 
 All of it happens in `top_up`, on whichever thread has news: a reader, the feeder or the
-housekeeper. One thread at a time has the turn, and the others leave their work to it and go on.
+service thread. One thread at a time has the turn, and the others leave their work to it and go on.
 
 Results are only a cache of the batches. So there is one remedy for results that an update has made
 stale, for a lane that has failed, and for a Ctrl-C that has cut a turn short: forget every attempt,
@@ -15,24 +15,23 @@ import math
 from collections import deque
 from collections.abc import Callable
 from threading import get_ident
-from time import perf_counter, sleep
+from time import perf_counter
 
-from prefetch._calls.channel import Lane, OpenLane
+from prefetch._calls.channel import Lane
 from prefetch._data.errors import Fault
-from prefetch._data.layout import Layout
 from prefetch._data.messages import DIRECT, STREAM, Promote, Request
 from prefetch._data.rows import Rows
 from prefetch._data.rules import NOT_AHEAD
 from prefetch._stream.buffer import NO_LIMIT, NOTHING, Attempt, Batch, Buffer
 from prefetch._system.process import HAS_GIL
 from prefetch._system.signals import is_interruption
+from prefetch._system.threads import let_a_waiting_thread_run
 
 # Between frequent updates, a stream computes this many times what was read between the last two.
 _HEADROOM = 1.5
 _PAUSE = 4  # times the last gap between updates, after which they count as having stopped
 _SHORTEST_PAUSE = 0.25  # seconds
 _BUSY = 200e-6  # seconds for a batch; a quicker reader would soon give up the GIL anyway
-_MOMENT = 10e-6  # seconds; the system adds enough to it for a waiting thread to wake up
 _UNREPEATABLE = Fault.broken(
     "the stream was interrupted as it sent an element, and a model that keeps state can't be given "
     "that again"
@@ -41,7 +40,7 @@ _UNREPEATABLE = Fault.broken(
 
 class Sender:
     def __init__(self, buffer: Buffer) -> None:
-        self._buffer, self._dispatcher = buffer, buffer.dispatcher
+        self._buffer, self._channel = buffer, buffer.channel
         self.refill: Callable[[], object] | None = None  # slices a source that is in hand
         # Not a Lock: Ctrl-C could land before `release`. The holder's token is under the key 0,
         # and `del turn[0]` is no call, so nothing can interrupt it.
@@ -53,7 +52,7 @@ class Sender:
         self._open: deque[Attempt] = deque()  # from the oldest that has no reply
         self._open_rows = 0
         self._at_the_limit = False  # of `max_pending`
-        info = self._dispatcher.info
+        info = self._channel.info
         self._has_a_limit = bool(
             buffer.batched or info.pending_bytes or buffer.capacity > info.max_pending
         )
@@ -61,9 +60,8 @@ class Sender:
         self._last_restart = buffer.start, perf_counter()
         self._last_freed = 0.0  # when a reader last made room
         self._lane: Lane | None = None
-        self._result: Layout | None = None  # of the last reply
-        self._open_lane = self._dispatcher.channel.open_lane  # `None` once that has failed
-        self._dispatcher.watch(self)
+        self._wants_a_lane = self._channel.has_lanes  # until one has failed
+        self._channel.watch(self)
 
     # ---- From any thread
 
@@ -76,7 +74,7 @@ class Sender:
         """
         turn, token = self._turn, [get_ident()]
         self._wanted = True
-        while self._wanted and not self._dispatcher.forked:
+        while self._wanted and not self._channel.forked:
             try:
                 if turn.setdefault(0, token) is not token:
                     return
@@ -84,7 +82,7 @@ class Sender:
                 self._take_a_turn()
                 if pauses and self._buffer.is_running_low():
                     pauses -= 1
-                    sleep(_MOMENT)
+                    let_a_waiting_thread_run()
             except BaseException as error:
                 if 0 in turn and turn[0] is token:
                     del turn[0]
@@ -128,12 +126,12 @@ class Sender:
         """A reply has come."""
         self._buffer.readable.notify()
         if self._at_the_limit:
-            self._dispatcher.housekeeper.call(self.top_up)
+            self._channel.service.call(self.top_up)
 
     def updated(self) -> None:
         if self._buffer.max_staleness != NO_LIMIT and not self._buffer.stopped:
             self._updated = True
-            self._dispatcher.housekeeper.call(self.top_up)
+            self._channel.service.call(self.top_up)
 
     def ended(self) -> None:
         self._buffer.readable.notify()
@@ -143,30 +141,30 @@ class Sender:
     def _failed(self, error: BaseException, as_a_waiting_reader: bool) -> None:
         """After Ctrl-C the next read makes up for the turn, so a stream that is left costs nothing.
 
-        The housekeeper does so at once if other readers wait, or the stream has to be cleared away.
-        An error that is the library's own, such as a lack of memory, ends the stream.
+        The service thread does so at once if other readers wait, or the stream has to be cleared
+        away. An error that is the library's own, such as a lack of memory, ends the stream.
         """
-        buffer, housekeeper = self._buffer, self._dispatcher.housekeeper
+        buffer, service = self._buffer, self._channel.service
         if is_interruption(error):
             others = len(buffer.readers) - as_a_waiting_reader
             if others or buffer.stopped:
-                housekeeper.call(self.top_up)
+                service.call(self.top_up)
             raise error
         if not buffer.fault:
             buffer.fail(error)
-            housekeeper.call(self.top_up)
+            service.call(self.top_up)
 
     # ---- With the turn
 
     def _take_a_turn(self) -> None:
         buffer = self._buffer
-        if buffer.fault or self._dispatcher.fault:
+        if buffer.fault or self._channel.fault:
             return self._discard()
         in_doubt, self._cut_short = self._cut_short, True
         reader_waited, self._reader_waited = self._reader_waited or in_doubt, False
         if self._lane and not in_doubt:
-            if (answered := self._dispatcher.collect(self._lane)) is None:
-                in_doubt, self._open_lane = True, None
+            if (answered := self._lane.collect()) is None:
+                in_doubt, self._wants_a_lane = True, False
             elif answered and buffer.readers:
                 buffer.readable.notify()
         if self._on_demand:
@@ -197,9 +195,8 @@ class Sender:
             if reply.fault == NOT_AHEAD:
                 return self._stop_looking_ahead()
             self._open_rows -= waiting.popleft().rows
-            self._result = reply.rows.layout if reply.rows else self._result
-        if self._open_lane and not self._lane and unsent and (first := unsent[0].rows):
-            self._find_a_lane(self._open_lane, first)
+        if self._wants_a_lane and not self._lane and unsent:
+            self._find_a_lane()
         while unsent:
             batch = unsent[0]
             start, stop = batch.sent, len(batch.elements)
@@ -218,16 +215,16 @@ class Sender:
         return None
 
     def _fits(self, rows: Rows) -> bool:
-        return self._open_rows + rows.count <= self._dispatcher.info.room_for(rows.layout)
+        return self._open_rows + rows.count <= self._channel.info.room_for(rows.layout)
 
     def _attempt(self, batch: Batch, rows: Rows, stop: int) -> None:
-        buffer, dispatcher, start = self._buffer, self._dispatcher, batch.sent
+        buffer, channel, start = self._buffer, self._channel, batch.sent
         direct = bool(buffer.readers) and (
             batch.first + start < buffer.handed_out() + buffer.batch_size
         )
         hears = self if self._has_a_limit else buffer.readable
         forms = batch.forms[start:stop]
-        attempt = Attempt(dispatcher.next_id(), hears, None, start, stop, rows.count, forms, direct)
+        attempt = Attempt(channel.next_id(), hears, None, start, stop, rows.count, forms, direct)
         batch.attempts, batch.sent = (*batch.attempts, attempt), stop
         self._open.append(attempt)
         self._open_rows += rows.count
@@ -239,14 +236,17 @@ class Sender:
             batched=buffer.batched,
             ahead=not self._on_demand,
         )
-        dispatcher.send_for_a_stream(request, attempt, self._lane)
+        # A profile sees only the waits that go through the inbox.
+        if channel.calls.waits or not (self._lane and self._lane.send(request, attempt)):
+            channel.post(request, attempt)
 
     def _look_at_the_next_batch(self, reader_waited: bool) -> None:
         """Start over if its results are stale, and promote it if a reader waits for them."""
         buffer = self._buffer
         # Not the newest version while readers wait, or updates could take their results for ever.
         readers = buffer.readers.copy()
-        oldest = max(readers.values()) if readers else buffer.oldest_allowed()
+        newest = self._channel.known_version()
+        oldest = max(readers.values()) if readers else newest - buffer.max_staleness
         next_index, late = buffer.handed_out(), []
         for batch in buffer.batches.copy():
             if batch.first >= next_index + buffer.batch_size:
@@ -262,7 +262,7 @@ class Sender:
         for attempt in late if reader_waited else ():
             attempt.direct = True
             if not (self._lane and self._lane.promote(attempt.id)):
-                self._dispatcher.channel.post(Promote([attempt.id]), True)
+                self._channel.post(Promote([attempt.id]))
         return None
 
     def _restart(self) -> None:
@@ -278,7 +278,8 @@ class Sender:
 
     def _withdraw(self) -> None:
         while self._open:
-            self._dispatcher.withdraw(self._open[-1].id)
+            if self._open[-1].reply is None:
+                self._channel.cancel(self._open[-1].id)
             self._open.pop()
         self._open_rows = 0
 
@@ -286,7 +287,7 @@ class Sender:
         buffer = self._buffer
         if buffer.handed_out() < buffer.added:
             buffer.fault = buffer.stopped  # so that an emptied stream does not pass for finished
-        self._leave_the_lane(reuse=not (self._cut_short or self._dispatcher.fault))
+        self._leave_the_lane(reuse=not (self._cut_short or self._channel.fault))
         self._withdraw()
         self.refill, buffer.current = None, NOTHING
         buffer.batches.clear()
@@ -296,7 +297,7 @@ class Sender:
 
     def _stop_looking_ahead(self) -> None:
         self._restart()
-        self._open_lane, self._at_the_limit = None, False
+        self._wants_a_lane = self._at_the_limit = False
         # A result is now as new as the read that asked for it.
         self._on_demand, self._buffer.max_staleness = True, NO_LIMIT
         self._wanted = True
@@ -330,7 +331,7 @@ class Sender:
         else:  # nobody has begun to read, and one update may be all there is
             self._look_ahead = self._buffer.capacity
         pause = max(_SHORTEST_PAUSE, _PAUSE * (now - then))
-        self._dispatcher.housekeeper.call_later(pause, self._look_ahead_in_full)
+        self._channel.service.call_later(pause, self._look_ahead_in_full)
 
     def _look_ahead_in_full(self) -> None:
         self._look_ahead = math.inf
@@ -347,16 +348,14 @@ class Sender:
 
     # ---- The lane
 
-    def _find_a_lane(self, open_lane: OpenLane, first: Rows) -> None:
-        """Its slots are laid out for rows like these, and for results like the last."""
+    def _find_a_lane(self) -> None:
         buffer = self._buffer
-        rows = first.count if buffer.batched else min(buffer.batch_size, buffer.capacity)
         slots = 1 + math.ceil(buffer.capacity / min(buffer.step, buffer.batch_size))
-        # A stream that ends within its capacity would not make up for a new one.
-        result = self._result if buffer.added > buffer.start + buffer.capacity else None
-        self._lane = open_lane(first.layout, result, rows, slots, not buffer.batched)
-        if result and not self._lane:
-            self._open_lane = None
+        # A stream that ends within its capacity would not make up for the cost of a new one.
+        is_long = buffer.added > buffer.start + buffer.capacity
+        self._lane = self._channel.open_lane(slots, may_make_one=is_long)
+        if is_long and not self._lane:
+            self._wants_a_lane = False
 
     def _leave_the_lane(self, reuse: bool) -> None:
         """One that still has requests is closed, which cancels them."""

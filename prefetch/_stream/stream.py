@@ -7,16 +7,15 @@ from threading import get_ident
 from typing import Any, NamedTuple, Self
 
 from prefetch._calls.binding import Binding
-from prefetch._calls.loops import checkpoint
+from prefetch._calls.waiters import checkpoint
 from prefetch._data import validate
 from prefetch._data.decode import outcomes_of, part_with
 from prefetch._data.errors import EndOfStream
 from prefetch._stream.buffer import NO_LIMIT, NOTHING, Buffer, Found
 from prefetch._stream.feeder import SAME_AS_ITS_ROW, Feeder, Prepare
 from prefetch._stream.sender import Sender
-from prefetch._system.closing import ClosedByWith
-from prefetch._system.finalizers import on_a_thread, when_collected
-from prefetch._system.locks import new_reentrant_lock
+from prefetch._system.process import ClosedByWith
+from prefetch._system.signals import new_reentrant_lock
 
 # Makes what a read returns from an output and an error. Without it, a read returns those two.
 Present = Callable[[Found, Any, BaseException | None], Any] | None
@@ -65,16 +64,15 @@ class Stream(ClosedByWith):
         binding.check()
         if binding.weights:
             max_staleness = None  # no update makes its results stale
-        self._binding, self._dispatcher = binding, binding.dispatcher
-        self._channel = binding.dispatcher.channel
+        self._binding, self._channel = binding, binding.channel
         self._launches = self._channel.launches
         self._owner = owner  # keeps the engine open
         self._counting = new_reentrant_lock()  # among readers only
         self._waits, self._wait_time = 0, 0.0
-        self._buffer = Buffer(binding.dispatcher, capacity, bool(batched), max_staleness, start)
+        self._buffer = Buffer(binding.channel, capacity, bool(batched), max_staleness, start)
         self._sender = Sender(self._buffer)
         self._feeder = Feeder(self._buffer, self._sender, binding.encoder, source, prepare)
-        self._unwatch = when_collected(self, on_a_thread(self._feeder.stop))
+        self._unwatch = self._channel.when_collected(self, self._feeder.stop)
         try:
             self._feeder.start(source, workers)
         except BaseException:
@@ -141,7 +139,7 @@ class Stream(ClosedByWith):
         if (
             place < stop
             and self._channel.version_cell[0] <= fresh_until
-            and not (self._dispatcher.fault or self._launches)
+            and not (self._channel.fault or self._launches)
         ):
             try:
                 del unread[place]

@@ -19,11 +19,11 @@ class Workers:
         self._prepared: dict[int, tuple[Any, Outcome]] = {}
         self._put = self._added = 0
         self._then: Callable[[], object] | None = None
-        buffer.dispatcher.watch(self)
+        buffer.channel.watch(self)
 
     def start(self, count: int) -> None:
         for _ in range(count):
-            self._buffer.dispatcher.feeders.run(self._work)
+            self._buffer.channel.service.run_in_pool(self._work)
 
     def put(self, element: Any) -> None:
         self._then, number = None, self._put

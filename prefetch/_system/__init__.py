@@ -1,1 +1,1 @@
-"""The operating system: memory, locks, fork and exit."""
+"""The operating system: memory, threads, the GIL, signals, fork and exit."""

@@ -15,7 +15,7 @@ import time
 import msgspec
 
 from prefetch._system import process
-from prefetch._system.bell import Bell
+from prefetch._system.signals import Bell
 
 if sys.platform != "win32":
     import resource

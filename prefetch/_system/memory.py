@@ -8,13 +8,13 @@ import ctypes
 import mmap
 import os
 import sys
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, Self
 
 import numpy as np
 
-from prefetch._system.finalizers import when_collected
-from prefetch._system.signals import reraise_interruption
+from prefetch._system.signals import reraise_interruption, when_collected
 
 if sys.platform == "linux":
     import fcntl
@@ -46,7 +46,9 @@ class Segment:
         self.size = len(memory)
         self.block_size = block_size
         self.address = np.frombuffer(memory, np.uint8).ctypes.data
-        self.descriptor = -1  # of a shared one that this process made
+        self.is_ours = False  # whether it is a shared one that this process made
+        self.descriptor = -1  # of such a one, until `close_descriptor`
+        self._cancel_finalizer: Callable[[], object] = bool
         self.inode = 0  # of a shared one: the name by which both processes know it
         self._memory = memory
         self._overlay: Any = None  # the same pages again, where writes stay private
@@ -66,8 +68,8 @@ class Segment:
         except BaseException:
             os.close(descriptor)
             raise
-        segment.block_size, segment.descriptor = block_size, descriptor
-        when_collected(segment, partial(os.close, descriptor))
+        segment.block_size, segment.descriptor, segment.is_ours = block_size, descriptor, True
+        segment._cancel_finalizer = when_collected(segment, partial(os.close, descriptor))
         return segment
 
     @classmethod
@@ -86,6 +88,12 @@ class Segment:
 
     def fileno(self) -> int:
         return self.descriptor
+
+    def close_descriptor(self) -> None:
+        """For one that no further process will need to map. The memory stays."""
+        if self._cancel_finalizer():
+            descriptor, self.descriptor = self.descriptor, -1
+            os.close(descriptor)
 
     def is_cut_into(self, block_size: int) -> bool:
         """For a peer's segment, whose first loan says that once and for all."""

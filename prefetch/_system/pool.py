@@ -1,7 +1,7 @@
 """Reused blocks for large arrays: faulting fresh pages in costs several times the copy into them.
 
 There is no lock: a block changes hands only by an atomic append or pop. It becomes idle when
-nothing refers to it, and a thread of the pool's gives back the pages of those that stay idle.
+nothing refers to it, and the service thread gives back the pages of those that stay idle.
 """
 
 import contextlib
@@ -9,13 +9,11 @@ import weakref
 from collections import deque
 
 from prefetch._system import process
-from prefetch._system.bell import Bell
 from prefetch._system.memory import Block, Segment, has_memfd
+from prefetch._system.service import service
 from prefetch._system.signals import reraise_interruption
-from prefetch._system.threads import Thread
 
 LARGE = 128 << 10  # bytes; less is quicker as plain bytes
-_FIRST_SEGMENT = 64 << 20
 _SHRINK_EVERY = 4.0  # seconds; a block keeps its pages for one to two of these
 
 
@@ -38,13 +36,16 @@ class _Shelf:
 
 
 class Pool:
-    def __init__(self, shared: bool = False) -> None:
-        """Blocks are shared only where the system has `memfd`."""
+    def __init__(self, shared: bool = False, first_segment: int = 64 << 20) -> None:
+        """Blocks are shared only where the system has `memfd`.
+
+        Each shared segment takes a descriptor, so the first of each block size is a large one.
+        """
+        self._first_segment = first_segment
         self.shared = shared and has_memfd()
         self._shelves: dict[int, _Shelf] = {}
         self._closed = False
-        self._closing = Bell()
-        self._has_thread = False
+        self._has_timer = False
         process.fork_aware.add(self)
 
     def take(self, size: int) -> Block | None:
@@ -55,7 +56,7 @@ class Pool:
         shelf = self._shelves.get(block_size) or self._shelves.setdefault(block_size, _Shelf())
         try:
             segment, start = self._free_place(shelf, block_size)
-        except (OSError, RuntimeError) as error:  # no descriptor, address space or thread is left
+        except OSError as error:  # No descriptor or address space is left.
             reraise_interruption(error)
             return None
         block = segment.block(start, size)
@@ -68,7 +69,8 @@ class Pool:
     def close(self) -> None:
         """Blocks in use stay good, here and in a peer, and their memory goes with the last."""
         self._closed = True
-        self._closing.ring()
+        service.cancel_timer(self._shrink)
+        service.release(self)
         shelves, self._shelves = self._shelves, {}
         for shelf in list(shelves.values()):
             _shrink(shelf, at_once=True)
@@ -82,26 +84,27 @@ class Pool:
             pass
         with contextlib.suppress(IndexError):
             return shelf.without_pages.pop()
-        if not self._has_thread:
-            Thread("prefetch-pool", self._live).start_soon()
-            self._has_thread = True
+        if not self._has_timer:
+            service.retain(self)
+            service.call_later(_SHRINK_EVERY, self._shrink)
+            self._has_timer = True
         if not self.shared:
             return Segment.private(block_size), 0
         # Doubling keeps the descriptors few.
-        segment = Segment.shared(block_size, max(1, _FIRST_SEGMENT // block_size, shelf.blocks))
+        blocks = max(1, self._first_segment // block_size, shelf.blocks)
+        segment = Segment.shared(block_size, blocks)
         starts = range(block_size, segment.size, block_size)
         shelf.blocks += 1 + len(starts)
         shelf.without_pages.extend([(segment, start) for start in reversed(starts)])
         return segment, 0
 
-    def _live(self) -> None:
-        while not self._closed:
-            self._closing.wait(_SHRINK_EVERY)
-            self._shrink()
-
     def _shrink(self) -> None:
         for shelf in list(self._shelves.values()):
             _shrink(shelf, at_once=False)
+        if self._closed:  # just as the timer was set
+            service.release(self)
+        else:
+            service.call_later(_SHRINK_EVERY, self._shrink)
 
     def _after_fork(self) -> None:
         self._closed, self._shelves = True, {}  # shared pages are still the parent's

@@ -1,13 +1,13 @@
 """What the whole process shares: which threads must not block, and what fork and exit do."""
 
-import atexit
+import abc
 import ctypes
 import os
 import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, Self, TypeVar
 
 T = TypeVar("T")
 HAS_GIL: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
@@ -24,6 +24,7 @@ main_thread = threading.main_thread().ident  # the only one that runs signal han
 
 
 def refuse_to_block() -> None:
+    """Raises `RuntimeError` on a thread that the engine may need in order to answer."""
     if this_thread.inside:
         raise RuntimeError(
             f"a blocking engine call from inside {this_thread.inside} could wait for itself; "
@@ -46,11 +47,28 @@ class ForkAware(Protocol):
         """In the child, where only the forking thread lives and any lock may be held for good."""
 
 
+class ClosedByWith(abc.ABC):
+    """Makes a context manager of whatever has a `close`."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
 class ExitAware(Protocol):
     def at_exit(self) -> None: ...
 
 
-class _Members(Generic[T]):
+class WeakGroup(Generic[T]):
     """Not a `WeakSet`, whose callback is Python code: that swallows a Ctrl-C that lands in it."""
 
     def __init__(self) -> None:
@@ -59,13 +77,18 @@ class _Members(Generic[T]):
     def add(self, member: T) -> None:
         self._references.add(weakref.ref(member, self._references.discard))
 
+    def members(self) -> list[T]:
+        return [member for each in self._references.copy() if (member := each()) is not None]
+
     def take_all(self) -> list[T]:
-        references, self._references = self._references, set()
-        return [member for each in references.copy() if (member := each()) is not None]
+        members, self._references = self.members(), set()
+        return members
 
 
-fork_aware: _Members[ForkAware] = _Members()
-exit_aware: _Members[ExitAware] = _Members()
+fork_aware: WeakGroup[ForkAware] = WeakGroup()
+exit_aware: WeakGroup[ExitAware] = WeakGroup()
+# Sockets and the like. A child that kept one open would keep the peer from seeing its parent die.
+closed_by_fork: WeakGroup[Closable] = WeakGroup()
 
 
 def after_fork(function: Callable[[], object]) -> None:
@@ -73,8 +96,7 @@ def after_fork(function: Callable[[], object]) -> None:
         os.register_at_fork(after_in_child=function)
 
 
-# Held from the making of a socket until its owner knows it. A child that inherited it unnoticed
-# would keep the peer from seeing this process die.
+# It is held from the making of a socket until a fork would close that, and never for a wait.
 no_fork = threading.RLock()
 
 
@@ -82,12 +104,14 @@ def _after_fork() -> None:
     global main_thread
     main_thread = threading.get_ident()
     exit_aware.take_all()
+    for each in closed_by_fork.take_all():
+        each.close()
     for member in fork_aware.take_all():
         member._after_fork()
 
 
-@atexit.register
-def _at_exit() -> None:
+def close_everything() -> None:
+    """The service calls this as the program exits, before it ends its own threads."""
     while members := exit_aware.take_all():
         for member in members:
             member.at_exit()

@@ -12,8 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from prefetch._system import process
-from prefetch._system.bell import Bell
-from prefetch._system.signals import SIGNAL_DELAY, reraise_interruption
+from prefetch._system.signals import SIGNAL_DELAY, Bell, reraise_interruption
 
 T = TypeVar("T")
 
@@ -121,3 +120,12 @@ def refuse_green_threads(sockets: bool = False) -> None:
             "gunicorn with --worker-class gthread. Or, for an in-process engine, patch with "
             "gevent.monkey.patch_all(thread=False, queue=False)"
         )
+
+
+def let_a_waiting_thread_run() -> None:
+    """Gives up the GIL for a moment. The system adds enough to it for a thread to wake up.
+
+    Otherwise a thread that this one has just woken would wait for a whole switch interval.
+    """
+    if process.HAS_GIL:
+        time.sleep(10e-6)

@@ -13,15 +13,12 @@ from collections.abc import Callable
 import msgspec
 
 from prefetch._system import process
-from prefetch._transport import handshake
-from prefetch._transport.version_page import VersionPage
-
-MOST_UNAUTHENTICATED = 256  # the oldest makes way
-PATIENCE = 10.0  # seconds for a handshake
+from prefetch._transport import handshake, sockets
+from prefetch._transport.handshake import VersionPage
 
 
-class Terms(msgspec.Struct, frozen=True):
-    """The terms for those who come in by one listening socket."""
+class ListenerConfig(msgspec.Struct, frozen=True):
+    """What holds for the clients that come in by one listening socket."""
 
     name: bytes  # by which the listener is removed
     key: bytes
@@ -30,11 +27,11 @@ class Terms(msgspec.Struct, frozen=True):
     allow_update: bool = True
 
     def __repr__(self) -> str:
-        return f"Terms({self.name!r})"
+        return f"ListenerConfig({self.name!r})"
 
 
 class _Unauthenticated(msgspec.Struct):
-    terms: Terms
+    config: ListenerConfig
     greeting: bytes
     deadline: float
     answer: bytes = b""
@@ -45,25 +42,25 @@ class Acceptor:
         self,
         selector: selectors.BaseSelector,
         page: VersionPage,
-        admit: Callable[[socket.socket, Terms], None],
+        admit: Callable[[socket.socket, ListenerConfig], None],
     ) -> None:
         self._selector, self._page, self._admit = selector, page, admit
-        self._listeners: dict[socket.socket, Terms] = {}
+        self._listeners: dict[socket.socket, ListenerConfig] = {}
         self.unauthenticated: dict[socket.socket, _Unauthenticated] = {}  # the oldest first
         self._spare = socket.socket(socket.AF_UNIX)  # makes room to turn a client away
 
-    def open(self, listener: socket.socket, terms: Terms) -> None:
+    def open(self, listener: socket.socket, config: ListenerConfig) -> None:
         listener.setblocking(False)
-        self._listeners[listener] = terms
+        self._listeners[listener] = config
         self._selector.register(listener, selectors.EVENT_READ)
 
     def shut(self, name: bytes) -> None:
-        for sock in [sock for sock, terms in self._listeners.items() if terms.name == name]:
+        for sock in [sock for sock, config in self._listeners.items() if config.name == name]:
             self._selector.unregister(sock)
             del self._listeners[sock]
             sock.close()
         for sock in [
-            sock for sock, each in self.unauthenticated.items() if each.terms.name == name
+            sock for sock, each in self.unauthenticated.items() if each.config.name == name
         ]:
             self._dismiss(sock)
 
@@ -91,15 +88,16 @@ class Acceptor:
         except OSError:
             self._turn_one_away(listener)
             return
-        if len(self.unauthenticated) >= MOST_UNAUTHENTICATED:
+        if len(self.unauthenticated) >= sockets.MOST_HANDSHAKES:
             self._dismiss(next(iter(self.unauthenticated)), handshake.BUSY_VERDICT)
         sock.setblocking(False)
-        terms = self._listeners[listener]
-        greeting = handshake.greeting(terms.key)
-        self.unauthenticated[sock] = _Unauthenticated(terms, greeting, time.monotonic() + PATIENCE)
+        config = self._listeners[listener]
+        greeting = handshake.greeting(config.key)
+        deadline = time.monotonic() + sockets.PATIENCE
+        self.unauthenticated[sock] = _Unauthenticated(config, greeting, deadline)
         self._selector.register(sock, selectors.EVENT_READ)
         with contextlib.suppress(OSError):  # gone already, which the next read finds out
-            handshake.tune(sock)
+            sockets.tune(sock)
             sock.send(greeting)
 
     def _turn_one_away(self, listener: socket.socket) -> None:
@@ -117,21 +115,21 @@ class Acceptor:
             self._spare = socket.socket(socket.AF_UNIX)
 
     def _examine(self, sock: socket.socket) -> None:
-        peer, terms = self.unauthenticated[sock], self.unauthenticated[sock].terms
+        peer, config = self.unauthenticated[sock], self.unauthenticated[sock].config
         try:
             peer.answer += (more := sock.recv(handshake.ANSWER.size - len(peer.answer)))
             if not (more and handshake.may_become_an_answer(peer.answer)):
                 return self._dismiss(sock)
             if len(peer.answer) < handshake.ANSWER.size:
                 return None
-            is_in, verdict = handshake.verdict(terms.key, peer.greeting, peer.answer)
+            is_in, verdict = handshake.verdict(config.key, peer.greeting, peer.answer)
             if not is_in:
                 return self._dismiss(sock, verdict)
-            if terms.local:
+            if config.local:
                 socket.send_fds(sock, [verdict], [self._page.file.fileno()])
             else:
                 sock.send(verdict)
-            self._admit(sock, terms)
+            self._admit(sock, config)
         except BlockingIOError:
             return None
         except OSError as error:

@@ -1,12 +1,13 @@
 """The process of an isolated engine. `spawn` describes its lifeline and tripwire."""
 
+import concurrent.futures
 import contextlib
 import fcntl
 import gc
 import logging
 import os
 import pickle
-import queue
+import selectors
 import signal
 import socket
 import sys
@@ -19,7 +20,10 @@ import msgspec
 from prefetch._data.errors import Fault
 
 if TYPE_CHECKING:
+    from prefetch._core.core import Core
     from prefetch._transport.server import SocketServer
+
+Started = concurrent.futures.Future[tuple["Core", "SocketServer"]]
 
 _F_SETSIG = 10  # which some builds of Python lack
 
@@ -42,8 +46,10 @@ def main() -> NoReturn:
     listeners.set_inheritable(False)
     del sys.argv[1:]
     pickled = lifeline.read(int.from_bytes(lifeline.read(8), "little"))
-    requests: queue.SimpleQueue[None] = queue.SimpleQueue()
-    threading.Thread(target=_watch, args=(lifeline, requests), daemon=True).start()
+    started: Started = concurrent.futures.Future()
+    threading.Thread(
+        target=_serve_the_owner, args=(lifeline, listeners, started), daemon=True
+    ).start()
 
     _keep_freed_memory()
     try:
@@ -52,46 +58,55 @@ def main() -> NoReturn:
         gc.disable()
         from prefetch._core.core import Core
         from prefetch._torch.model.pickling import loading, unpack
+        from prefetch._torch.run.runner import loader
         from prefetch._transport.server import SocketServer
 
         gc.freeze()
         gc.enable()
         with loading():
-            core = Core(*unpack(pickle.loads(pickled)))
+            model, options = unpack(pickle.loads(pickled))
+            core = Core(options, loader(model, options))
         server = SocketServer(core)
     except BaseException as error:
         _report(reports, (None, Fault.of_start(error, "the engine's process")))
         _exit(1)
-    del pickled
+    del pickled, model
     log = logging.getLogger("prefetch")
     log.setLevel(logging.DEBUG)  # the owner's logger decides what to show
     log.propagate = False
     log.addHandler(_Forwarder(server.forward_log))
-
-    def close_on_request() -> None:
-        requests.get()
-        core.close()
-
-    threading.Thread(target=close_on_request, daemon=True).start()
-    threading.Thread(target=_take_listeners, args=(listeners, server), daemon=True).start()
-    _report(reports, (server.invitation, None))
+    started.set_result((core, server))
+    _report(reports, (server.connect_info, None))
     server.join()
     _exit(0)
 
 
-def _take_listeners(requests: socket.socket, server: "SocketServer") -> None:
-    from prefetch._transport.acceptor import Terms
+def _serve_the_owner(lifeline: IO[bytes], listeners: socket.socket, started: Started) -> None:
+    """Exits with the owner, closes the engine when it asks, and takes the sockets of `serve`."""
+    either = selectors.DefaultSelector()
+    for each in lifeline, listeners:
+        either.register(each, selectors.EVENT_READ)
+    while True:
+        if lifeline not in [key.fileobj for key, _ in either.select()]:
+            _take_a_listener(listeners, started.result()[1])
+        elif os.read(lifeline.fileno(), 1):
+            started.add_done_callback(lambda done: done.result()[0].stop())
+        else:
+            os._exit(1)
 
-    with contextlib.suppress(OSError, msgspec.DecodeError):  # the owner has gone
-        while True:
-            data, descriptors, _, _ = socket.recv_fds(requests, 4096, 1)
-            terms = msgspec.msgpack.decode(data, type=Terms)
-            if descriptors:
-                os.set_inheritable(descriptors[0], False)
-                server.add_listener(socket.socket(fileno=descriptors[0]), terms)
-            else:
-                server.remove_listener(terms.name)
-            requests.send(data)
+
+def _take_a_listener(requests: socket.socket, server: "SocketServer") -> None:
+    from prefetch._transport.acceptor import ListenerConfig
+
+    with contextlib.suppress(OSError, msgspec.DecodeError):  # The owner has gone.
+        data, descriptors, _, _ = socket.recv_fds(requests, 4096, 1)
+        config = msgspec.msgpack.decode(data, type=ListenerConfig)
+        if descriptors:
+            os.set_inheritable(descriptors[0], False)
+            server.add_listener(socket.socket(fileno=descriptors[0]), config)
+        else:
+            server.remove_listener(config.name)
+        requests.send(data)
 
 
 def _keep_freed_memory() -> None:
@@ -113,12 +128,6 @@ def _report(reports: IO[bytes], report: object) -> None:
     data = msgspec.msgpack.encode(report)
     with contextlib.suppress(OSError), reports:
         reports.write(len(data).to_bytes(8, "little") + data)
-
-
-def _watch(lifeline: IO[bytes], requests: queue.SimpleQueue[None]) -> None:
-    while lifeline.read(1):
-        requests.put(None)
-    os._exit(1)
 
 
 def _exit(code: int) -> NoReturn:

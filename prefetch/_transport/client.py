@@ -1,65 +1,71 @@
 """The channel over a socket.
 
-One thread connects and then receives; another sends what callers could not write at once.
+One I/O thread sends what callers have posted, receives the replies, and pings a named address. A
+stream, and a blocking call that is the process's only one, go round that thread by a lane.
 """
 
 import contextlib
 import errno
 import logging
-import queue
+import os
 import select
 import socket
 import threading
-from collections.abc import Callable
+import time
+from functools import partial
 from typing import Any
 
 import msgspec
 
-from prefetch._calls.channel import Channel, Receiver
+from prefetch._calls.channel import Channel, Lane
+from prefetch._calls.waiters import wake
 from prefetch._data.errors import Fault, warn_from_thread
-from prefetch._data.messages import HINT, Info, Reply, Request, ToEngine
+from prefetch._data.messages import HINT, Info, Reply, Request
 from prefetch._data.stats import Stats
 from prefetch._system import process
 from prefetch._system.pool import Pool
-from prefetch._system.threads import Thread, off_main_thread
+from prefetch._system.threads import Thread, let_a_waiting_thread_run, off_main_thread
 from prefetch._transport import frames, handshake
+from prefetch._transport.address import Address
 from prefetch._transport.endpoint import Endpoint
+from prefetch._transport.frames import PING_EVERY, SILENCE
+from prefetch._transport.handshake import VersionPage
 from prefetch._transport.lane import ClientLanes
-from prefetch._transport.shortcut import Route, Shortcut
-from prefetch._transport.sockets import Disconnected
-from prefetch._transport.version_page import VersionPage
+from prefetch._transport.sockets import Disconnected, Waker, hang_up, tune
 
+_MOST_IN_A_FRAME = 256  # messages
 _RAISE_LIMIT = "raise the limit on open files (ulimit -n) or use fewer clients, then make a new one"
 _log = logging.getLogger("prefetch")
 
 
-class LocalInvitation(msgspec.Struct, frozen=True):
-    """What `Engine.client` hands to other processes of this machine."""
+class ConnectInfo(msgspec.Struct, frozen=True):
+    """All that it takes to reach an engine's server."""
 
-    path: str
-    secret: bytes
-    info: Info
-    local = True
-    pings = False
+    address: Address
+    key: bytes
+    info: Info | None = None  # only at the private address of `Engine.client`
+    context: Any = None  # for TLS
 
-    def new_socket(self) -> socket.socket:
-        return socket.socket(socket.AF_UNIX)
-
-    def enter(self, sock: socket.socket, given_up: Callable[[], bool] = bool) -> VersionPage | None:
-        handshake.tune(sock)
-        sock.connect(self.path)
-        if given_up():  # before there was a connection to shut down
-            raise ConnectionAbortedError
-        return handshake.prove(sock, self.secret, local=True)
+    def __repr__(self) -> str:
+        return f"ConnectInfo({self.address})"
 
     def connect(self) -> "SocketChannel":
+        """At a named address it blocks for the handshake, and raises `OSError` if that fails.
+
+        At the private one it returns at once, so that a first call's time-out covers the handshake.
+        """
+        if self.info is None:
+            sock, page = handshake.dial(self.address, self.key, self.context)
+            with contextlib.ExitStack() as undo:
+                undo.callback(sock.close)
+                undo.callback(page.close if page else bool)
+                channel = NamedChannel(self, sock, page, handshake.welcome_on(sock))
+                undo.pop_all()
+            return channel
         try:
             return SocketChannel(self, self.info)
         except OSError as error:
             raise _no_descriptor(error).exception() from error
-
-    def __repr__(self) -> str:
-        return f"LocalInvitation({self.path!r})"
 
 
 def _no_descriptor(error: OSError) -> Fault:
@@ -67,174 +73,194 @@ def _no_descriptor(error: OSError) -> Fault:
 
 
 class SocketChannel(Channel):
+    """To an engine's private address."""
+
     pool: Pool
 
-    def __init__(self, route: Route, info: Info | None = None, with_shortcut: bool = True) -> None:
-        if info:
-            self.info = info
-        self.pool = Pool(shared=route.local)
-        self._route, self._with_shortcut = route, with_shortcut
-        self._to_send: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        with process.no_fork:
-            sock, wake = route.new_socket(), self._to_send.put
-            self._endpoint = Endpoint(sock, frames.FROM_ENGINE, self.pool, self._wake_sender, wake)
-            self._new_shortcut()
-            self._lanes = ClientLanes(self._endpoint.hand_over) if self.pool.shared else None
-            process.fork_aware.add(self)
+    def __init__(self, to: ConnectInfo, info: Info, sock: socket.socket | None = None) -> None:
+        super().__init__(info, Pool(shared=to.address.is_local))
+        self._to = to
+        with process.no_fork, contextlib.ExitStack() as undo:
+            sock = sock or undo.enter_context(socket.socket(socket.AF_UNIX))
+            self._waker = undo.enter_context(contextlib.closing(Waker()))
+            # A weak reference calls this back with itself, which `next` takes as its default.
+            on_return = partial(next, iter(self._waker.ring, None))
+            self._endpoint = Endpoint(sock, self.pool, on_backlog=bool, on_return=on_return)
+            lender = self._endpoint.lender
+            self._lanes = ClientLanes(self._waker.ring, lender) if self.pool.shared else None
+            process.closed_by_fork.add(sock)
+            process.closed_by_fork.add(self._waker)
+            undo.pop_all()
+        self.has_lanes = self._lane_is_welcome = self._lanes is not None
+        self._has_hinted = False  # since the last call that took the connection
         self._page: VersionPage | None = None
-        self.open_lane = self._lanes.open if self._lanes else None
-        self._connected = threading.Event()  # or failed to
-        self._readable = select.poll()
+        self._connected = threading.Event()  # or it has failed to
         self._stopped = False
-        self._fault: Fault | None = None
-        self._final_stats: Stats | None = None
-        self._sender = Thread("prefetch-send", self._send)
-        self._thread = Thread("prefetch-receive", self._live)
+        self._end: Fault | None = None  # ends the I/O thread's loop
+        self._thread = Thread("prefetch-io", self._run)
 
-    def _new_shortcut(self) -> None:
-        with process.no_fork:
-            self._shortcut = Shortcut(
-                self._route if self._with_shortcut else None, self.pool, self._to_send.put
-            )
-        self.exchange = self._shortcut.exchange
+    # ---- For callers
 
-    # ---- The channel
+    def _start(self) -> None:
+        self._thread.start()
+
+    def _wake(self) -> None:
+        self._waker.ring()
+
+    def let_it_leave(self) -> None:
+        let_a_waiting_thread_run()
+
+    def hint(self, request: Request) -> None:
+        self._has_hinted = True
+        super().hint(request)
+
+    def open_lane(self, slots: int, may_make_one: bool) -> Lane | None:
+        return self._lanes.for_a_stream(slots, may_make_one) if self._lanes else None
 
     def fresh_version(self) -> int | None:
         if self._page is None:
             off_main_thread(self._connected.wait)
         if self._page is None:
-            raise (self._fault or Fault.closed("client")).exception()
+            raise (self._end or Fault.closed("client")).exception()
         return self.version_cell[0]
-
-    def open(self, receiver: Receiver) -> None:
-        self._receiver = receiver
-        self._thread.start()
-
-    def post(self, message: ToEngine, urgent: bool = False) -> None:
-        if type(message) is Request and message.priority == HINT:
-            unread = max(len(self._endpoint.outbox), self._endpoint.loans)
-            if unread * message.rows.count >= self.info.room_for(message.rows.layout):
-                return
-            self._shortcut.last_hint = message.id
-        self._endpoint.send([message], urgent)
 
     def stop(self) -> None:
         self._stopped = True
-        self._endpoint.hang_up()
-        self._shortcut.endpoint.hang_up()
+        hang_up(self._endpoint.socket)
 
-    def close(self, timeout: float | None = None) -> None:
+    def _join(self, timeout: float | None) -> None:
         self.stop()
-        if threading.current_thread() not in (self._thread, self._sender):
+        if self._thread.ident and threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _wake_sender(self, _: object) -> None:
-        if self._to_send.empty():
-            self._to_send.put(True)
-
     def _after_fork(self) -> None:
-        self._endpoint.socket.close()  # or the engine would not see this process die
-        self._shortcut.endpoint.socket.close()
+        super()._after_fork()
         if self._lanes:
-            self._lanes.close()
+            self._lanes.after_fork()
         self._connected = threading.Event()
         self._connected.set()
 
-    # ---- The sending thread
+    # ---- A lone blocking call
 
-    def _send(self) -> None:
-        endpoint, writable = self._endpoint, select.poll()
-        writable.register(endpoint.socket, select.POLLOUT)
+    def call(self, request: Request, timeout: float | None) -> Reply:
+        """Waking the I/O thread twice would be much of a lone call's cost, so it takes a lane.
+
+        It must not overtake this process's other messages. One that overtook its own hint, for
+        instance, would be computed alone.
+        """
+        calls, lanes, lane = self.calls, self._lanes, None
         try:
-            while self._to_send.get() is not None:
-                endpoint.return_loans()
-                self._shortcut.return_loans()
-                while not endpoint.flush():
-                    writable.poll()
-                if self._shortcut.replaceable and not self._fault:
-                    self._replace_shortcut()
-        except Disconnected:  # the receiving thread finds out why
-            pass
+            if (
+                lanes
+                and lanes.for_calls
+                and not (self._has_hinted or calls.waits or request.initial)
+            ):
+                lane = lanes.for_calls.pop()
+                calls.reserved = calls.weight_of(request)
+                reply = lane.exchange(request, timeout) if calls.is_idle() else None
+                # There is no call among these, so Ctrl-C finds the lane either given back or not.
+                calls.reserved, lanes.for_calls[:], lane = 0, (lane,), None
+                if calls.held:
+                    self._waker.ring()
+                if lanes.is_closed:
+                    lanes.close_the_idle()
+                if reply:
+                    return reply
         except BaseException as error:
-            self._fail(Fault.broken("a message to the engine could not be sent", error))
+            if lane:
+                calls.reserved = 0
+                self._waker.ring()
+                lane.close()
+            if isinstance(error, Disconnected):  # The connection has the answer, or the reason.
+                self._lane_is_welcome = False
+            elif lane or not isinstance(error, IndexError):  # Or another thread has just taken it.
+                raise
+        self._has_hinted = False
+        reply = super().call(request, timeout)
+        # Only an engine that has answered gets a new lane, or they would pile up on a stopped one.
+        if lanes and self._lane_is_welcome and calls.is_idle() and not self.fault:
+            lanes.keep_one_for_calls()
+        return reply
 
-    def _replace_shortcut(self) -> None:
-        old = self._shortcut
-        old.replaceable = False
-        old.endpoint.close()
-        with contextlib.suppress(OSError):
-            self._new_shortcut()
-            self._shortcut.last_hint = old.last_hint
-            self._shortcut.last_answered = old.last_answered
-            self._shortcut.connect()
+    # ---- The I/O thread
 
-    # ---- The receiving thread
-
-    def _live(self) -> None:
+    def _run(self) -> None:
         try:
-            if self._connect():
-                self._receive()
+            if self._shake_hands():
+                self._endpoint.socket.setblocking(False)
+                self._connected.set()
+                self._serve()
+        except Disconnected:
+            cause = self._endpoint.write_error
+            why = "a message to the engine could not be sent"
+            self._end = self._end or (Fault.broken(why, cause) if cause else self._why_gone(True))
         except BaseException as error:
-            self._fail(Fault.broken("the connection to the engine failed", error))
-        fault = self._fault = self._fault or self._why_gone(connected=False)
+            self._end = self._end or Fault.broken("the connection to the engine failed", error)
+        self._end = self._end or self._why_gone(was_connected=False)
         self._connected.set()
-        self._receiver.ended(fault)
-        self._endpoint.hang_up()
-        self._to_send.put(None)
-        if self._sender.ident:
-            self._sender.join()
+        self.ended(self._end)
         self._release()
 
-    def _enter(self) -> bool:
+    def _shake_hands(self) -> bool:
+        sock = self._endpoint.socket
         try:
-            self._page = self._route.enter(self._endpoint.socket, lambda: self._stopped)
+            tune(sock)
+            sock.connect(self._to.address.name)
+            if self._stopped:  # That came before there was a connection to shut down.
+                return False
+            self._page = handshake.prove(sock, self._to.key, local=True)
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE, errno.EBUSY):
-                self._fault = _no_descriptor(error)
+                self._end = _no_descriptor(error)
             return False
         if self._page:
             self.version_cell = self._page.cell
         return True
 
-    def _connect(self) -> bool:
-        if not self._enter():
+    def _serve(self) -> None:
+        calls, endpoint, lanes, sleep = self.calls, self._endpoint, self._lanes, select.poll()
+        connection, waker = endpoint.socket.fileno(), self._waker.fileno()
+        for descriptor in [waker, lanes.descriptor] if lanes else [waker]:
+            sleep.register(descriptor, select.POLLIN)
+        while not self._end:
+            calls.wake_at = 1
+            while lanes and lanes.for_the_engine:
+                endpoint.send([], lane=lanes.for_the_engine.popleft())
+            if calls.inbox or calls.held:
+                self._send_what_was_posted()
+            endpoint.return_loans()
+            sleep.register(connection, select.POLLIN | (select.POLLOUT if endpoint.unsent else 0))
+            for descriptor, events in self._poll(sleep):
+                if descriptor == waker:
+                    self._waker.silence()
+                elif lanes and descriptor == lanes.descriptor:
+                    lanes.notify()
+                elif events == select.POLLOUT:
+                    endpoint.flush()
+                else:
+                    self._read()
+
+    def _poll(self, sleep: "select.poll") -> list[tuple[int, int]]:
+        return sleep.poll()
+
+    def _send_what_was_posted(self) -> None:
+        messages = [each for _, each, _ in self.calls.take(self.fault) if not self._is_excess(each)]
+        for start in range(0, len(messages), _MOST_IN_A_FRAME):
+            self._endpoint.send(messages[start : start + _MOST_IN_A_FRAME])
+
+    def _is_excess(self, message: object) -> bool:
+        """Whether it is a hint, and the engine has yet to read `max_pending` such rows."""
+        if type(message) is not Request or message.priority != HINT:
             return False
-        self._endpoint.socket.setblocking(False)
-        self._wake_sender(None)
-        self._sender.start()
-        self._connected.set()
-        self._shortcut.connect()
-        return True
-
-    def _receive(self) -> None:
-        self._readable.register(self._endpoint.socket, select.POLLIN)
-        if self._lanes:
-            self._readable.register(self._lanes.descriptor, select.POLLIN)
-        while not self._fault:
-            if self._await(None):
-                self._read()
-
-    def _await(self, timeout: float | None) -> bool:
-        """Whether the connection has something to read."""
-        ready = [descriptor for descriptor, _ in self._readable.poll(timeout and 1000 * timeout)]
-        if self._lanes and self._lanes.descriptor in ready:
-            self._lanes.notify()
-        return self._endpoint.socket.fileno() in ready
+        rows, endpoint = message.rows, self._endpoint
+        unread = max(endpoint.unsent // max(1, rows.layout.row_bytes), endpoint.loans * rows.count)
+        return unread >= self.info.room_for(rows.layout)
 
     def _read(self) -> None:
-        try:
-            more = True
-            while more and not self._fault:
-                messages, more = self._endpoint.receive()
-                if messages:
-                    self._handle(messages)
-        except Disconnected:
-            self._fail(self._fault or self._why_gone(connected=True))
-        except Exception as error:
-            self._fail(Fault.broken("the connection to the engine failed", error))
-
-    def _handle(self, messages: frames.Messages) -> None:
+        """One read at a time, so that a flood of replies can't hold back what is to be sent."""
+        if self._endpoint.unsent:
+            self._endpoint.flush()
+        messages, _ = self._endpoint.receive()
         replies = [message for message in messages if type(message) is Reply]
         if not self._page:
             # First, so that streams never see an older version than a caller has. The stats, from
@@ -243,35 +269,87 @@ class SocketChannel(Channel):
             news += [each.value.version for each in replies if type(each.value) is Stats]
             self.version_cell = [max([self.version_cell[0], *news])]
         if replies:
-            self._shortcut.last_answered = max(self._shortcut.last_answered, replies[-1].id)
-            self._receiver.deliver(replies)
-        for message in messages if len(replies) < len(messages) else ():
-            match message:
-                case frames.Updated():
-                    self._receiver.updated()
-                case frames.Log(level, text):
-                    _log.log(level, "%s", text)
-                case frames.Warned(text):
-                    warn_from_thread(text)
-                case frames.Goodbye(fault, stats):
-                    self._final_stats = stats
-                    self._fail(fault)
+            self._deliver(replies)
+        if len(replies) < len(messages):
+            for message in messages:
+                self._act_on(message)
 
-    def _fail(self, fault: Fault) -> None:
-        self._fault = self._fault or fault
-        self._endpoint.hang_up()
+    def _deliver(self, replies: list[Reply]) -> None:
+        self.calls.deliver(replies)
+        if self._lanes and self._lanes.tickets:
+            for reply in replies:
+                if ticket := self._lanes.tickets.pop(reply.id, None):
+                    ticket.reply = reply
+                    wake([ticket])
 
-    def _why_gone(self, connected: bool) -> Fault:
+    def _act_on(self, message: object) -> None:
+        match message:
+            case frames.Updated():
+                self.updated()
+            case frames.Log(level, text):
+                _log.log(level, "%s", text)
+            case frames.Warned(text):
+                warn_from_thread(text)
+            case frames.Goodbye(fault, stats):
+                self._heard_last_stats(stats)
+                self._end = self._end or fault
+
+    def _heard_last_stats(self, stats: Stats | None) -> None:
+        """Only the engine's owner may have its stats once it has closed."""
+
+    def _why_gone(self, was_connected: bool) -> Fault:
         if self._stopped:
             return Fault.closed("client")
-        if connected:
+        if was_connected:
             return Fault.broken("the engine's process died, or dropped the connection")
         return Fault.gone("no engine answers: it was closed, or its process died")
 
     def _release(self) -> None:
-        self._shortcut.finish()
         self.pool.close()
         self._endpoint.close()
-        self._shortcut.close()
-        for each in filter(None, [self._page, self._lanes]):
-            each.close()
+        self._waker.close()
+        if self._lanes:
+            self._lanes.close()
+        if self._page:
+            self._page.close()
+
+
+class NamedChannel(SocketChannel):
+    """To an address that `serve` has named. It takes a long silence for the connection's end."""
+
+    def __init__(
+        self, to: ConnectInfo, sock: socket.socket, page: VersionPage | None, hello: frames.Welcome
+    ) -> None:
+        super().__init__(to, msgspec.structs.replace(hello.info, key_scope=os.urandom(16)), sock)
+        self._page = page
+        self.version_cell = page.cell if page else [hello.version]
+        self._allow_update = hello.allow_update
+        self._pinged, self._unanswered = time.monotonic(), 0
+
+    def fresh_version(self) -> int | None:
+        return self.version_cell[0] if self._page else None
+
+    def snapshot(self, weights: dict[str, Any]) -> dict[str, Any]:
+        if not self._allow_update:
+            raise frames.NO_UPDATES.exception()
+        return super().snapshot(weights)
+
+    def _shake_hands(self) -> bool:
+        return True  # `ConnectInfo.connect` has done so.
+
+    def _poll(self, sleep: "select.poll") -> list[tuple[int, int]]:
+        """Pings are counted, not seconds, since this process may be the one that has stalled."""
+        ready = sleep.poll(1000 * PING_EVERY)
+        if dict(ready).get(self._endpoint.socket.fileno(), 0) & select.POLLIN:
+            self._unanswered = 0
+        elif self._unanswered * PING_EVERY >= SILENCE:
+            self._end = Fault.broken(f"{self._to.address} has been silent for {SILENCE:g} s")
+        if (now := time.monotonic()) >= self._pinged + PING_EVERY:
+            self._pinged, self._unanswered = now, self._unanswered + 1
+            self._endpoint.send([])
+        return ready
+
+    def _why_gone(self, was_connected: bool) -> Fault:
+        if self._stopped:
+            return Fault.closed("client")
+        return Fault.broken(f"the connection to {self._to.address} was lost")

@@ -1,62 +1,166 @@
-"""One client as the server sees it. Only the holder of the server's lock reads or flushes."""
+"""One client as the server sees it. Only the holder of the server's lock reads from it.
 
+A **guest** is a client that has come by a named address, and not through `Engine.client`. Each of
+its messages is screened, within the limits that docs/serving.md states.
+"""
+
+import functools
 import resource
 import socket
 from collections.abc import Callable
 from time import monotonic
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from prefetch._core.core import Core
-from prefetch._data.messages import Reply, Request
+from prefetch._data.classes import UNTRUSTED, Identity
+from prefetch._data.errors import Fault
+from prefetch._data.layout import Layout, layout_of
+from prefetch._data.messages import (
+    TOKEN_SIZE,
+    Command,
+    Freeze,
+    GetStats,
+    Release,
+    Reply,
+    Request,
+    Update,
+)
+from prefetch._data.rows import Rows
+from prefetch._data.tree import Tree
 from prefetch._system.pool import Pool
-from prefetch._transport import frames, guests
-from prefetch._transport.acceptor import Terms
+from prefetch._transport import frames
+from prefetch._transport.acceptor import ListenerConfig
 from prefetch._transport.endpoint import Endpoint
-from prefetch._transport.lanes import Lanes
-from prefetch._transport.sockets import Disconnected
+from prefetch._transport.engine_lanes import EngineLane
+from prefetch._transport.sockets import hang_up
 
 _MOST_UNREAD = 64 << 20  # bytes of replies, beyond which a client's next requests are left unread
+_FIRST_SEGMENT = 4 << 20  # bytes of address space, for each size of large result
 _MOST_READS = 16  # from one client before the others get a turn
 
 Notify = Callable[["Connection"], None]
+
+
+LONGEST_FRAME, LONGEST_WITH_UPDATES = 1 << 30, 64 << 30  # bytes
+LARGEST_LAYOUT = 256 << 10  # bytes of a sample's structure, names and constants
+MOST_SESSIONS, MOST_FROZEN = 16_384, 1024
+
+_OWNERS_ONLY = Fault("PermissionError", "only the engine's owner may ask for that")
+_FULL = "a connection may hold at most {:,} {}; close those that you are done with"
+
+
+class Guest:
+    def __init__(
+        self, allow_update: bool, allowed_classes: Callable[[], frozenset[Identity]]
+    ) -> None:
+        self._allow_update, self._allowed_classes = allow_update, allowed_classes
+        self._sessions: set[bytes] = set()
+        self._frozen: set[bytes] = set()
+
+    def screened(self, message: Any) -> Any:
+        """What to post in its place; or a `Reply` that refuses it."""
+        if type(message) is Request and not (
+            message.initial or message.first or message.rows.layout.classes
+        ):
+            return message
+        match message:
+            case Request(number, rows, step=step, initial=initial, first=first):
+                if initial and not _enter(self._sessions, step, MOST_SESSIONS):
+                    return Reply(number, fault=_full(MOST_SESSIONS, "sessions"))
+                safe = self._safe
+                return replace(message, rows=safe(rows), initial=safe(initial), first=safe(first))
+            case Command(number, Update() | Freeze(update=Update())) if not self._allow_update:
+                return Reply(number, fault=frames.NO_UPDATES)
+            case Command(number, Freeze(token)):
+                if len(token) != TOKEN_SIZE or not _enter(self._frozen, token, MOST_FROZEN):
+                    return Reply(number, fault=_full(MOST_FROZEN, "frozen handles"))
+            case Command(number, operation) if type(operation) not in (GetStats, Update):
+                return Reply(number, fault=_OWNERS_ONLY)
+            case Release(tokens):
+                own = [
+                    token for token in tokens if token in self._sessions or token in self._frozen
+                ]
+                self._sessions.difference_update(own)
+                self._frozen.difference_update(own)
+                return Release(own)
+        return message
+
+    def _safe(self, rows: Rows | None) -> Rows | None:
+        if rows is None or rows.layout.classes <= (allowed_classes := self._allowed_classes()):
+            return rows
+        return Rows(_distrusted(rows.layout, allowed_classes), rows.count, rows.leaves)
+
+
+def _enter(tokens: set[bytes], start: bytes | None, most: int) -> bool:
+    """Whether there is room for the token."""
+    token = (start or b"")[:TOKEN_SIZE]
+    if len(tokens) < most:
+        tokens.add(token)
+    return token in tokens
+
+
+def _full(most: int, what: str) -> Fault:
+    return Fault("RuntimeError", _FULL.format(most, what))
+
+
+@functools.lru_cache(1024)
+def _distrusted(layout: Layout, allowed_classes: frozenset[Identity]) -> Layout:
+    def marked(tree: Tree) -> Tree:
+        identity = tree.module, tree.name, tree.keys
+        suspect = identity in layout.classes and identity not in allowed_classes
+        children = tuple(map(marked, tree.children))
+        return replace(tree, children=children, module=UNTRUSTED * suspect + tree.module)
+
+    return layout_of(marked(layout.tree), layout.leaves, layout.target)
+
+
+def _as_lost(reply: Reply) -> Reply:
+    """To a guest, an engine that closes is a connection that breaks."""
+    if reply.fault and reply.fault.type == "ClosedError":
+        return replace(reply, fault=Fault.gone(reply.fault.message))
+    return reply
 
 
 class Connection:
     def __init__(
         self,
         sock: socket.socket,
-        terms: Terms,
+        config: ListenerConfig,
         core: Core,
-        lanes: Lanes,
+        on_lane: Callable[[EngineLane], None],
         on_backlog: Notify,
         on_return: Notify,
     ) -> None:
-        self.terms, self._core, self._lanes = terms, core, lanes
+        self.config, self._core, self._on_lane = config, core, on_lane
         self.wants_updates, self.wants_logs = True, False
         self.heard = self._answered = monotonic()  # kept up for guests only
-        self._guest, limits = None, (frames.MAX_FRAME, frames.MAX_FRAME)
-        if terms.guests:
-            self._guest = guests.Guest(terms.allow_update, lambda: core.vouched_for)
-            longest = guests.LONGEST_WITH_UPDATES if terms.allow_update else guests.LONGEST_FRAME
-            limits = longest, guests.LARGEST_LAYOUT
-        self._pool = Pool(shared=terms.local)  # its own, since a client can write to all of it
+        self._guest: Guest | None = None
+        longest_frame = self._largest_layout = frames.MAX_FRAME
+        if config.guests:
+            self._guest = Guest(config.allow_update, lambda: core.allowed_classes)
+            self._largest_layout, longest_frame = LARGEST_LAYOUT, LONGEST_FRAME
+            if config.allow_update:
+                longest_frame = LONGEST_WITH_UPDATES
+        # Each connection has a pool of its own, since a client can write to all of it.
+        self._pool = Pool(shared=config.local, first_segment=_FIRST_SEGMENT)
         self.endpoint = Endpoint(
             sock,
-            frames.TO_ENGINE,
             self._pool,
-            lambda _: on_backlog(self),
-            lambda _: on_return(self),
-            limits=limits,
+            on_backlog=lambda: on_backlog(self),
+            on_return=lambda _: on_return(self),
             on_lane=self._take_a_lane,
+            longest_frame=longest_frame,
+            largest_layout=self._largest_layout,
         )
 
     def welcome(self) -> None:
         """Under the lock of the version, and before any news."""
         if self._guest:
-            info = replace(self._core.info, largest_layout=guests.LARGEST_LAYOUT)
-            self.tell(frames.Welcome(info, self._core.version, self.terms.allow_update))
+            info = replace(self._core.info, largest_layout=LARGEST_LAYOUT)
+            self.tell(frames.Welcome(info, self._core.version, self.config.allow_update))
 
     @property
     def overloaded(self) -> bool:
@@ -67,9 +171,11 @@ class Connection:
         core, guest = self._core, self._guest
         if guest:
             self.heard = now = monotonic()
-            if now - self._answered > frames.PING_EVERY / 2:  # a ping may be behind a long frame
+            # It pings only when it has heard from the client, which then notices a link that has
+            # lost either direction. Any bytes count, since a ping may be behind a long frame.
+            if now - self._answered > frames.PING_EVERY / 2:
                 self._answered = now
-                self.endpoint.send([], urgent=True)
+                self.endpoint.send([])
         for _ in range(_MOST_READS):
             messages, more = self.endpoint.receive()
             hits = []
@@ -79,8 +185,6 @@ class Connection:
                 elif type(message) is frames.Subscribe:
                     self.wants_updates = message.updates
                     self.wants_logs = message.logs and not guest
-                    if not message.updates and _descriptors_are_scarce(self.endpoint.socket):
-                        raise Disconnected  # a shortcut, which its client can do without
                 elif type(message) is Request and message.keys and (hit := core.answer(message)):
                     hits.append(hit)
                 else:
@@ -92,25 +196,30 @@ class Connection:
 
     def _take_a_lane(self, sock: socket.socket) -> None:
         """A client whose lane is refused sees its end, and keeps to the connection."""
-        if _descriptors_are_scarce(sock):
+        screen = self._guest.screened if self._guest else None
+        try:
+            if _descriptors_are_scarce(sock):
+                raise OSError("new clients need the descriptors more")
+            self._on_lane(
+                EngineLane(sock, self, self.endpoint.borrower, screen, self._largest_layout)
+            )
+        except (OSError, ValueError):
+            hang_up(sock)
             sock.close()
-        else:
-            self._lanes.add(sock, self, self._guest.screened if self._guest else None)
 
     def deliver(self, replies: list[Reply]) -> None:
         if self._guest and self._core.closing:
-            replies = list(map(guests.as_lost, replies))
+            replies = list(map(_as_lost, replies))
         try:
-            self.endpoint.send(replies, True)
+            self.endpoint.send(replies)
         except msgspec.EncodeError:
             for reply in replies:
-                self.endpoint.send([frames.sendable(reply)], True)
+                self.endpoint.send([frames.sendable(reply)])
 
     def tell(self, message: object) -> None:
-        self.endpoint.send([message], urgent=True)
+        self.endpoint.send([message])
 
     def close(self) -> None:
-        self._lanes.hang_up(self)
         self._pool.close()
         self.endpoint.close()
         self._core.post(self, None)

@@ -31,6 +31,7 @@ MAX_FRAME = 2**40
 HUGE = 64 << 20  # bytes; a frame this long holds one message, which may fail for lack of memory
 # Seconds, at a named address. A ping is a frame without messages.
 PING_EVERY, SILENCE = 0.5, 5.0
+NO_UPDATES = Fault("PermissionError", "this address takes no weights; serve with allow_update=True")
 _LENGTH = struct.Struct("<Q")
 
 Messages = list[Any]
@@ -109,7 +110,9 @@ FROM_ENGINE: Any = list[Reply | Welcome | Updated | Log | Warned | Goodbye | _EI
 encode_without_blocks = msgspec.msgpack.Encoder(enc_hook=operator.attrgetter("code")).encode_into
 
 
-def encode(messages: Messages, lend: Callable[[Block], object] = lambda _: None) -> bytearray:
+def encode(
+    messages: Messages | Message, lend: Callable[[Block], object] = lambda _: None
+) -> bytearray:
     """`lend` may return something to stand for a block. Otherwise its bytes go along."""
 
     def plain(value: Layout | Block) -> object:
@@ -159,7 +162,7 @@ def sendable(reply: Reply) -> Reply:
 
 def decoder(
     kind: Any, borrow: Callable[[int, Any], Any] | None = None, largest_layout: int = MAX_FRAME
-) -> Callable[[Any], Messages]:
+) -> Callable[[Any], Any]:
     """Its messages are well typed. Whether their sizes agree is for `is_sound` to say."""
     hook: Any = _layouts_up_to(largest_layout)
     return msgspec.msgpack.Decoder(kind, dec_hook=hook, ext_hook=borrow).decode

@@ -7,16 +7,24 @@ import contextlib
 import errno
 import hashlib
 import hmac
+import mmap
+import os
 import secrets
 import socket
 import struct
-from typing import Final
+import tempfile
+from typing import Any, Final
 
-from prefetch._transport.version_page import VersionPage
+import msgspec
+
+from prefetch._system import process
+from prefetch._system.memory import has_memfd, mapped, memfd
+from prefetch._transport import frames
+from prefetch._transport.address import NO_KEY, Address
+from prefetch._transport.sockets import tune
 
 VERSION: Final = 2  # of the protocol. An engine serves every version up to its own.
 SIZE: Final = 32  # of a key, a challenge and a proof
-NO_KEY: Final = bytes(SIZE)  # where the file's permissions say who may come in
 
 _MAGIC: Final = b"prefetch"
 _GREETING = struct.Struct(f"<8sHB{SIZE}s")  # the magic, the version, a status and a challenge
@@ -25,36 +33,43 @@ _VERDICT = struct.Struct(f"<B{SIZE}s")  # a status and a proof
 _OK, _KEYLESS, _BUSY, _WRONG_KEY, _WRONG_VERSION = range(5)
 BUSY_GREETING: Final = _GREETING.pack(_MAGIC, VERSION, _BUSY, b"")
 BUSY_VERDICT: Final = _VERDICT.pack(_BUSY, b"")
-_SOCKET_BUFFER = 4 << 20  # the system may grant less
+_LONGEST_WELCOME = 1 << 20
+_CREDENTIALS = struct.Struct("iII")  # Linux's: a process, its user and its group
 
 
 class MismatchError(ConnectionError):
     """The peer speaks another protocol, so trying again is in vain."""
 
 
+class VersionPage:
+    """Lets a client read the version without asking. Having no name, it leaves nothing behind."""
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        """Makes a new page, or maps the one behind `descriptor`, which it takes over."""
+        if descriptor is None:
+            if has_memfd():
+                descriptor = memfd("prefetch-version")
+            else:
+                with tempfile.TemporaryFile() as file:
+                    descriptor = os.dup(file.fileno())
+            os.ftruncate(descriptor, 8)
+        os.set_inheritable(descriptor, False)
+        self.file = open(descriptor, "r+b", buffering=0)  # noqa: SIM115 (see `close`)
+        # Its one item is the version. The mapping holds no descriptor, and lasts as long as this.
+        self.cell = memoryview(mapped(descriptor, 8, mmap.MAP_SHARED)).cast("B").cast("Q")
+
+    def close(self) -> None:
+        self.file.close()
+
+
 def challenge() -> bytes:
     return secrets.token_bytes(SIZE)
-
-
-def key_from(secret: bytes) -> bytes:
-    return hashlib.blake2b(secret, digest_size=SIZE, person=_MAGIC).digest()
 
 
 def _proof(key: bytes, role: bytes, greeting: bytes, answer: bytes) -> bytes:
     """Not HMAC, which runs in OpenSSL: a fork in the middle would leave that one's locks held."""
     said = role + greeting + answer[: ANSWER.size - SIZE]
     return hashlib.blake2b(said, key=key, digest_size=SIZE).digest()
-
-
-def tune(sock: socket.socket) -> None:
-    if sock.family == socket.AF_UNIX:
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
-        return
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option in "TCP_KEEPIDLE", "TCP_KEEPINTVL":  # soon enough to keep a router's mapping
-        if hasattr(socket, option):
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), 10)
 
 
 # ---- The engine's side
@@ -79,6 +94,64 @@ def verdict(key: bytes, greeted: bytes, answer: bytes) -> tuple[bool, bytes]:
 
 
 # ---- The client's side
+
+
+def dial(address: Address, key: bytes, context: Any) -> tuple[socket.socket, VersionPage | None]:
+    """Connects to a named address, through TLS if there is a context. Raises `OSError`."""
+    import ssl
+
+    *earlier, last = address.routes()
+    for route in earlier:
+        try:
+            return _dial_route(address, key, context, *route)
+        except (PermissionError, MismatchError, ssl.SSLError):
+            raise
+        except OSError:
+            continue
+    return _dial_route(address, key, context, *last)
+
+
+def _dial_route(
+    address: Address, key: bytes, context: Any, family: int, route: Any
+) -> tuple[socket.socket, VersionPage | None]:
+    with process.no_fork:
+        process.closed_by_fork.add(sock := socket.socket(family))
+    alerts: list[OSError] = []
+    try:
+        tune(sock)
+        sock.settimeout(frames.SILENCE)
+        sock.connect(route)
+        if address.is_local and _user_behind(sock, route) != os.geteuid():
+            raise PermissionError("it belongs to another user")
+        if context:
+            from prefetch._transport import tls  # It imports asyncio, which takes a while.
+
+            sock = tls.wrap(sock, context, address.name, frames.SILENCE, alerts)
+            tune(sock)
+            sock.settimeout(frames.SILENCE)
+        return sock, prove(sock, key, address.is_local)
+    except BaseException as error:
+        sock.close()
+        if alerts and isinstance(error, ConnectionResetError):
+            raise alerts[0] from None
+        raise
+
+
+def _user_behind(sock: socket.socket, path: str) -> int:
+    if not hasattr(socket, "SO_PEERCRED"):
+        return os.lstat(path).st_uid
+    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return int(_CREDENTIALS.unpack(credentials)[1])
+
+
+def welcome_on(sock: socket.socket) -> frames.Welcome:
+    """Reads the first message at a named address. Raises `OSError`."""
+    size = int.from_bytes(exactly(sock, 8), "little")
+    try:
+        data = exactly(sock, size) if size <= _LONGEST_WELCOME else b""
+        return msgspec.msgpack.decode(data, type=tuple[frames.Welcome])[0]
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise OSError(errno.EPROTO, f"its first message is malformed: {error}") from None
 
 
 def prove(sock: socket.socket, key: bytes, local: bool) -> VersionPage | None:

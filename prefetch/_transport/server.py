@@ -1,9 +1,9 @@
 """Serves a core to other processes, on one I/O thread that lives as long as the core.
 
-`_lock` guards the selector's registrations, and is held for all reading and flushing.
+`_lock` guards the selector's registrations, and is held for all reading. An inference thread writes
+its replies itself, and may read between two passes, but it never has to wait for this thread.
 """
 
-import contextlib
 import logging
 import selectors
 import socket
@@ -13,18 +13,20 @@ from collections import deque
 
 from prefetch._core.core import Core
 from prefetch._data.errors import Fault
+from prefetch._data.messages import Request
 from prefetch._system import process
 from prefetch._system.threads import Thread
 from prefetch._transport import frames, handshake
-from prefetch._transport.acceptor import Acceptor, Terms
-from prefetch._transport.client import LocalInvitation
+from prefetch._transport.acceptor import Acceptor, ListenerConfig
+from prefetch._transport.address import Address, Listening
+from prefetch._transport.client import ConnectInfo
 from prefetch._transport.connection import Connection
-from prefetch._transport.lanes import Lanes
-from prefetch._transport.places import Listening, Place
-from prefetch._transport.sockets import Disconnected
-from prefetch._transport.version_page import VersionPage
+from prefetch._transport.engine_lanes import EngineLane, EngineLanes
+from prefetch._transport.handshake import VersionPage
+from prefetch._transport.sockets import Disconnected, Waker
 
 _RETURN_WITHIN = 0.02  # seconds for which a client's memory may stay lent in vain
+_CATCH_UP = 0.01  # seconds that an inference thread waits for a read that is under way
 _FAREWELL = 1.0  # seconds for slow clients to read their last answers
 _FORGOTTEN_AFTER = 60.0  # seconds without a ping from another machine
 _SWEEP_EVERY = 1.0  # seconds, while any connection could be overdue
@@ -43,38 +45,39 @@ class SocketServer:
         self._return_at: float | None = None
         self._sweep_at: float | None = None
         self._fault: Fault | None = None
-        self._lanes = Lanes(core)
+        self._lanes: EngineLanes | None = None  # which the inference threads read
+        self._cached_lanes: EngineLanes | None = None  # which this server's thread reads
 
         with process.no_fork:
-            self._private = Listening(Place.private())
-            self._woken, self._waker = socket.socketpair()
+            self._private = Listening(Address.private())
+            self._waker = Waker()
             self._selector = selectors.DefaultSelector()
             self._acceptor = Acceptor(self._selector, self._page, self._admit)
-            self._acceptor.open(self._private.socket, terms := Terms(b"", handshake.challenge()))
+            self._acceptor.open(
+                self._private.socket, config := ListenerConfig(b"", handshake.challenge())
+            )
             process.fork_aware.add(self)
-        self.invitation = LocalInvitation(self._private.place.name, terms.key, core.info)
-        for sock in self._woken, self._waker:
-            sock.setblocking(False)
-        self._selector.register(self._woken, selectors.EVENT_READ)
+        self.connect_info = ConnectInfo(self._private.address, config.key, core.info)
+        self._selector.register(self._waker, selectors.EVENT_READ)
 
         core.listen(self)
         core.before_batch = self._catch_up
         self.updated()
-        self._thread = Thread("prefetch-server", self._live)
+        self._thread = Thread("prefetch-server", self._run)
         self._thread.start()
 
-    def add_listener(self, listener: socket.socket, terms: Terms) -> None:
+    def add_listener(self, listener: socket.socket, config: ListenerConfig) -> None:
         with self._lock:
             if self._fault:
                 listener.close()
             else:
-                self._acceptor.open(listener, terms)
-        self._wake()
+                self._acceptor.open(listener, config)
+        self._waker.ring()
 
     def remove_listener(self, name: bytes) -> None:
         with self._lock:
             self._acceptor.shut(name)
-            for connection in [x for x in self._connections.values() if x.terms.name == name]:
+            for connection in [x for x in self._connections.values() if x.config.name == name]:
                 connection.tell(frames.Goodbye(Fault.gone("the address is no longer served"), None))
                 self._drop(connection)
 
@@ -101,24 +104,28 @@ class SocketServer:
                 self._page.cell[0] = self._core.version
             connections = list(self._connections.values())
         for connection in connections:
-            is_a_nudge = connection.terms.local  # whose page has the version
-            if connection.wants_updates and not (is_a_nudge and connection.endpoint.backlogged):
+            is_a_nudge = connection.config.local  # whose page has the version
+            if connection.wants_updates and not (is_a_nudge and connection.endpoint.unsent):
                 connection.tell(frames.Updated(self._core.version))
 
     def ended(self, fault: Fault) -> None:
         with self._page_lock:
             self._fault = fault
-        self._wake()
+        self._waker.ring()
 
     def _catch_up(self) -> None:
         """Before the next batch is planned, read the cancellations that have already been sent."""
-        with self._lock:
-            if not self._fault:
-                self._handle(self._selector.select(0))
+        # The holder may be in a user's log handler, or wait for a fork, so this gives up soon.
+        if self._lock.acquire(timeout=_CATCH_UP):
+            try:
+                if not self._fault:
+                    self._handle([event for event in self._selector.select(0) if event[0].data])
+            finally:
+                self._lock.release()
 
     # ---- The I/O thread
 
-    def _live(self) -> None:
+    def _run(self) -> None:
         try:
             while not self._fault:
                 due = self._return_at
@@ -128,7 +135,7 @@ class SocketServer:
                 events = self._selector.select(first and first - time.monotonic())
                 with self._lock:
                     self._handle(events)
-                    if self._woken in [key.fileobj for key, _ in events]:
+                    if self._waker in [key.fileobj for key, _ in events]:
                         self._after_a_wake()
                 if due and due <= time.monotonic():
                     self._return_loans()
@@ -143,23 +150,19 @@ class SocketServer:
                 self._release()
             self._private.remove_its_file()
 
-    def _wake(self) -> None:
-        with contextlib.suppress(OSError):  # full, so it will wake anyway; or closed
-            self._waker.send(b"!")
-
     def _note_backlog(self, connection: Connection) -> None:
         self._backlogged.append(connection)
-        self._wake()
+        self._waker.ring()
 
     def _note_return(self, connection: Connection) -> None:
         """Most loans go back with a reply, so the others can wait for a few more to gather."""
         self._owing.add(connection)
         if self._return_at is None:
             self._return_at = time.monotonic() + _RETURN_WITHIN
-            self._wake()
+            self._waker.ring()
 
     def _after_a_wake(self) -> None:
-        self._woken.recv(4096)
+        self._waker.silence()
         while self._backlogged:
             self._watch(self._backlogged.popleft())
 
@@ -171,29 +174,53 @@ class SocketServer:
     def _handle(self, events: list[tuple[selectors.SelectorKey, int]]) -> None:
         """An event may be out of date: the other reader can have handled it."""
         for key, mask in events:
-            if key.data is not None:
+            if type(key.data) is EngineLanes:
+                self._read_cached_lanes(key.data)
+            elif key.data is not None:
                 if key.fileobj in self._connections:
                     self._serve(key.data, mask)
-            elif key.fileobj is not self._woken:
+            elif key.fileobj is not self._waker:
                 self._acceptor.attend_to(key.fileobj)
                 if self._sweep_at is None:
                     self._sweep_at = time.monotonic() + _SWEEP_EVERY
-                    self._wake()
+                    self._waker.ring()
 
-    def _admit(self, sock: socket.socket, terms: Terms) -> None:
+    def _admit(self, sock: socket.socket, config: ListenerConfig) -> None:
         connection = Connection(
-            sock, terms, self._core, self._lanes, self._note_backlog, self._note_return
+            sock, config, self._core, self._add_lane, self._note_backlog, self._note_return
         )
         with self._page_lock:
             connection.welcome()
             self._connections[sock] = connection
         self._serve(connection, selectors.EVENT_WRITE)
 
+    def _add_lane(self, lane: EngineLane) -> None:
+        """Raises `OSError`."""
+        if lane.plan.for_calls and self._core.info.cached:
+            if self._cached_lanes is None:
+                lanes = self._cached_lanes = EngineLanes(listeners=0)
+                self._selector.register(lanes, selectors.EVENT_READ, lanes)
+            self._cached_lanes.add(lane)
+        else:
+            self._lanes = self._lanes or EngineLanes(listeners=self._core.replicas)
+            self._lanes.add(lane)
+            self._core.listen_to(self._lanes)
+
+    def _read_cached_lanes(self, lanes: EngineLanes) -> None:
+        for lane, message, _ in lanes.receive():
+            if type(message) is Request and (hit := self._core.answer(message)):
+                lane.deliver([hit])
+            else:
+                self._core.post(lane, message)
+
     def _sweep(self) -> None:
-        """A shortcut sends no pings, but it holds nothing either, and TCP's keep-alive ends it."""
+        """Ends handshakes that take too long, and connections whose pings have stopped.
+
+        One that wants no updates need not ping. It holds nothing, and TCP's keep-alive ends it.
+        """
         now = time.monotonic()
         self._acceptor.dismiss_the_late(now)
-        pinging = [x for x in self._connections.values() if x.wants_updates and not x.terms.local]
+        pinging = [x for x in self._connections.values() if x.wants_updates and not x.config.local]
         for connection in pinging:
             if connection.heard < now - _FORGOTTEN_AFTER:
                 self._handle(self._selector.select(0))  # this process may be the one that stalled
@@ -210,18 +237,21 @@ class SocketServer:
             if mask & selectors.EVENT_READ:
                 connection.read()
         except Exception as error:
-            if not isinstance(error, Disconnected):
-                _log.warning("dropped a client: %s: %s", type(error).__name__, error)
+            cause = connection.endpoint.write_error or error
+            if not isinstance(cause, Disconnected):
+                _log.warning("dropped a client: %s: %s", type(cause).__name__, cause)
             self._drop(connection)
 
     def _drop(self, connection: Connection) -> None:
         if self._connections.pop(connection.endpoint.socket, None):
             self._selector.unregister(connection.endpoint.socket)
+            for lanes in filter(None, [self._lanes, self._cached_lanes]):
+                lanes.hang_up(connection)
             connection.close()
 
     def _watch(self, connection: Connection) -> None:
         if connection.endpoint.socket in self._connections:
-            events = selectors.EVENT_WRITE if connection.endpoint.backlogged else 0
+            events = selectors.EVENT_WRITE if connection.endpoint.unsent else 0
             if not (events and connection.overloaded):
                 events |= selectors.EVENT_READ
             self._selector.modify(connection.endpoint.socket, events, connection)
@@ -231,25 +261,25 @@ class SocketServer:
         with selectors.DefaultSelector() as slow:
             for sock, connection in self._connections.items():
                 lost = frames.Goodbye(Fault.gone(fault.message), None)
-                connection.tell(lost if connection.terms.guests else goodbye)
+                connection.tell(lost if connection.config.guests else goodbye)
                 slow.register(sock, selectors.EVENT_WRITE, connection.endpoint)
             deadline = time.monotonic() + _FAREWELL
             while slow.get_map() and (left := deadline - time.monotonic()) > 0:
                 for key, _ in slow.select(left):
-                    with contextlib.suppress(Disconnected):
-                        if not key.data.flush():
-                            continue
-                    slow.unregister(key.fileobj)
+                    if key.data.flush():
+                        slow.unregister(key.fileobj)
         for connection in self._connections.values():
             connection.close()
 
     def _release(self) -> None:
         self._acceptor.close()
-        for sock in self._woken, self._waker, *self._connections:
+        for sock in self._connections:
             sock.close()
+        for lanes in filter(None, [self._lanes, self._cached_lanes]):
+            lanes.close()
+        self._waker.close()
         self._selector.close()
         self._page.close()
-        self._lanes.close()
         self._connections = {}
         self._owing.clear()
 

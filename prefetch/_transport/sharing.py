@@ -19,7 +19,7 @@ from prefetch._data.rows import join_into
 from prefetch._system.memory import Block, Segment
 from prefetch._system.pool import LARGE, Pool
 from prefetch._transport import frames
-from prefetch._transport.frames import Messages, ProtocolError
+from prefetch._transport.frames import ProtocolError
 
 LOAN = struct.Struct("<5Q")  # its number; the segment's inode and block size; its start and size
 _MOST_SEGMENTS = 1024  # an honest peer has a few for each power of two
@@ -27,13 +27,13 @@ _MOST_SEGMENTS = 1024  # an honest peer has a few for each power of two
 
 class Lender:
     def __init__(self, pool: Pool) -> None:
-        self.willing = pool.shared
+        self.peer_can_map = pool.shared
         self.offered: set[int] = set()  # the inodes whose descriptors have been sent
         self._pool = pool
         self._numbers = itertools.count()
         self.lent: dict[int, Block] = {}
 
-    def encode(self, messages: Messages, loans: list[int]) -> tuple[bytearray, list[Segment]]:
+    def encode(self, messages: Any, loans: list[int]) -> tuple[bytearray, list[Segment]]:
         """With the segments whose descriptors the peer needs first. It lists the `loans` made."""
         body = bytearray()
         try:
@@ -65,9 +65,9 @@ class Lender:
         self.lent.clear()
 
     def _shared(self, block: Block) -> Block | None:
-        if not self.willing or len(block) < LARGE:
+        if not self.peer_can_map or len(block) < LARGE:
             return None
-        if block.place()[0].descriptor >= 0:
+        if block.place()[0].is_ours:
             return block
         if (copy := self._pool.take(len(block))) is not None:
             join_into(copy.data, [block])
@@ -86,7 +86,8 @@ class Borrower:
         self.missed = False  # whether a loan lay in memory that is not mapped here
         self._on_return = on_return
         self._segments: dict[int, Segment] = {}
-        self._debts: dict[int, object] = {}  # keeps the weak references alive until they call back
+        # This keeps the weak references alive until they call back.
+        self.debts: dict[int, tuple[weakref.ref[Block], _Debt]] = {}
 
     def accept(self, descriptor: int) -> None:
         try:
@@ -113,18 +114,22 @@ class Borrower:
         alarm = weakref.ref(block, self._on_return)
         debt = _Debt(block, self.returned.append)
         debt.number = number
-        self._debts[number] = alarm, debt
+        self.debts[number] = alarm, debt
         return block
 
-    def settle(self) -> list[int]:
-        """The loans to return now."""
+    def holds_any(self) -> bool:
+        """Whether anything here still refers to a borrowed block."""
+        return any(debt() is not None for _, debt in self.debts.copy().values())
+
+    def take_returned(self) -> list[int]:
+        """Returns the loans to give back now."""
         numbers = []
         with contextlib.suppress(IndexError):
             while True:
                 numbers.append(self.returned.popleft().number)
-                self._debts.pop(numbers[-1], None)
+                self.debts.pop(numbers[-1], None)
         return numbers
 
     def close(self) -> None:
         """Each segment is unmapped with its last block."""
-        self._segments, self._debts = {}, {}
+        self._segments, self.debts = {}, {}

@@ -1,32 +1,32 @@
-"""The system calls on a connected socket.
+"""The system calls on a connected socket that does not block.
 
-Python's own give up the GIL, which a busy thread then keeps for a switch interval. So those that
-can't block go through ctypes, which keeps it.
+Python's own give up the GIL, which a busy thread then keeps for a whole switch interval. These
+calls can't block, so they go through ctypes, which keeps the GIL.
 """
 
 import ctypes
 import errno
-import itertools
 import mmap
+import os
 import socket
 import sys
 from collections.abc import Callable
-from typing import NoReturn
+from functools import partial
 
-from prefetch._system.process import HAS_GIL
-
-_NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
+MOST_HANDSHAKES = 256  # at once for one listener, beyond which the oldest makes way
+PATIENCE = 10.0  # seconds that a listener gives a client for a handshake
+_SOCKET_BUFFER = 4 << 20  # The system may grant less.
+NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
 _CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _CONTROL_HEADER = socket.CMSG_LEN(0)
 _ONE_DESCRIPTOR = socket.CMSG_LEN(ctypes.sizeof(ctypes.c_int))
 _MOST_UNDER_THE_GIL = _BUFFER = 256 << 10
-_WHOLE_OR_NOT = 16 << 10  # a Unix socket on Linux takes all of a frame this small, or none of it
+_MOST_IN_A_WRITE = 64 << 20  # bytes; macOS refuses a write of 2 GiB, where Linux takes a part
+_TRY_AGAIN = errno.EAGAIN, errno.EINTR, errno.ENOBUFS
 
 _libc = ctypes.PyDLL(None, use_errno=True)
-_send, _receive = _libc.send, _libc.recvmsg
-_send.argtypes = ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int
-_send.restype = ctypes.c_ssize_t
-_receive_bytes = _libc.recv
+# With no `argtypes`, ctypes converts ints and bytes without a further call, which is much quicker.
+send_bytes, _receive_bytes, _receive_message = _libc.send, _libc.recv, _libc.recvmsg
 
 
 class _Header(ctypes.Structure):
@@ -45,32 +45,65 @@ class Disconnected(Exception):
     """The peer has hung up, or this end was closed."""
 
 
-def send_at_once(sock: socket.socket, data: bytes) -> None:
-    """For a few bytes, on a socket that has room for them. A peer that has gone shows in a read."""
-    _send(sock.fileno(), data, len(data), _NO_SIGNAL)
+def tune(sock: socket.socket) -> None:
+    """Sets the options of a new connection."""
+    if sock.family == socket.AF_UNIX:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+        return
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option in "TCP_KEEPIDLE", "TCP_KEEPINTVL":  # soon enough to keep a router's mapping
+        if hasattr(socket, option):
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), 10)
 
 
 def receive_at_once(sock: socket.socket, buffer: "ctypes.Array[ctypes.c_char]") -> bytes:
-    """What a socket that does not block has for now. Raises `Disconnected` at its end."""
+    """Returns what the socket has for now. Raises `Disconnected` at its end."""
     if not (count := _receive_bytes(sock.fileno(), buffer, len(buffer), 0)):
         raise Disconnected
     return buffer.raw[: count if count > 0 else _nothing_yet()]
 
 
+def hang_up(sock: socket.socket) -> None:
+    """Unlike closing, this reaches the peer even if a forked child has the socket too."""
+    try:
+        sock.shutdown(socket.SHUT_RDWR)
+    except OSError as error:
+        if error.errno is None:  # It came from a signal handler, as a `TimeoutError` may.
+            raise
+
+
+class Waker:
+    """Wakes a thread that sleeps on sockets, if this is among them."""
+
+    def __init__(self) -> None:
+        self._near, self._far = socket.socketpair()
+        self._near.setblocking(False)
+        self._far.setblocking(False)
+        self._buffer = ctypes.create_string_buffer(256)
+        # ctypes reads this as it makes the call, so a late ring never hits a reused descriptor.
+        self._target = ctypes.c_int(self._far.fileno())
+        # It is a builtin, so a finalizer may call it, and Ctrl-C can't come before its effect.
+        self.ring: Callable[[], object] = partial(send_bytes, self._target, b"!", 1, NO_SIGNAL)
+
+    def fileno(self) -> int:
+        return self._near.fileno()
+
+    def silence(self) -> None:
+        _receive_bytes(self._near.fileno(), self._buffer, len(self._buffer), 0)
+
+    def close(self) -> None:
+        self._target.value = -1
+        self._near.close()
+        self._far.close()
+
+
 class SocketIO:
     """One thread at a time may read, and one may write."""
 
-    def __init__(
-        self, sock: socket.socket, blocking: bool, on_descriptor: Callable[[int], None]
-    ) -> None:
-        """`blocking` is the mode that the socket will be in."""
+    def __init__(self, sock: socket.socket, on_descriptor: Callable[[int], None]) -> None:
         self._socket = sock
-        self._blocking = blocking
         self._on_descriptor = on_descriptor
-        self.writes_whole = HAS_GIL and sys.platform == "linux" and sock.family == socket.AF_UNIX
-        self._descriptor = sock.fileno() if self.writes_whole else -1
-        # The descriptor while `write_whole` is allowed; otherwise -1, which makes its `send` fail.
-        self._gate = ctypes.c_int(-1)
         memory = mmap.mmap(-1, _BUFFER, access=mmap.ACCESS_COPY)
         self._buffer = memoryview(memory)
         self._header = header = _Header(vector_count=1, buffer_size=_BUFFER)
@@ -78,52 +111,41 @@ class SocketIO:
         header.vectors = ctypes.addressof(header) + _Header.buffer.offset
         header.control = ctypes.addressof(header) + _Header.control_header.offset
         self._pointer = ctypes.byref(header)
-        self.read = self._read_in_python if blocking or sys.platform != "linux" else self._read
+        self.read = self._read if sys.platform == "linux" else self._read_in_python
 
     def write(self, data: bytes | memoryview) -> int:
-        """The count of bytes that the socket took."""
-        if not self._blocking and type(data) is bytes and len(data) <= _MOST_UNDER_THE_GIL:
-            if (sent := _send(self._socket.fileno(), data, len(data), _NO_SIGNAL)) >= 0:
-                return int(sent)
-            return _nothing_yet()
+        """Returns the count of bytes that the socket took, or raises `OSError`."""
         try:
-            return self._socket.send(data, _NO_SIGNAL)
-        except BlockingIOError:
+            if type(data) is not bytes or len(data) > _MOST_UNDER_THE_GIL:
+                return self._socket.send(memoryview(data)[:_MOST_IN_A_WRITE], NO_SIGNAL)
+            if (sent := send_bytes(self._socket.fileno(), data, len(data), NO_SIGNAL)) < 0:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            return int(sent)
+        except OSError as error:
+            if error.errno not in _TRY_AGAIN:
+                raise
             return 0
-        except OSError as error:
-            _disconnect(error)
-
-    def allow_whole_writes(self, allowed: bool) -> None:
-        self._gate.value = self._descriptor if allowed else -1
-
-    def write_whole(self, data: bytes, outcome: list[int]) -> None:
-        """Needs no lock: the gate is read, and the outcome noted, in one step under the GIL."""
-        if len(data) <= _WHOLE_OR_NOT:
-            outcome.extend(itertools.starmap(_send, [(self._gate, data, len(data), _NO_SIGNAL)]))
-
-    def write_all(self, data: bytes) -> None:
-        """On a blocking socket."""
-        try:
-            self._socket.sendall(data, _NO_SIGNAL)
-        except OSError as error:
-            _disconnect(error)
 
     def write_descriptor(self, byte: bytes | memoryview, descriptor: int) -> int:
+        """Like `write`, for one byte that takes a descriptor along."""
         rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, bytes(ctypes.c_int(descriptor))
         try:
-            return self._socket.sendmsg([byte], [rights], _NO_SIGNAL)
+            return self._socket.sendmsg([byte], [rights], NO_SIGNAL)
         except BlockingIOError:
             return 0
         except OSError as error:
             if error.errno != errno.ETOOMANYREFS:
-                _disconnect(error)
-        return self.write(byte)  # the peer will say that it lacks the memory
+                raise
+        return self.write(byte)  # The peer will say that it lacks the memory.
 
     def _read(self) -> tuple[memoryview, bool]:
-        """What has come, good until the next read; and whether more may be there."""
+        """Returns what has come, which is good until the next read, and whether more may be there.
+
+        Raises `Disconnected`.
+        """
         header = self._header
         header.control_size = _ONE_DESCRIPTOR
-        count = _receive(self._socket.fileno(), self._pointer, _CLOSE_ON_EXEC)
+        count = _receive_message(self._socket.fileno(), self._pointer, _CLOSE_ON_EXEC)
         if count <= 0:
             if not count:
                 raise Disconnected
@@ -134,14 +156,15 @@ class SocketIO:
         return self._buffer[:count], count == _BUFFER
 
     def _read_in_python(self) -> tuple[memoryview, bool]:
+        """For other systems, whose `msghdr` is laid out differently."""
         try:
             count, control, _, _ = self._socket.recvmsg_into(
                 [self._buffer], _ONE_DESCRIPTOR, _CLOSE_ON_EXEC
             )
         except BlockingIOError:
             return self._buffer[:0], False
-        except OSError as error:
-            _disconnect(error)
+        except OSError:
+            raise Disconnected from None
         if not count:
             raise Disconnected
         if control and control[0][2]:
@@ -150,11 +173,6 @@ class SocketIO:
 
 
 def _nothing_yet() -> int:
-    if ctypes.get_errno() not in (errno.EAGAIN, errno.EINTR, errno.ENOBUFS):
+    if ctypes.get_errno() not in _TRY_AGAIN:
         raise Disconnected
     return 0
-
-
-def _disconnect(error: OSError) -> NoReturn:
-    """One without a number came from a signal handler, as a `TimeoutError` may."""
-    raise error if error.errno is None else Disconnected from None

@@ -2,8 +2,9 @@
 
 The child gets its model on stdin, which then serves as its lifeline: a byte asks it to close, and
 the end of the file, however that comes about, makes it exit at once. That takes the GIL, so there
-is also a tripwire: a pipe that is never written, and at whose end Linux kills the child. A socket
-pair brings it the listening sockets of `serve`.
+is also a tripwire: a pipe that is never written, and at whose end Linux kills the child. (The
+system's `PR_SET_PDEATHSIG` would follow the thread that started it, and not the process.) A socket
+pair brings the child the listening sockets of `serve`.
 """
 
 import contextlib
@@ -18,7 +19,6 @@ from typing import Any
 
 import msgspec
 
-from prefetch._calls.channel import Receiver
 from prefetch._data.errors import BrokenError, Fault
 from prefetch._data.stats import Stats
 from prefetch._system import process
@@ -26,10 +26,11 @@ from prefetch._system.signals import reraise_interruption
 from prefetch._system.threads import off_main_thread
 from prefetch._torch.model.pickling import PickledModel
 from prefetch._transport import frames
-from prefetch._transport.acceptor import Terms
-from prefetch._transport.client import LocalInvitation, SocketChannel
+from prefetch._transport.acceptor import ListenerConfig
+from prefetch._transport.client import ConnectInfo, SocketChannel
+from prefetch._transport.sockets import hang_up
 
-Report = tuple[LocalInvitation | None, Fault | None]
+Report = tuple[ConnectInfo | None, Fault | None]
 _BUSY_CHILD = 2.0  # seconds to wait for its echo, which a pass that holds its GIL delays
 
 # Not `multiprocessing`, which would run the user's main module again.
@@ -38,12 +39,12 @@ _BOOTSTRAP = (
 )
 
 
-def spawn(model: PickledModel) -> tuple[SocketChannel, LocalInvitation, "_Child"]:
+def spawn(model: PickledModel) -> tuple[SocketChannel, ConnectInfo, "_Child"]:
     pickled = pickle.dumps(model)
     child = off_main_thread(_Child)
     try:
-        invitation = off_main_thread(child.load, pickled)
-        return off_main_thread(_OwnersChannel, invitation, child), invitation, child
+        connect_info = off_main_thread(child.load, pickled)
+        return off_main_thread(_OwnersChannel, connect_info, child), connect_info, child
     except BaseException:
         off_main_thread(child.end, 0)
         raise
@@ -76,16 +77,16 @@ class _Child:
         process.exit_aware.add(self)
         self._asking = threading.Lock()
 
-    def load(self, pickled: bytes) -> LocalInvitation:
+    def load(self, pickled: bytes) -> ConnectInfo:
         self.send(len(pickled).to_bytes(8, "little"), pickled)
         with io.BufferedReader(self._reports) as reports:
             if not (size := int.from_bytes(reports.read(8), "little")):
                 fate = self.fate()
                 raise BrokenError(f"the engine's process {fate} while starting; see its stderr")
-            invitation, fault = msgspec.msgpack.decode(reports.read(size), type=Report)
-        if invitation is None:
+            connect_info, fault = msgspec.msgpack.decode(reports.read(size), type=Report)
+        if connect_info is None:
             raise (fault or Fault.broken("the engine's process did not start")).exception()
-        return invitation
+        return connect_info
 
     def send(self, *buffers: bytes) -> None:
         try:
@@ -96,16 +97,16 @@ class _Child:
         except (OSError, ValueError) as error:  # it has ended, which shows elsewhere
             reraise_interruption(error)
 
-    def add_listener(self, listener: socket.socket, terms: Terms) -> None:
+    def add_listener(self, listener: socket.socket, config: ListenerConfig) -> None:
         with listener:
-            self._ask(terms, [listener.fileno()])
+            self._ask(config, [listener.fileno()])
 
     def remove_listener(self, name: bytes) -> None:
-        self._ask(Terms(name, b""), [])
+        self._ask(ListenerConfig(name, b""), [])
 
-    def _ask(self, terms: Terms, descriptors: list[int]) -> None:
+    def _ask(self, config: ListenerConfig, descriptors: list[int]) -> None:
         """The child echoes what it has done. A pass that holds its GIL leaves that for later."""
-        request = msgspec.msgpack.encode(terms)
+        request = msgspec.msgpack.encode(config)
         with self._asking, contextlib.suppress(OSError):
             socket.send_fds(self._listeners, [request], descriptors)
             while self._listeners.recv(4096) not in (request, b""):
@@ -149,34 +150,38 @@ class _Child:
 class _OwnersChannel(SocketChannel):
     """Closing it closes the engine, and the child ends with it."""
 
-    def __init__(self, invitation: LocalInvitation, child: _Child) -> None:
+    def __init__(self, to: ConnectInfo, child: _Child) -> None:
+        assert to.info
+        super().__init__(to, to.info)
         self._child = child
-        super().__init__(invitation, invitation.info)
-        self._endpoint.send([frames.Subscribe(updates=True, logs=True)], urgent=False)
 
-    def open(self, receiver: Receiver) -> None:
-        super().open(receiver)
+    def _start(self) -> None:
+        super()._start()
         self._connected.wait()
-
-    def last_stats(self) -> Stats | None:
-        return self._final_stats
 
     def stop(self) -> None:
         if not self._stopped:
             self._child.ask_to_close()
         self._stopped = True
 
-    def close(self, timeout: float | None = None) -> None:
+    def _join(self, timeout: float | None) -> None:
         self.stop()
-        if timeout is not None and threading.current_thread() not in (self._thread, self._sender):
+        if timeout is not None and threading.current_thread() is not self._thread:
             self._thread.join(timeout)
             if self._thread.is_alive():
-                self._fault = self._fault or Fault.closed()
+                self._end = self._end or Fault.closed()
                 self._child.kill()
-                self._endpoint.hang_up()
-        super().close()
+                hang_up(self._endpoint.socket)
+        super()._join(timeout)
 
-    def _why_gone(self, connected: bool) -> Fault:
+    def _serve(self) -> None:
+        self._endpoint.send([frames.Subscribe(updates=True, logs=True)])
+        super()._serve()
+
+    def _heard_last_stats(self, stats: Stats | None) -> None:
+        self.last_stats = stats
+
+    def _why_gone(self, was_connected: bool) -> Fault:
         return Fault.broken(f"the engine's process {self._child.fate()}")
 
     def _release(self) -> None:

@@ -45,37 +45,42 @@ def outcomes_in(reply, count):
 
 
 class ManualChannel(Channel):
-    """A channel whose every move the test makes."""
+    """A channel whose every move the test makes, unless it is `eager` to take what is posted."""
 
-    stop = close = None
+    stop = _join = _start = None
 
-    def __init__(self, max_pending, max_batch=2):
-        self.info = Info(max_batch, max_pending, False, None, None, False)
+    def __init__(self, max_pending, max_batch=2, eager=True):
+        super().__init__(Info(max_batch, max_pending, False, None, None, False), None)
         self.requests, self.cancelled, self.promoted = {}, [], set()
+        self.service, self.eager = ManualService(), eager
+        self.calls.wake_at = 1
 
-    def open(self, receiver):
-        self.receiver = receiver
+    def _wake(self):
+        if self.eager:
+            self.take()
 
-    def post(self, message, urgent=False):
-        match message:
-            case Request():
-                self.requests[message.id] = message
-            case Cancel(number):
-                self.requests.pop(number, None)
-                self.cancelled.append(number)
-            case Promote(numbers):
-                self.promoted.update(numbers)
+    def take(self):
+        self.calls.wake_at = 1
+        for _, message, _ in self.calls.take(self.fault):
+            match message:
+                case Request():
+                    self.requests[message.id] = message
+                case Cancel(number):
+                    self.requests.pop(number, None)
+                    self.cancelled.append(number)
+                case Promote(numbers):
+                    self.promoted.update(numbers)
 
     def acknowledge(self):
         numbers, self.cancelled = self.cancelled, []
-        self.receiver.deliver(list(map(Reply, numbers)))
+        self.calls.deliver(list(map(Reply, numbers)))
 
     @property
     def load(self):
         return sum(request.rows.count for request in self.requests.values())
 
 
-class ManualHousekeeper:
+class ManualService:
     def __init__(self):
         self.tasks = {}
         self.call, self.timers = self.tasks.setdefault, {}

@@ -24,15 +24,15 @@ def lengthen(monkeypatch, *holds):
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_source_with_a_length_is_held_for_full_batches(engine, gate, monkeypatch, workers):
     def prepare(element):
-        """Each comes only while the reader waits, and after the housekeeper has had its turn."""
+        """Each comes only while the reader waits, and after the service has had its turn."""
         until(lambda: stream and stream._buffer.readers)
-        housekeeper.call((done := threading.Event()).set)
+        service.call((done := threading.Event()).set)
         return done.wait() and sample(element)
 
     lengthen(monkeypatch, "_STALL", "_LONGEST")
     monkeypatch.setattr(batcher, "_BRIEFLY", 0)
     stream = None
-    housekeeper = engine.stats() and engine._dispatcher.housekeeper
+    service = engine.stats() and engine._channel.service
     stream = engine.stream(range(11), prepare=prepare, workers=workers)
     assert [y[0] for y in stream] == list(range(11)) and list(map(len, gate.batches)) == [4, 4, 3]
 
@@ -52,7 +52,7 @@ def test_elements_that_cannot_be_joined_end_the_stream_with_an_error(engine, mon
 
     monkeypatch.setattr(batcher.Rows, "stacked", out_of_memory)
     source = queue.SimpleQueue()
-    source.put(1)  # a partial batch, which the housekeeper sends
+    source.put(1)  # a partial batch, which the service sends
     with pytest.raises(prefetch.BrokenError, match="MemoryError"):
         engine.stream(iter(source.get, None)).get(PATIENCE)
     source.put(None)
@@ -94,9 +94,9 @@ def test_a_streams_burst_is_one_request(monkeypatch):
     monkeypatch.setattr("prefetch._stream.batcher._STALL", PATIENCE)
     monkeypatch.setattr("prefetch._stream.batcher._BRIEFLY", PATIENCE)
     with prefetch.Engine(Probe(), max_batch=8, device="cpu") as engine:
-        channel, counts = engine._dispatcher.channel, []
+        channel, counts = engine._channel, []
         post = channel.post
-        channel.post = lambda request, *_: counts.append(request.rows.count) or post(request)
+        channel.post = lambda request, to: counts.append(request.rows.count) or post(request, to)
         stream = engine.stream(map(sample, range(20)))
         until(lambda: stream.ready == 20)
         assert counts == [8, 8, 4] and [y[0] for y in stream] == list(range(20))

@@ -1,6 +1,6 @@
 import threading
 
-from prefetch._system.bell import Bell
+from prefetch._system.signals import Bell
 from tests.support import PATIENCE
 
 
@@ -8,7 +8,7 @@ def test_one_wait_uses_up_all_rings():
     bell = Bell()
     bell.ring()
     bell.ring()
-    assert [bell.has_rung(), bell.wait(), bell.has_rung(), bell.wait(-1)] == [1, 1, 0, 0]
+    assert [bell.wait(), bell.wait(-1)] == [True, False]
 
 
 def test_a_deadline_that_passes_as_the_wait_begins_still_ends_it():

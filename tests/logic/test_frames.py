@@ -8,9 +8,7 @@ from hypothesis import strategies as st
 
 from prefetch._data.layout import layout_from
 from prefetch._data.messages import STEP, Cancel, Command, GetStats, Promote, Request
-from prefetch._data.rows import Rows
 from prefetch._transport import frames
-from prefetch._transport.templates import FrameTemplate
 from tests.logic.support import LAYOUTS, rows_of
 
 REQUESTS = st.builds(
@@ -78,16 +76,3 @@ def test_any_bytes_are_a_layout_or_a_value_error(code):
 def test_an_oversized_frame_is_refused_by_its_header():
     with pytest.raises(frames.ProtocolError, match="oversized"):
         decode(struct.pack("<Q", frames.MAX_FRAME + 1))
-
-
-@given(st.lists(st.binary(min_size=1, max_size=300), min_size=1, max_size=5), CHANGES)
-def test_a_stencil_agrees_with_the_codec(blanks, changes):
-    def build(blanks):
-        return Request(0, Rows(LAYOUTS[0], 1, tuple(blanks[:2])), list(blanks[2:]) or None)
-
-    template = FrameTemplate(build, list(map(len, blanks)))
-    frame = frames.framed(frames.encode([build(blanks)]))
-    assert template.fill(blanks) == frame and template.blanks_of(frame) == tuple(blanks)
-    found = template.blanks_of(other := damaged(frame, changes))
-    assert found is None or frames.framed(frames.encode([build(found)])) == other
-    assert template.blanks_of(frame + b"!") is None

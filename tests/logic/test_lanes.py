@@ -7,9 +7,11 @@ import select
 import threading
 
 import pytest
+from msgspec.structs import replace
 
 import prefetch
-from prefetch._transport import lane, lanes
+from prefetch._transport import engine_lanes, lane
+from tests.logic.support import request_for
 from tests.support import PATIENCE, Probe, linux_only, rows, until
 
 pytestmark = linux_only
@@ -31,20 +33,23 @@ def test_a_stream_whose_lane_is_refused_keeps_to_the_connection(client, monkeypa
         raise OSError
 
     refusals = []
-    monkeypatch.setattr(lanes, "slots_in", refuse)
+    monkeypatch.setattr(engine_lanes, "slots_in", refuse)
     assert values(client.stream(rows(*range(60))), 60) == list(range(60))
     assert len(refusals) == 1
 
 
-@pytest.mark.parametrize("trouble", ["no such slot", "too many rows"])
+@pytest.mark.parametrize("trouble", ["no such slot", "no message", "too few bytes"])
 def test_a_lane_whose_rules_are_broken_ends_and_the_stream_goes_on(client, trouble):
     stream = client.stream(rows(*range(60)))
     assert values(stream, 20) == list(range(20))
     until(lambda: stream.ready == 8)
     own = stream._sender._lane
-    slot = own._idle[0]
-    lane.HEADER.pack_into(slot.header, 0, 10**9, 3, 0)
-    own.socket.send(bytes([lane.NEW + (63 if trouble == "no such slot" else slot.number)]))
+    number = own._idle[0]
+    request = request_for([1, 2])
+    lane.write(own._slots[number], replace(request, rows=replace(request.rows, count=3)))
+    if trouble == "no message":
+        own._slots[number][lane.LENGTH.size] = 0xC1
+    own.socket.send(bytes([63 if trouble == "no such slot" else number]))
     assert [y[0] for y in itertools.islice(stream, 50)] == list(range(20, 60))
     assert own.socket.fileno() < 0
 
@@ -72,7 +77,7 @@ def test_the_engine_may_close_while_a_reader_asks_to_hear_of_its_lane(monkeypatc
     monkeypatch.setattr(select, "epoll", SlowPoller)
     with prefetch.Engine(Probe(), max_batch=2, device="cpu") as engine, engine.client() as client:
         stream = client.stream(rows(*range(2000)))
-        receiver = stream._buffer.dispatcher.channel._thread
+        receiver = stream._buffer.channel._thread
         with pytest.raises(prefetch.ClosedError):
             list(stream)
     assert targets == ["anon_inode:[eventpoll]"]
@@ -81,14 +86,14 @@ def test_the_engine_may_close_while_a_reader_asks_to_hear_of_its_lane(monkeypatc
 def test_an_error_that_follows_from_closing_is_reported_as_the_closing(monkeypatch):
     def close_and_fail(*_):
         engine.close()
-        until(lambda: dispatcher.fault)
-        monkeypatch.setattr(dispatcher.housekeeper, "call", id)  # it may be slower than a reader
+        until(lambda: channel.fault)
+        monkeypatch.setattr(channel.service, "call", id)  # it may be slower than a reader
         raise OSError(errno.EBADF, "Bad file descriptor")
 
     with prefetch.Engine(Probe(), max_batch=2, device="cpu") as engine, engine.client() as client:
         stream = client.stream(rows(*range(2000)))
-        dispatcher = stream._buffer.dispatcher
+        channel = stream._buffer.channel
         until(lambda: stream.ready == 8)
-        monkeypatch.setattr(lane.ClientLane, "on_the_next_reply", close_and_fail)
+        monkeypatch.setattr(lane.StreamLane, "on_the_next_reply", close_and_fail)
         with pytest.raises(prefetch.ClosedError):
             list(stream)

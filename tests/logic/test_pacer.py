@@ -5,7 +5,7 @@ def test_a_lone_caller_is_never_held():
     pacer = Pacer(64)
     pacer.answered(1, 1, pass_time=1.0, now=0.0)
     assert pacer.patience(0, 0.0) is None
-    pacer.arrived(1)
+    pacer.arrived += 1
     assert pacer.patience(1, 0.0) is None
 
 
@@ -14,7 +14,7 @@ def test_a_batch_waits_for_those_just_answered_for_about_half_a_pass():
     pacer.answered(4, 4, pass_time=1.0, now=0.0)
     missing, seconds = pacer.patience(4, 0.0)
     assert missing == 4 and 0.5 <= seconds < 0.51
-    pacer.arrived(4)
+    pacer.arrived += 4
     assert pacer.patience(8, 0.1) is None
 
 

@@ -1,4 +1,4 @@
-"""A stream on a channel and a housekeeper whose every move the test makes."""
+"""A stream on a channel and a service thread whose every move the test makes."""
 
 import pytest
 from hypothesis import settings
@@ -7,11 +7,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 import prefetch
 from prefetch._calls.binding import Binding
-from prefetch._calls.dispatcher import Dispatcher
 from prefetch._data.errors import Fault
 from prefetch._data.messages import Part, Reply
 from prefetch._stream.stream import Stream
-from tests.logic.support import ManualChannel, ManualHousekeeper, answer, values_in
+from tests.logic.support import ManualChannel, answer, values_in
 
 LENGTH = 40
 
@@ -25,10 +24,8 @@ class StreamMachine(RuleBasedStateMachine):
     )
     def start(self, capacity, max_pending, staleness, poisoned):
         self.channel = ManualChannel(max_pending, max_batch=3)
-        self.dispatcher = Dispatcher(self.channel)
-        self.dispatcher.housekeeper = self.housekeeper = ManualHousekeeper()
         options = capacity, False, None, staleness, 1, 0
-        self.stream = Stream(Binding(self.dispatcher), None, range(LENGTH), *options)
+        self.stream = Stream(Binding(self.channel), None, range(LENGTH), *options)
         self.capacity, self.staleness, self.poisoned = capacity, staleness, poisoned
         self.read, self.closed = 0, False
 
@@ -45,17 +42,17 @@ class StreamMachine(RuleBasedStateMachine):
             else Part(row, answer([value], version), version)
             for row, value in enumerate(values)
         ]
-        self.dispatcher.deliver([Reply.assembled(request, parts)])
+        self.channel.calls.deliver([Reply.assembled(request, parts)])
 
     @rule(heard=st.booleans())
     def update(self, heard):
         self.channel.version_cell = (self.channel.version_cell[0] + 1,)
         if heard:
-            self.dispatcher.updated()
+            self.channel.updated()
 
     @rule(timers=st.booleans())
-    def let_the_housekeeper_work(self, timers):
-        self.housekeeper.work(timers)
+    def let_the_service_work(self, timers):
+        self.channel.service.work(timers)
 
     @rule(count=st.integers(1, 5), by_next=st.booleans())
     def take(self, count, by_next):
@@ -86,12 +83,13 @@ class StreamMachine(RuleBasedStateMachine):
     @invariant()
     def the_bounds_hold(self):
         assert self.channel.load <= (0 if self.closed else self.channel.info.max_pending)
-        assert self.dispatcher.idle == (not self.channel.requests)
+        self.channel.acknowledge()
+        assert self.channel.calls.is_idle() == (not self.channel.requests)
         assert len(self.stream) == (0 if self.closed else LENGTH - self.read)
 
     def teardown(self):
         for _ in range(0 if self.closed else 3 * (LENGTH - self.read)):
-            self.housekeeper.work()
+            self.channel.service.work()
             while self.channel.requests:
                 self.compute(0)
             self.take(1, by_next=True)

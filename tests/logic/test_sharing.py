@@ -46,7 +46,7 @@ def test_memory_that_cannot_be_mapped_fails_one_call_and_then_the_socket_serves(
 def test_a_lone_callers_large_result_goes_back_without_another_call():
     with prefetch.Engine(lambda x: x.repeat(1, WIDTH)) as engine, engine.client() as client:
         assert lone(client).infer([2.0])[-1] == 2
-        lenders = [each.endpoint._lender for each in engine._server._connections.values()]
+        lenders = [each.endpoint.lender for each in engine._server._connections.values()]
         until(lambda: not any(lender.lent for lender in lenders))
         assert any(lender.offered for lender in lenders)
 

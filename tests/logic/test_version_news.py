@@ -7,6 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 import prefetch
+from prefetch._data.messages import Info
 from prefetch._transport.server import SocketServer
 from tests.support import PATIENCE, SECRET, Probe, rows, until, weights
 
@@ -47,7 +48,7 @@ def test_a_late_answer_from_the_registry_does_not_turn_the_version_back(monkeypa
         assert channel.fresh_version() == 2
         return 1
 
-    channel = RayChannel(Mock(replicas=[]), owner=False)
+    channel = RayChannel(Mock(replicas=[], info=Info(1, 1, False, None, None, False)), owner=False)
     monkeypatch.setattr(ray, "is_initialized", lambda: True)
     monkeypatch.setattr(ray, "get", overtaken)
     assert ask(channel) == 2

@@ -16,6 +16,7 @@ import torch
 
 from prefetch._data import leaves
 from prefetch._data.errors import BrokenError
+from prefetch._data.flight import Output
 from prefetch._data.layout import Array, Layout
 from prefetch._data.rows import Rows
 from prefetch._system.pool import Pool
@@ -33,7 +34,6 @@ from prefetch._torch.cuda.slot import (
     give_back_streams,
     offsets,
 )
-from prefetch._torch.flight import Output
 from prefetch._torch.tensors import RunPass, is_out_of_memory
 
 _MOST_RESERVED = 256 << 20  # bytes set aside in a slot for a full batch that may never come

@@ -383,7 +383,8 @@ class FrozenModels:
     """The models behind one replica's frozen handles. Handles on the same weights share one.
 
     Freezing the present weights costs nothing at first: the live model serves until the next
-    update.
+    update. From then on they are a copy of the module, and not tensors swapped in for a pass, which
+    also keeps extra state, derived tables and closures right.
     """
 
     def __init__(self, live: Model) -> None:

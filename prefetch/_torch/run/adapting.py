@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from prefetch._data import padding
 from prefetch._data import tree as trees
+from prefetch._data.flight import Flight, Output
 from prefetch._data.layout import (
     Casts,
     Layout,
@@ -26,7 +27,6 @@ from prefetch._data.options import Options
 from prefetch._data.padding import Cuts, Lengths, Padder
 from prefetch._data.rows import Rows
 from prefetch._data.rules import ALONE, Replan
-from prefetch._torch.flight import Flight, Output
 from prefetch._torch.run.forward import Forward
 from prefetch._torch.run.trials import (
     Answer,

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from prefetch._data.errors import BrokenError, Fault, Refused
+from prefetch._data.flight import Flight, Output
 from prefetch._data.layout import Layout, Target, clear_if_full, round_up
 from prefetch._data.messages import Request
 from prefetch._data.options import Options
@@ -26,7 +27,6 @@ from prefetch._system.memory import Block, copy_on_write
 from prefetch._system.pool import LARGE, Pool
 from prefetch._torch import compat, tensors
 from prefetch._torch.cuda.pipeline import CudaPipeline
-from prefetch._torch.flight import Flight, Output
 from prefetch._torch.model.replica import Model
 from prefetch._torch.model.scratch import Scratch
 from prefetch._torch.model.watch import Watch

@@ -43,7 +43,11 @@ class SessionStep(Protocol):
 
 
 class States:
-    """The states of one batch's sessions: gathered for the pass, and dealt out again after it."""
+    """The states of one batch's sessions: gathered for the pass, and dealt out again after it.
+
+    Each session has tensors of its own, and not rows of a table or views of a batch. So a closed
+    session frees its memory, and an idle one keeps no other's alive.
+    """
 
     def __init__(
         self, steps: list[SessionStep], axis: int, device: torch.device, alike: bool = False

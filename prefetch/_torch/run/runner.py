@@ -4,6 +4,7 @@ The thread creates a `Runner`, which loads the model. It then calls `launch` for
 `perform` for each operation, such as an update, between two batches.
 """
 
+import functools
 import os
 import random
 import threading
@@ -27,7 +28,7 @@ from prefetch._data.options import Options
 from prefetch._system.pool import Pool
 from prefetch._system.process import after_fork
 from prefetch._torch import compat
-from prefetch._torch.model.replica import Model
+from prefetch._torch.model.replica import Model, await_callers_writes
 from prefetch._torch.model.update import entries_of, load_update
 from prefetch._torch.run.batch import BatchLauncher
 from prefetch._torch.run.compile import Compiled
@@ -204,3 +205,9 @@ def _limit_threads(threads: int | None, replicas: int) -> None:
             restorer = threading.Thread(target=torch.set_num_threads, args=(default,))
             restorer.start()
             restorer.join()
+
+
+def loader(model: Any, options: Options) -> Callable[[int, Pool, Callable[[str], None]], Runner]:
+    """Returns what an inference thread calls to load its replica. Call it on the owner's thread."""
+    await_callers_writes(model)
+    return functools.partial(Runner, model, options)

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import hashlib
 import ipaddress
 import os
 import re
@@ -14,14 +15,16 @@ import tempfile
 from typing import Any, NamedTuple, Self
 from urllib.parse import urlsplit
 
-from prefetch._transport import handshake
+from prefetch._system import process
+
+NO_KEY = bytes(32)  # where the file's permissions say who may come in
 
 _FORMS = 'a path, or "tcp://host:port"'
 _SHORTEST_SECRET = 16
 _LONGEST_PATH = 107 if sys.platform == "linux" else 103  # bytes
 
 
-class Place(NamedTuple):
+class Address(NamedTuple):
     name: str  # a host, or a path
     port: int | None = None
 
@@ -73,7 +76,7 @@ class Place(NamedTuple):
         if secret is None and not (self.is_local and serving):
             secret = os.environ.get(source) or None
         if secret is None and self.is_local:
-            return handshake.NO_KEY
+            return NO_KEY
         if secret is None:
             raise ValueError("TCP needs a secret: pass secret=, or set PREFETCH_SECRET")
         if not isinstance(secret, (str, bytes)):
@@ -82,29 +85,32 @@ class Place(NamedTuple):
         if len(secret) < _SHORTEST_SECRET and (source == "secret" or not self.is_local):
             raise ValueError(f"{source} must be at least {_SHORTEST_SECRET} long")
         trimmed = data.strip()  # as a file's last line has an end, and a shell's $(...) has none
-        return handshake.key_from(trimmed if len(trimmed) >= _SHORTEST_SECRET else data)
+        data = trimmed if len(trimmed) >= _SHORTEST_SECRET else data
+        return hashlib.blake2b(data, digest_size=len(NO_KEY), person=b"prefetch").digest()
 
 
 class Listening:
     """A bound socket, and the file that it may have."""
 
-    def __init__(self, place: Place) -> None:
-        family, address = place.routes()[0]
-        self.socket = sock = socket.socket(family)
+    def __init__(self, address: Address) -> None:
+        family, route = address.routes()[0]  # First, since a look-up may take seconds.
+        with process.no_fork:
+            self.socket = sock = socket.socket(family)
+            process.closed_by_fork.add(sock)
         self._file: tuple[int, int] | None = None
         try:
-            if not place.is_local:
+            if not address.is_local:
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            if place.is_local and not place.name.startswith("\0"):
-                self._bind_to_a_file(place.name)
+            if address.is_local and not address.name.startswith("\0"):
+                self._bind_to_a_file(address.name)
             else:
-                sock.bind(address)
+                sock.bind(route)
                 sock.listen(socket.SOMAXCONN)
         except OSError as error:
             sock.close()
-            raise type(error)(error.errno, f"can't serve at {place}: {error.strerror}") from None
-        self.place = place if place.is_local else Place(place.name, sock.getsockname()[1])
-        self.is_private = place.is_local or ipaddress.ip_address(address[0]).is_loopback
+            raise type(error)(error.errno, f"can't serve at {address}: {error.strerror}") from None
+        self.address = address if address.is_local else Address(address.name, sock.getsockname()[1])
+        self.is_private = address.is_local or ipaddress.ip_address(route[0]).is_loopback
 
     def _bind_to_a_file(self, path: str) -> None:
         folder = os.open(os.path.dirname(path), os.O_RDONLY)
@@ -126,8 +132,8 @@ class Listening:
         """Unless another engine has taken the path over."""
         own, self._file = self._file, None
         with contextlib.suppress(OSError):
-            if own and _identity_of(self.place.name) == own:
-                os.unlink(self.place.name)
+            if own and _identity_of(self.address.name) == own:
+                os.unlink(self.address.name)
 
 
 def _identity_of(path: str) -> tuple[int, int]:

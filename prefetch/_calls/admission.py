@@ -1,0 +1,210 @@
+"""One process's open calls: which may go to the engine now, and who waits for each reply.
+
+Callers only append to `inbox`, which is one step that no signal handler can split. The rest is
+plain state that belongs to the channel's own threads. They `take` what has been posted, and
+`deliver` the replies. The lock is among those threads, and no caller ever takes it.
+
+`max_pending` bounds the weight of the calls that are with the engine, in rows or in bytes. A call
+that finds no room is held here, in order. One that is larger than the limit is admitted alone.
+Streams keep to the limit by themselves, each on its own, so that they never take a call's room.
+"""
+
+import sys
+import threading
+from collections import OrderedDict, deque
+from time import perf_counter
+from typing import Any
+
+import msgspec
+
+from prefetch._calls.trace import Waits
+from prefetch._calls.waiters import ThreadWaiter, Waiter, wake
+from prefetch._data.errors import Fault
+from prefetch._data.messages import Cancel, Command, Reply, Request, ToEngine
+
+NEVER = sys.maxsize  # as `wake_at`
+
+# A message on its way to the engine, with who gets its reply, and the time at which it was posted.
+Posted = tuple[Any, ToEngine | None, float]
+
+
+class RoomQuery(msgspec.Struct, eq=False):
+    """Asks whether a request that was posted just before has found room."""
+
+    id: int
+    is_held: bool = True
+    seen: ThreadWaiter = msgspec.field(default_factory=ThreadWaiter)  # rung once `is_held` is known
+    left: ThreadWaiter = msgspec.field(default_factory=ThreadWaiter)  # rung when it stops waiting
+
+
+class _Held(msgspec.Struct):
+    waiter: Waiter
+    request: Request
+    posted: float
+    weight: int
+    query: RoomQuery | None = None
+
+
+class OpenCalls:
+    def __init__(self, max_pending: int, pending_bytes: int = 0) -> None:
+        self.inbox: deque[tuple[Waiter | None, Any, float]] = deque()
+        self.wake_at = NEVER  # the length of the inbox at which a caller wakes the owner
+        self.hinted_rows = 0  # in the inbox, roughly
+        self.reserved = 0  # the weight of a call that has gone round the inbox, by a lane
+        self.waits: Waits | None = None  # while profiling
+        self.limit = pending_bytes or max_pending
+        self.load = 0  # the weight of the calls that are with the engine
+        self.held: OrderedDict[int, _Held] = OrderedDict()
+        self.held_rows = 0
+        self.final_fault: Fault | None = None  # why no more replies will come
+        self._by_bytes = pending_bytes > 0
+        self._open: dict[int, tuple[Waiter, int]] = {}  # with their weights, by id
+        # Cancelled calls count until the engine confirms that it has let go of them. Otherwise
+        # those that time out on an engine that has stopped would pile up without bound.
+        self._withdrawn: dict[int, int] = {}
+        self._withdrawn_load = 0
+        self._lock = threading.Lock()
+
+    # ---- For callers, who only read
+
+    def weight_of(self, request: Request) -> int:
+        rows = request.rows
+        return (rows.count * rows.layout.row_bytes if self._by_bytes else rows.count) or 1
+
+    def is_idle(self) -> bool:
+        """Whether nothing is on its way, and nobody waits. An entry leaves the inbox last."""
+        return not (self.inbox or self._open or self.held or self._withdrawn)
+
+    def surely_fits(self, weight: int, heaviest: int) -> bool:
+        """Whether a call would be admitted at once, if none in the inbox is above `heaviest`."""
+        unseen = len(self.inbox) * heaviest
+        if self.held or self._withdrawn_load + unseen > self.limit:
+            return False
+        load = unseen + self.load + self.reserved
+        return not load or load + weight <= self.limit
+
+    # ---- For the channel's threads
+
+    def take(self, fault: Fault | None) -> list[Posted]:
+        """Empties the inbox, and returns what is to go to the engine now.
+
+        With a `fault`, the channel is closing, so requests get that in place of being sent.
+        """
+        inbox, calls = self.inbox, self._open
+        admitted: list[Posted] = []
+        woken: list[Waiter] = []
+        with self._lock:
+            if self.final_fault:
+                return admitted
+            self.hinted_rows = 0
+            entries = inbox.copy()
+            for waiter, message, posted in entries:
+                if type(message) is not Request or waiter is None:
+                    if self._note(waiter, message, woken):
+                        admitted.append((self, message, posted))
+                    continue
+                weight, rows = 0, message.rows
+                if waiter.takes_room:
+                    weight = self.weight_of(message) if self._by_bytes else rows.count or 1
+                    is_crowded = self.held or self._withdrawn or self.reserved
+                    if is_crowded or fault or self.load + weight > self.limit:
+                        self.held[message.id] = _Held(waiter, message, posted, weight)
+                        self.held_rows += rows.count
+                        self._admit_held(fault, admitted, woken)
+                        continue
+                    self.load += weight
+                calls[message.id] = waiter, weight
+                admitted.append((self, message, posted))
+            if self.held:
+                self._admit_held(fault, admitted, woken)
+            # They leave only now, so that a caller always finds them in one place or the other.
+            for _ in entries:
+                inbox.popleft()
+        if woken:
+            wake(woken)
+        return admitted
+
+    def deliver(self, replies: list[Reply]) -> None:
+        """Hands each reply to its waiter. The owner must `take` again if any call is held."""
+        pop, waiters, freed = self._open.pop, [], 0
+        with self._lock:
+            for reply in replies:
+                if call := pop(reply.id, None):
+                    waiter, weight = call
+                    waiters.append(waiter)
+                    freed += weight
+                    waiter.reply = reply
+                else:
+                    self._withdrawn_load -= self._withdrawn.pop(reply.id, 0)
+            self.load -= freed
+        if waits := self.waits:
+            waits.end(reply.id for reply in replies)
+        if len(waiters) == 1:
+            waiters[0].wake_all(waiters)
+        else:
+            wake(waiters)
+
+    def end(self, fault: Fault) -> None:
+        """Fails every call, since no more replies will come."""
+        self.take(fault)
+        with self._lock:
+            self.final_fault = fault
+            numbers = [*self._open, *self._withdrawn]
+        self.deliver([Reply(number, fault=fault) for number in numbers])
+        self.refuse_late()
+
+    def refuse_late(self) -> None:
+        """Fails what was posted as the channel ended, or afterwards."""
+        with self._lock:
+            late = [self.inbox.popleft() for _ in range(len(self.inbox))]
+        for waiter, message, _ in late:
+            if type(message) is RoomQuery:
+                wake(_answered(message))
+            elif waiter:
+                waiter.reply = Reply(message.id, fault=self.final_fault)
+                wake([waiter])
+
+    def _note(self, waiter: Waiter | None, message: object, woken: list[Waiter]) -> bool:
+        """For anything but a call's request. Returns whether the engine has to hear of it."""
+        match message:
+            case Command(number) if waiter:
+                self._open[number] = waiter, 0
+            case Cancel(number):
+                if held := self.held.pop(number, None):
+                    self.held_rows -= held.request.rows.count
+                if not (call := self._open.pop(number, None)):
+                    return False
+                self._withdrawn[number] = weight = call[1]
+                self.load, self._withdrawn_load = self.load - weight, self._withdrawn_load + weight
+            case RoomQuery(number):
+                if held := self.held.get(number):
+                    held.query = message
+                woken += [message.seen] if held else _answered(message)
+                return False
+        return True
+
+    def _admit_held(self, fault: Fault | None, admitted: list[Posted], woken: list[Waiter]) -> None:
+        while self.held:
+            number, held = next(iter(self.held.items()))
+            load = self.load + self.reserved
+            if fault:
+                held.waiter.reply = Reply(number, fault=fault)
+                woken.append(held.waiter)
+            elif self._withdrawn_load > self.limit or (load and load + held.weight > self.limit):
+                return
+            else:
+                self._open[number] = held.waiter, held.weight
+                self.load += held.weight
+                now = perf_counter()
+                request = msgspec.structs.replace(held.request, waited=now - held.posted)
+                admitted.append((self, request, now))
+            del self.held[number]
+            self.held_rows -= held.request.rows.count
+            if held.query:
+                woken += _answered(held.query)
+
+
+def _answered(query: RoomQuery) -> list[Waiter]:
+    """Notes that the request waits for room no more, and returns who is to be woken."""
+    query.is_held = False
+    return [query.seen, query.left]
