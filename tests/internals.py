@@ -65,6 +65,18 @@ def is_on_the_short_path(handle):
     return bool(handle._channel._lanes.for_calls)
 
 
+def refuse_short_paths(monkeypatch):
+    """Engines in this process refuse them from now on. The list gains an item for each refusal."""
+    refusals = []
+
+    def refuse(*_):
+        refusals.append(None)
+        raise OSError
+
+    monkeypatch.setattr("prefetch._transport.engine_lanes.slots_in", refuse)
+    return refusals
+
+
 def record_sent_requests(monkeypatch):
     """A list that gains the rows of each request that takes the general path to another process."""
     from prefetch._data.messages import Request
