@@ -1,1 +1,13 @@
-"""The engine itself: scheduling, the cache and the inference threads."""
+"""The engine itself: scheduling, the cache and the inference threads.
+
+Start with `core`, which has the threads and the only lock. The rest is plain state under that lock,
+with no thread, clock or torch, so that tests can drive it one call at a time:
+
+- `state` acts on each message, and decides what an inference thread does next.
+- `scheduler` follows each request until its reply. `queues` picks the next batch for it, and
+  `cache` keeps its results.
+- `pacer` decides whether a partial batch waits for more callers.
+- `sessions` keeps the state of recurrent models between their steps.
+
+`channel` connects callers in the engine's own process.
+"""

@@ -1,4 +1,7 @@
-"""One version's results by key, bounded in real bytes. Plain state: only `peek` needs no lock."""
+"""The results of one version of the weights, by key, bounded by the memory that they really take.
+
+This is plain state under the core's lock. Only `peek` may be called without it.
+"""
 
 import itertools
 import sys
@@ -18,7 +21,10 @@ _OVERHEAD, _PER_LEAF, _ROUNDING = (560, 80, 1.25) if _FREE_THREADED else (464, 6
 
 
 class Entry(msgspec.Struct, gc=False):
-    code: bytes  # of its layout, which takes twenty times the memory
+    """The result of one row."""
+
+    # The layout's code is kept and not the layout, which takes twenty times the memory.
+    code: bytes
     leaves: tuple[bytes, ...]
     cost: int
     hinted: bool = False  # computed for a hint alone, and not hit yet
@@ -37,7 +43,7 @@ class Cache:
         self.entries: OrderedDict[bytes, Entry] = OrderedDict()
 
     def peek(self, keys: list[bytes]) -> Rows | None:
-        """The rows, if all are here. It changes nothing, so `use` must follow."""
+        """Returns the rows if all are here. It changes nothing, so `use` must be called later."""
         if len(keys) == 1:
             entry = self.entries.get(keys[0])
             return None if entry is None else Rows(layout_from(entry.code), 1, entry.leaves)
@@ -62,7 +68,10 @@ class Cache:
         return hints
 
     def put(self, keys: list[bytes], rows: Rows, hinted: Iterable[bytes] = ()) -> None:
-        """None of the keys may be in the cache."""
+        """Stores a row under each key, none of which may be in the cache yet.
+
+        If not all fit, the last ones are kept. `hinted` are the keys that only a hint asked for.
+        """
         layout = rows.layout
         entries, each = self.entries, cost(max(map(len, keys)), layout)
         if not (fitting := min(len(keys), self.capacity // each)):
@@ -71,6 +80,7 @@ class Cache:
             if fitting < len(keys):
                 keys, rows = keys[-fitting:], rows.slice(rows.count - fitting, rows.count)
             if fitting == 1:
+                # The bytes are copied, since a view would keep the whole batch's output alive.
                 leaves = [tuple(map(bytes, rows.leaves))]
             else:
                 leaves = list(zip(*map(rows.cells, range(len(rows.leaves))), strict=True))
@@ -88,5 +98,6 @@ class Cache:
 
 
 def cost(key_size: int, layout: Layout) -> int:
+    """Returns the bytes of memory that one entry takes."""
     data = int((key_size + layout.row_bytes + len(layout.code)) * _ROUNDING)
     return data + _OVERHEAD + _PER_LEAF * len(layout.leaves)

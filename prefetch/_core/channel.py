@@ -1,4 +1,7 @@
-"""The channel to an engine in this process, whose own threads empty the inbox."""
+"""The channel to an engine in this process.
+
+It needs no thread to carry messages, since the engine's own threads empty the callers' inbox.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,8 +21,8 @@ class LocalChannel(Channel):
     shares_the_gil = HAS_GIL
 
     def __init__(self, core: Core, snapshot: Snapshot) -> None:
-        """`snapshot` copies weights on their own device, which takes torch."""
-        # Only shared blocks can be lent to the model uncopied.
+        """`snapshot` copies weights on their own device. It is passed in because it needs torch."""
+        # The pool is shared because only its shared blocks can be lent to the model without a copy.
         super().__init__(core.info, Pool(shared=True), core.calls)
         self.version_cell = core.version_cell
         self.launches = core.launches if HAS_GIL else None

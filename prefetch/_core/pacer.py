@@ -1,20 +1,25 @@
-"""When a batch leaves. Plain state: the core's lock guards it, and the time is passed in.
+"""Decides whether a partial batch waits for more callers. The time is passed in, and never read.
 
-Taking whatever is queued splits callers in a closed loop into two groups that take turns, and a
-fixed delay taxes a lone caller. So a batch waits only for the callers that were just answered,
-only as far as they came back last time, and only for half a pass plus the time to wake them.
+Callers often run in a closed loop: each calls again as soon as it has its answer. Taking whatever
+is queued would split them into two groups that alternate, each with half a batch. A fixed delay
+would mend that, but a lone caller would pay it on every call. So a batch waits only for the callers
+that were just answered, only for the share of them that came back last time, and only for half a
+pass plus the time that it takes to wake them.
 """
 
 import math
 
-_WAKE_TIME = 50e-6  # for each caller
-_RETRY_EVERY = 64  # batches, after which callers that stayed away are expected again
+# The seconds that it takes to wake one caller.
+_WAKE_TIME = 50e-6
+# After so many batches, callers that had stayed away are expected again.
+_RETRY_EVERY = 64
 
 
 class Pacer:
     def __init__(self, max_batch: int) -> None:
         self._max_batch = max_batch
-        self._share = 1.0  # of answered callers, those that come straight back
+        # The share of the answered callers that come straight back.
+        self._share = 1.0
         self._rounds = 0
         self._answered = 0
         self._expected = 0
@@ -23,6 +28,7 @@ class Pacer:
         self._deadline = 0.0
 
     def answered(self, callers: int, rows: int, pass_time: float, now: float) -> None:
+        """Notes that a batch has been answered, and begins to expect its callers back."""
         self._rounds += 1
         if self._rounds % _RETRY_EVERY == 0:
             self._share = 1.0
@@ -32,8 +38,10 @@ class Pacer:
         self._rows_each = max(1, rows // max(callers, 1))
         self._deadline = now + pass_time / 2 + _WAKE_TIME * self._expected
 
-    def patience(self, waiting_rows: int, now: float, asleep: int = 0) -> tuple[int, float] | None:
-        """How many more requests to wait for, and for how many seconds; or `None` to go now.
+    def how_long_to_wait(
+        self, waiting_rows: int, now: float, asleep: int = 0
+    ) -> tuple[int, float] | None:
+        """Returns how many more requests to wait for and for how many seconds, or `None` to go now.
 
         `asleep` counts the answered callers that are known not to have been woken yet.
         """
@@ -46,6 +54,7 @@ class Pacer:
         if fitting > 0 and now < self._deadline:
             return min(missing, fitting), self._deadline - now
         if fitting > 0:
+            # The time ran out with room to spare, so expect fewer callers next time.
             self._share = self.arrived / self._answered
         self._expected = 0
         return None

@@ -1,6 +1,9 @@
-"""Every decision about requests, as plain state changes: no thread, no torch, no clock.
+"""Follows each request from its admission to its reply, as plain state under the core's lock.
 
-Guarantees:
+`admit` turns a request into items in the queues, `plan` takes out a batch of them, and `finish` or
+`fail` turns the batch into replies. `queues.py` describes the records that it keeps meanwhile.
+
+It guarantees that:
 - An admitted request that is not cancelled gets exactly one reply. Hints get none.
 - A request of at most `max_batch` rows gets them all from one version, unless they are independent.
 - A keyed row is computed once, however many want it, and only while one does or it is hinted.
@@ -18,9 +21,16 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from prefetch._core.cache import Cache
-from prefetch._core.holdings import SessionStep
-from prefetch._core.pieces import NOT_QUEUED, Asker, Assembly, Claim, Peer, Piece
-from prefetch._core.queues import ReadyQueues
+from prefetch._core.queues import (
+    NOT_QUEUED,
+    BatchItem,
+    Peer,
+    ReadyQueues,
+    RequestKey,
+    RequestProgress,
+    RowMapping,
+)
+from prefetch._core.sessions import SessionStep
 from prefetch._data.errors import Fault
 from prefetch._data.layout import Layout, clear_if_full
 from prefetch._data.messages import DIRECT, HINT, Part, Reply, Request, room_for
@@ -48,23 +58,28 @@ class Scheduler:
         self.window = 1  # how many batches' worth of one large request may be queued or running
         self.cache = Cache(cache)  # replaced at each update, so it also says the version
         self.queues = ReadyQueues(max_batch, self._group_of if padded else None)
-        self.in_order = False  # the model keeps state
+        # Whether the model keeps state, so that all calls run alone and in their order.
+        self.in_order = False
         self._padded = padded
         self._rules: dict[bytes, Rules] = {}  # by the layout's kind, unless they are `FREE`
         self.replies: Replies = defaultdict(list)  # for the caller to take and deliver
-        self.retries: deque[list[Piece]] = deque()  # the halves of failed batches
+        self.retries: deque[list[BatchItem]] = deque()  # the halves of failed batches
         self._max_batch = max_batch
         self._bounds = max_pending, pending_bytes
         self._pool = pool
-        self._open: dict[Asker, Piece | Assembly] = {}
-        self._computing: dict[bytes, Piece] = {}  # by key, waiting or running
-        self._hinted: set[bytes] = set()  # among those
-        self._pending = self._rows = self._batches = 0
+        # The requests that have no reply yet, in the order in which they came.
+        self._open: dict[RequestKey, BatchItem | RequestProgress] = {}
+        # The item that computes each key, whether it waits or runs.
+        self._computing: dict[bytes, BatchItem] = {}
+        # Those of these keys that a hint has asked for. They are computed even if no request waits.
+        self._hinted: set[bytes] = set()
+        self._pending = 0  # the rows of the open requests
+        self._rows = self._batches = 0
         self._requests = self._hits = self._joined = self._hints = self._hints_used = 0
         self.failed_passes = 0
 
     def stats(self) -> Stats:
-        unclaimed = sum(len(piece.unclaimed_keys()) for piece in set(self._computing.values()))
+        unwanted = sum(len(item.unwanted_keys()) for item in set(self._computing.values()))
         return Stats(
             requests=self._requests,
             rows=self._rows,
@@ -72,7 +87,7 @@ class Scheduler:
             joined=self._joined,
             hints=self._hints,
             hints_used=self._hints_used,
-            pending=self._pending + unclaimed,
+            pending=self._pending + unwanted,
             batches=self._batches,
             cache_bytes=self.cache.size,
             version=self.cache.version,
@@ -84,47 +99,55 @@ class Scheduler:
     def admit_all(self, requests: Sequence[tuple[Peer, Request, float]]) -> None:
         """Does what `admit` does for each, at less cost for those that just join a queue."""
         if self._rules:
-            deque(itertools.starmap(self.admit, requests), maxlen=0)
+            for peer, request, sent in requests:
+                self.admit(peer, request, sent)
             return
-        pieces, count, most, notes = [], 0, self._max_batch, self._open
+        items, count, most, open_requests = [], 0, self._max_batch, self._open
         for peer, request, sent in requests:
-            rows, asker = request.rows, (peer, request.id)
+            rows, request_key = request.rows, (peer, request.id)
             is_usual = rows.count <= most and request.priority != HINT and not request.keys
-            if is_usual and not rows.layout.whole and asker not in notes:
+            if is_usual and not rows.layout.whole and request_key not in open_requests:
                 divisible = request.independent and rows.count > 1
-                notes[asker] = piece = Piece(
-                    rows, request.priority, sent, request, asker, divisible
+                open_requests[request_key] = item = BatchItem(
+                    rows, request.priority, sent, request, request_key, divisible
                 )
-                pieces.append(piece)
+                items.append(item)
                 count += rows.count
             else:
-                self.queues.add(pieces)
-                pieces.clear()
+                self.queues.add(items)
+                items.clear()
                 self.admit(peer, request, sent)
         self._requests += count
         self._pending += count
-        self.queues.add(pieces)
+        self.queues.add(items)
 
     def admit(
         self, peer: Peer, request: Request, sent: float, session_step: SessionStep | None = None
     ) -> None:
-        """`sent` is when its caller posted it."""
-        rows, asker = request.rows, (peer, request.id)
+        """Takes in a request. `sent` is the time at which its caller posted it."""
+        rows, request_key = request.rows, (peer, request.id)
         rules = self._rules_for(rows.layout) if self._rules or rows.layout.whole else FREE
         if request.priority == HINT:
             if rules.shares_results:
                 self._hint(request, sent)
-        elif asker not in self._open:  # Otherwise the peer broke the protocol, and waits in vain.
+        elif request_key not in self._open:
+            # A peer that uses an id twice breaks the protocol, and its second request is ignored.
             self._requests += rows.count
-            self._enter(asker, request, sent, session_step, rules)
+            self._enter(request_key, request, sent, session_step, rules)
 
     def _enter(
-        self, asker: Asker, request: Request, sent: float, step: SessionStep | None, rules: Rules
+        self,
+        request_key: RequestKey,
+        request: Request,
+        sent: float,
+        step: SessionStep | None,
+        rules: Rules,
     ) -> None:
+        """Queues a request under these rules, as one item if it can be and otherwise in parts."""
         rows, priority, alone = request.rows, request.priority, False
         if rules is not FREE:
             if refusal := self._refusal(request, rules):
-                self.replies[asker[0]].append(Reply(asker[1], fault=refusal))
+                self.replies[request_key[0]].append(Reply(request_key[1], fault=refusal))
                 return
             if request.keys and not rules.shares_results:
                 request = replace(request, keys=None)
@@ -134,63 +157,72 @@ class Scheduler:
         one_by_one = alone and rows.count > 1 and not step
         one_by_one = one_by_one and (request.independent or not rules.alone)
         if request.keys or one_by_one or (rows.count > self._max_batch and not alone):
-            self._open[asker] = assembly = Assembly(asker, request, priority, sent)
-            assembly.one_by_one = one_by_one
+            self._open[request_key] = progress = RequestProgress(
+                request_key, request, priority, sent
+            )
+            progress.one_by_one = one_by_one
             if rows.count == 1 and (keys := request.keys) and self._is_new(keys[0]):
-                # What `_advance` would do, for a search's usual request.
-                piece = Piece(rows, priority, sent, request, keys=keys)
-                piece.add(Claim(assembly, 0, _FIRST))
-                assembly.fed, self._computing[keys[0]] = 1, piece
-                self.queues.add([piece])
+                # This is a tree search's usual request. `_advance` would do the same, but more
+                # slowly.
+                item = BatchItem(rows, priority, sent, request, keys=keys)
+                item.add(RowMapping(progress, 0, _FIRST))
+                progress.fed, self._computing[keys[0]] = 1, item
+                self.queues.add([item])
             else:
-                self._advance(assembly)
+                self._advance(progress)
         else:
             divisible = request.independent and rows.count > 1
-            self._open[asker] = piece = Piece(rows, priority, sent, request, asker, divisible)
-            piece.session_step, piece.alone = step, alone
-            self.queues.add([piece])
+            self._open[request_key] = item = BatchItem(
+                rows, priority, sent, request, request_key, divisible
+            )
+            item.session_step, item.alone = step, alone
+            self.queues.add([item])
 
     def count_hits(self, keys: list[bytes]) -> None:
-        """For rows that a caller found through `cache.peek`."""
+        """Counts rows that callers have found for themselves, through `cache.peek`."""
         self._requests += len(keys)
         self._hits += len(keys)
         self._hints_used += self.cache.use(keys)
 
-    def cancel(self, asker: Asker) -> None:
-        if asker in self._open:
-            self._retire(asker)
+    def cancel(self, request_key: RequestKey) -> None:
+        if request_key in self._open:
+            self._retire(request_key)
 
     def cancel_all(self, peer: Peer) -> None:
-        for asker in [asker for asker in self._open if asker[0] is peer]:
-            self._retire(asker)
+        for request_key in [request_key for request_key in self._open if request_key[0] is peer]:
+            self._retire(request_key)
 
-    def promote(self, asker: Asker) -> None:
-        note = self._open.get(asker)
-        if isinstance(note, Piece):
-            self.queues.move(note, DIRECT)
-        elif note:
-            note.priority = DIRECT
-            for piece in note.pieces:
-                self.queues.move(piece, DIRECT)
+    def promote(self, request_key: RequestKey) -> None:
+        """Gives a request the priority of a direct call, since somebody now waits for it."""
+        record = self._open.get(request_key)
+        if isinstance(record, BatchItem):
+            self.queues.move(record, DIRECT)
+        elif record:
+            record.priority = DIRECT
+            for item in record.items:
+                self.queues.move(item, DIRECT)
 
     def start_version(self, version: int) -> object:
-        """Returns the old cache, for the caller to free outside its lock."""
+        """Starts an empty cache. Returns the old one, for the caller to free outside its lock."""
         old, self.cache = self.cache, Cache(self.cache.capacity, version)
         return old
 
     # ---- Batches
 
-    def plan(self) -> list[Piece]:
-        """The next batch, all of one layout; empty if nothing waits."""
+    def plan(self) -> list[BatchItem]:
+        """Returns the next batch, whose items share a layout. It is empty if nothing waits."""
         while self.retries:
-            if batch := [piece for piece in self.retries.popleft() if self._keep(piece)]:
+            if batch := [item for item in self.retries.popleft() if self._keep(item)]:
                 return batch
         return self.queues.take(self._divide)
 
-    def finish(self, batch: list[Piece], output: Rows, each: list[Rows] | None = None) -> None:
-        """`output` has a result for each row of the batch, in order, or is one piece's whole.
+    def finish(self, batch: list[BatchItem], output: Rows, each: list[Rows] | None = None) -> None:
+        """Shares out a batch's results among its requests and the cache.
 
-        `each` has the pieces' own results, where those are not just their share of it.
+        Args:
+            output: A result for each row of the batch, in order; or the whole output of a lone
+                item, which may have any number of rows.
+            each: Every item's own results, where those are not just its share of `output`.
         """
         results = each or [output]
         if len(results) < len(batch):
@@ -199,37 +231,38 @@ class Scheduler:
             except MemoryError:
                 return self.fail(batch, Fault.too_large("result"))
         version, replies = self.cache.version, self.replies
-        for piece, rows in zip(batch, results):  # noqa: B905 (a keyword doubles the cost)
-            if asker := piece.asker:
-                del self._open[asker]
-                self._pending -= piece.rows.count
-                replies[asker[0]].append(Reply(asker[1], rows, version))
+        for item, rows in zip(batch, results):  # noqa: B905 (a keyword doubles the cost)
+            if request_key := item.request_key:
+                del self._open[request_key]
+                self._pending -= item.rows.count
+                replies[request_key[0]].append(Reply(request_key[1], rows, version))
             else:
-                self._finish_claims(piece, rows)
+                self._finish_mappings(item, rows)
         self._rows += batch[0].rows.count if len(batch) == 1 else output.count
         self._batches += 1
 
-    def fail(self, batch: list[Piece], fault: Fault) -> None:
-        """The model failed. Halve the batch until the sample at fault is alone."""
-        batch = [single for piece in batch for single in self._singles(piece)]
+    def fail(self, batch: list[BatchItem], fault: Fault) -> None:
+        """Retries a failed batch in halves, until the sample at fault fails alone."""
+        batch = [single for item in batch for single in self._singles(item)]
         if len(batch) == 1:
             self.abort(batch, fault)
         else:
             middle = len(batch) // 2
             self.retries.extendleft([batch[middle:], batch[:middle]])
 
-    def abort(self, batch: list[Piece], fault: Fault) -> None:
-        for piece in batch:
-            if piece.asker:
-                self._end(piece.asker, Reply(piece.asker[1], fault=fault))
-            for claim in self._release(piece):
-                assembly = claim.assembly
-                if assembly.open and assembly.request.independent and not fault.ends_handle:
-                    assembly.parts += [Part(place, None, fault=fault) for place in claim.places]
-                    assembly.done += len(claim.places)
-                    self._advance(assembly)
-                elif assembly.open:
-                    self._end(assembly.asker, Reply(assembly.request.id, fault=fault))
+    def abort(self, batch: list[BatchItem], fault: Fault) -> None:
+        """Gives the fault to a batch's requests. Of independent rows, only those in it fail."""
+        for item in batch:
+            if item.request_key:
+                self._end(item.request_key, Reply(item.request_key[1], fault=fault))
+            for mapping in self._release(item):
+                progress = mapping.progress
+                if progress.open and progress.request.independent and not fault.ends_handle:
+                    progress.parts += [Part(place, None, fault=fault) for place in mapping.places]
+                    progress.done += len(mapping.places)
+                    self._advance(progress)
+                elif progress.open:
+                    self._end(progress.request_key, Reply(progress.request.id, fault=fault))
 
     def abort_waiting(self, fault: Fault) -> None:
         while batch := self.plan():
@@ -237,35 +270,51 @@ class Scheduler:
 
     # ---- Rules
 
-    def replan(self, batch: list[Piece], rules: Rules, lasting: bool) -> None:
-        """A replica has handed the batch back. Its calls begin again, under these rules."""
+    def replan(self, batch: list[BatchItem], rules: Rules, lasting: bool) -> None:
+        """Queues anew, under these rules, the requests of a batch that a replica has handed back.
+
+        New rules that are `lasting` also apply to the waiting requests of the same kind, and empty
+        the cache, whose results may have been computed in a way that they forbid.
+        """
         kind = batch[0].rows.layout.kind
-        again = {piece.asker for piece in batch}
-        again |= {assembly.asker for piece in batch for assembly in piece.claims or ()}
+        again = {item.request_key for item in batch}
+        again |= {progress.request_key for item in batch for progress in item.mappings or ()}
         if lasting and (rules.stateful or self._rules.get(kind) != rules):
             clear_if_full(self._rules)
             self._rules[kind], self.in_order = rules, self.in_order or rules.stateful
             self.start_version(self.cache.version)
-            waiting = {piece for retry in self.retries for piece in retry}
-            for asker, note in self._open.items():
-                runs = isinstance(note, Piece) and note.queue == NOT_QUEUED and note not in waiting
-                layout = note.request.rows.layout if note.request else None
-                if not runs and layout and (rules.stateful or layout.kind == kind):
-                    again.add(asker)
-        notes = [(asker, note) for asker, note in self._open.items() if asker in again]
+            waiting = {item for retry in self.retries for item in retry}
+            for request_key, record in self._open.items():
+                is_running = (
+                    isinstance(record, BatchItem)
+                    and record.queue == NOT_QUEUED
+                    and record not in waiting
+                )
+                layout = record.request.rows.layout if record.request else None
+                if not is_running and layout and (rules.stateful or layout.kind == kind):
+                    again.add(request_key)
+        records = [
+            (request_key, record)
+            for request_key, record in self._open.items()
+            if request_key in again
+        ]
         order = list(self._open)
-        for asker, _ in notes:
-            self._retire(asker)
-        for piece in batch:
-            self._release(piece)
-        for asker, note in notes:
-            if request := note.request:
-                step = note.session_step if isinstance(note, Piece) else None
-                request = replace(request, priority=note.priority)
+        for request_key, _ in records:
+            self._retire(request_key)
+        for item in batch:
+            self._release(item)
+        for request_key, record in records:
+            if request := record.request:
+                step = record.session_step if isinstance(record, BatchItem) else None
+                request = replace(request, priority=record.priority)
                 own = self._rules_for(request.rows.layout) if lasting else rules
-                self._enter(asker, request, note.sent, step, own)
+                self._enter(request_key, request, record.sent, step, own)
         # A call that another replica has yet to hand back keeps its place among these.
-        self._open = {asker: self._open[asker] for asker in order if asker in self._open}
+        self._open = {
+            request_key: self._open[request_key]
+            for request_key in order
+            if request_key in self._open
+        }
 
     def _rules_for(self, layout: Layout) -> Rules:
         if self.in_order:
@@ -273,81 +322,88 @@ class Scheduler:
         return ALONE if layout.whole else self._rules.get(layout.kind, FREE)
 
     def _refusal(self, request: Request, rules: Rules) -> Fault | None:
+        """Returns a fault if the request can't be served under the rules in the way it was sent."""
         if rules.stateful and request.ahead:
             return NOT_AHEAD
         is_known = self._rules_for(request.rows.layout).alone
         return NOT_IN_PARTS if request.first and is_known else None
 
     def _group_of(self, layout: Layout) -> Layout:
+        """Returns the layout under which such rows queue. Those that padding can join share one."""
         if self._padded is None or (self._rules and self._rules_for(layout).unpadded):
             return layout
         return self._padded(layout)
 
-    # ---- Pieces
+    # ---- Items
 
-    def _queue(self, piece: Piece) -> Piece:
-        if piece.keys:
-            self._computing.update(dict.fromkeys(piece.keys, piece))
-        self.queues.add([piece])
-        return piece
+    def _queue(self, item: BatchItem) -> BatchItem:
+        if item.keys:
+            self._computing.update(dict.fromkeys(item.keys, item))
+        self.queues.add([item])
+        return item
 
-    def _divide(self, piece: Piece, bounds: Sequence[int]) -> list[Piece]:
-        if piece.asker and piece.request:  # its rows must now be put together again
-            count = piece.rows.count
-            assembly = Assembly(piece.asker, piece.request, piece.priority, piece.sent, fed=count)
-            self._open[piece.asker], piece.asker = assembly, None
-            piece.add(Claim(assembly, 0, range(count)))
-        pieces = piece.divided(bounds)
-        for each in pieces:
+    def _divide(self, item: BatchItem, bounds: Sequence[int]) -> list[BatchItem]:
+        """Cuts an item at the bounds, and returns the new items without queueing them."""
+        # It was a whole request, whose rows will now have to be put together again.
+        if item.request_key and item.request:
+            count = item.rows.count
+            progress = RequestProgress(
+                item.request_key, item.request, item.priority, item.sent, fed=count
+            )
+            self._open[item.request_key], item.request_key = progress, None
+            item.add(RowMapping(progress, 0, range(count)))
+        items = item.divided(bounds)
+        for each in items:
             self._computing.update(dict.fromkeys(each.keys or (), each))
-        return pieces
+        return items
 
-    def _singles(self, piece: Piece) -> list[Piece]:
-        """One piece for each row, if it can be divided. They wait if it did."""
-        if not piece.divisible or piece.rows.count < 2:
-            return [piece]
-        waited = self.queues.remove(piece)
-        singles = self._divide(piece, range(piece.rows.count + 1))
+    def _singles(self, item: BatchItem) -> list[BatchItem]:
+        """Returns an item for each row, if this one can be divided. They are queued if it was."""
+        if not item.divisible or item.rows.count < 2:
+            return [item]
+        waited = self.queues.remove(item)
+        singles = self._divide(item, range(item.rows.count + 1))
         if waited:
             self.queues.add(singles)
         return singles
 
-    def _keep(self, piece: Piece) -> bool:
-        """Whether anybody still wants a piece that is not running. If not, it is gone."""
-        if piece.asker or piece.claims or not self._hinted.isdisjoint(piece.keys or ()):
+    def _keep(self, item: BatchItem) -> bool:
+        """Returns whether anybody still wants an item that is not running, and drops it if not."""
+        if item.request_key or item.mappings or not self._hinted.isdisjoint(item.keys or ()):
             return True
-        self.queues.remove(piece)
-        self._release(piece)
+        self.queues.remove(item)
+        self._release(item)
         return False
 
-    def _release(self, piece: Piece) -> list[Claim]:
-        """The piece is over. Returns the claims that it had."""
-        if keys := piece.keys:
+    def _release(self, item: BatchItem) -> list[RowMapping]:
+        """Forgets an item that has ended, and returns the mappings that it had."""
+        if keys := item.keys:
             for key in keys:
                 del self._computing[key]
             if self._hinted:
                 self._hinted.difference_update(keys)
-        return piece.take_claims()
+        return item.take_mappings()
 
-    def _finish_claims(self, piece: Piece, rows: Rows) -> None:
+    def _finish_mappings(self, item: BatchItem, rows: Rows) -> None:
+        """Caches an item's results, and gives each request that wants some of them its share."""
         version = self.cache.version
-        if piece.keys:
-            unasked = self._hinted.intersection(piece.unclaimed_keys()) if self._hinted else ()
-            self.cache.put(piece.keys, rows, unasked)
-        for claim in self._release(piece):
-            assembly, places = claim.assembly, claim.places
-            if not assembly.open:
+        if item.keys:
+            unasked = self._hinted.intersection(item.unwanted_keys()) if self._hinted else ()
+            self.cache.put(item.keys, rows, unasked)
+        for mapping in self._release(item):
+            progress, places = mapping.progress, mapping.places
+            if not progress.open:
                 continue
-            if len(places) == rows.count == assembly.request.rows.count:
-                self._end(assembly.asker, Reply(assembly.request.id, rows, version))
+            if len(places) == rows.count == progress.request.rows.count:
+                self._end(progress.request_key, Reply(progress.request.id, rows, version))
                 continue
             if len(places) == rows.count and places[-1] - places[0] == rows.count - 1:
-                assembly.parts.append(Part(places[0], rows, version))
+                progress.parts.append(Part(places[0], rows, version))
             else:
-                singles = rows.split(range(claim.start, claim.start + len(places) + 1))
-                assembly.parts += map(Part, places, singles, itertools.repeat(version))
-            assembly.done += len(places)
-            self._advance(assembly)
+                singles = rows.split(range(mapping.start, mapping.start + len(places) + 1))
+                progress.parts += map(Part, places, singles, itertools.repeat(version))
+            progress.done += len(places)
+            self._advance(progress)
 
     # ---- Keyed rows
 
@@ -355,6 +411,7 @@ class Scheduler:
         return key not in self.cache.entries and key not in self._computing
 
     def _hint(self, request: Request, sent: float) -> None:
+        """Queues the rows that are neither cached nor being computed, as far as there is room."""
         self._hints += request.rows.count
         most = room_for(request.rows.layout, *self._bounds)
         room = most - len(self._computing) if self._pending < most else 0
@@ -365,100 +422,114 @@ class Scheduler:
             elif len(new) < room and key not in self.cache.entries:
                 new.setdefault(key, place)
         self._hinted.update(new)
-        keys, places, step = list(new), list(new.values()), self._max_batch
-        for first in range(0, len(new), step):
-            rows = request.rows.chosen(places[first : first + step])
-            self._queue(Piece(rows, HINT, sent, keys=keys[first : first + step], divisible=True))
+        keys, places, size = list(new), list(new.values()), self._max_batch
+        for first in range(0, len(new), size):
+            rows = request.rows.chosen(places[first : first + size])
+            self._queue(
+                BatchItem(rows, HINT, sent, keys=keys[first : first + size], divisible=True)
+            )
 
-    def _feed_keyed(self, assembly: Assembly, places: range, keys: list[bytes]) -> None:
-        entries, computing, rows = self.cache.entries, self._computing, assembly.request.rows
+    def _feed_keyed(self, progress: RequestProgress, places: range, keys: list[bytes]) -> None:
+        """Queues those of a request's rows whose keys are new, and shares the others' results."""
+        entries, computing, rows = self.cache.entries, self._computing, progress.request.rows
         new: dict[bytes, int] = {}
         for place, key in enumerate(keys, places.start):
             if key not in entries and key not in computing and key not in new:
                 new[key] = place
         if new:
-            claim = Claim(assembly, 0, list(new.values()))
-            piece = Piece(rows.chosen(claim.places), assembly.priority, assembly.sent)
-            piece.keys, piece.divisible, piece.request = list(new), True, assembly.request
-            self._queue(piece).add(claim)
+            mapping = RowMapping(progress, 0, list(new.values()))
+            item = BatchItem(rows.chosen(mapping.places), progress.priority, progress.sent)
+            item.keys, item.divisible, item.request = list(new), True, progress.request
+            self._queue(item).add(mapping)
         if len(new) < len(keys):
             for place, key in zip(places, keys, strict=True):
                 if new.get(key) != place:
-                    self._share(assembly, place, key)
+                    self._share(progress, place, key)
 
-    def _share(self, assembly: Assembly, place: int, key: bytes) -> None:
-        """For a row that is in the cache, or on its way there."""
+    def _share(self, progress: RequestProgress, place: int, key: bytes) -> None:
+        """Gives a request a cached row, or has it wait for the item that computes the row."""
         if entry := self.cache.entries.get(key):
             self._hits += 1
             self._hints_used += self.cache.use([key])
-            assembly.parts.append(Part(place, entry.row(), self.cache.version))
-            assembly.done += 1
+            progress.parts.append(Part(place, entry.row(), self.cache.version))
+            progress.done += 1
             return
         self._joined += 1
-        piece = self._computing[key]
-        if assembly.priority < piece.priority and piece.queue != NOT_QUEUED:
-            self._singles(piece)  # so that only this row jumps the queue
-            piece = self._computing[key]
-            self.queues.move(piece, assembly.priority)
-        piece.add(Claim(assembly, (piece.keys or []).index(key), [place]))
+        item = self._computing[key]
+        if progress.priority < item.priority and item.queue != NOT_QUEUED:
+            self._singles(item)  # so that only this row jumps the queue
+            item = self._computing[key]
+            self.queues.move(item, progress.priority)
+        item.add(RowMapping(progress, (item.keys or []).index(key), [place]))
 
-    # ---- Assemblies
+    # ---- Requests whose rows are computed apart
 
-    def _advance(self, assembly: Assembly) -> None:
-        """Queue a batch's worth at a time, so that others get turns; reply once it is whole."""
-        request, step = assembly.request, 1 if assembly.one_by_one else self._max_batch
-        rows, ahead = request.rows, (self.window - 1) * step
+    def _advance(self, progress: RequestProgress) -> None:
+        """Queues more of a request's rows, or replies if all of them are done.
+
+        Only `window` batches' worth are queued at a time, so that other requests get their turns.
+        """
+        request = progress.request
+        size = 1 if progress.one_by_one else self._max_batch
+        rows, ahead = request.rows, (self.window - 1) * size
         if self.in_order:  # a later call must not come between its rows
             ahead = rows.count
-        while assembly.fed < rows.count and assembly.fed - assembly.done <= ahead:
-            places = range(assembly.fed, min(assembly.fed + step, rows.count))
-            assembly.fed = places.stop
+        while progress.fed < rows.count and progress.fed - progress.done <= ahead:
+            places = range(progress.fed, min(progress.fed + size, rows.count))
+            progress.fed = places.stop
             if request.keys:
-                self._feed_keyed(assembly, places, request.keys[places.start : places.stop])
+                self._feed_keyed(progress, places, request.keys[places.start : places.stop])
             else:
-                piece = Piece(
-                    rows.slice(places.start, places.stop), assembly.priority, assembly.sent
+                item = BatchItem(
+                    rows.slice(places.start, places.stop), progress.priority, progress.sent
                 )
-                piece.divisible, piece.request = request.independent, request
-                piece.alone = assembly.one_by_one
-                self._queue(piece).add(Claim(assembly, 0, places))
-        if assembly.done == rows.count:
-            self._conclude(assembly)
+                item.divisible, item.request = request.independent, request
+                item.alone = progress.one_by_one
+                self._queue(item).add(RowMapping(progress, 0, places))
+        if progress.done == rows.count:
+            self._conclude(progress)
 
-    def _conclude(self, assembly: Assembly) -> None:
-        asker, request, parts = assembly.asker, assembly.request, assembly.parts
+    def _conclude(self, progress: RequestProgress) -> None:
+        """Replies to a request whose rows are all done."""
+        request_key, request, parts = progress.request_key, progress.request, progress.parts
         if len(parts) == 1:
-            self._end(asker, Reply(request.id, parts[0].rows, parts[0].version, parts[0].fault))
+            self._end(
+                request_key, Reply(request.id, parts[0].rows, parts[0].version, parts[0].fault)
+            )
         elif request.rows.count > self._max_batch or not request.mixes_versions(parts):
-            self._end(asker, Reply.assembled(request, parts, self._pool))
-        else:  # an update came between its rows; as one piece, that can't happen again
-            assembly.open = False
-            piece = Piece(request.rows, assembly.priority, assembly.sent, request, asker)
-            self._open[asker] = self._queue(piece)
+            self._end(request_key, Reply.assembled(request, parts, self._pool))
+        else:  # an update came between its rows; as one item, that can't happen again
+            # An update came between its rows, which must have one version. It is computed again as
+            # a single item, which no update can split.
+            progress.open = False
+            item = BatchItem(request.rows, progress.priority, progress.sent, request, request_key)
+            self._open[request_key] = self._queue(item)
 
-    # ---- Endings
+    # ---- The end of a request
 
-    def _end(self, asker: Asker, reply: Reply) -> None:
-        self._retire(asker)
-        self.replies[asker[0]].append(reply)
+    def _end(self, request_key: RequestKey, reply: Reply) -> None:
+        self._retire(request_key)
+        self.replies[request_key[0]].append(reply)
 
-    def _retire(self, asker: Asker) -> None:
-        note = self._open.pop(asker)
-        if isinstance(note, Piece):
-            self._pending -= note.rows.count
-            note.asker = None
-            self.queues.remove(note)
+    def _retire(self, request_key: RequestKey) -> None:
+        """Forgets a request, and drops those of its waiting rows that nobody else wants."""
+        record = self._open.pop(request_key)
+        if isinstance(record, BatchItem):
+            self._pending -= record.rows.count
+            record.request_key = None
+            self.queues.remove(record)
             return
-        self._pending -= note.request.rows.count
-        note.open = False
-        pieces, note.pieces = note.pieces, {}
-        for piece in pieces:
-            if piece.claims:
-                piece.claims.pop(note, None)
-            if piece.queue == NOT_QUEUED or not self._keep(piece):
+        self._pending -= record.request.rows.count
+        record.open = False
+        items, record.items = record.items, {}
+        for item in items:
+            if item.mappings:
+                item.mappings.pop(record, None)
+            if item.queue == NOT_QUEUED or not self._keep(item):
                 continue
-            # One that many wait for is split without a look, or each who left would look at all.
-            if len(piece.claims or ()) > piece.rows.count or piece.unclaimed_keys():
-                for single in self._singles(piece):
-                    if self._keep(single) and not single.claims:
+            # Split the item to drop its unwanted rows. If many requests wait for it, don't search
+            # for such rows first, since each request that left would go through all the others.
+            if len(item.mappings or ()) > item.rows.count or item.unwanted_keys():
+                for single in self._singles(item):
+                    if self._keep(single) and not single.mappings:
                         self.queues.move(single, HINT)

@@ -1,7 +1,6 @@
 """Reads a leaf, which may be an array, a tensor, a number or a list, as a NumPy array."""
 
 import functools
-import importlib
 import math
 import sys
 from typing import Any
@@ -33,7 +32,9 @@ def shared_array(value: Any) -> Array | None:
 @functools.cache
 def tensors() -> Any:
     """Returns the module that handles tensors. It imports torch, so it is loaded on first use."""
-    return importlib.import_module("prefetch._torch.tensors")
+    from prefetch._data import tensors as module
+
+    return module
 
 
 def least_size(value: Any, floats: str | None) -> int:

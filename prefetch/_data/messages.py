@@ -34,34 +34,44 @@ class Info(msgspec.Struct, frozen=True):
     cached: bool
     floats: str | None  # the NumPy dtype in which floating leaves travel, unless in their own
     pad: float | int | dict[str, float | int] | None
-    unpad: (
-        bool | tuple[str, ...]
-    )  # as `pads_left`, for version 1 of the protocol, whose clients pad
+    # Like `pads_left`, this is only for version 1 of the protocol, whose clients pad for
+    # themselves.
+    unpad: bool | tuple[str, ...]
     methods: tuple[str, ...] = ()
     pads_left: bool = False
-    adopted: bool = False  # the user has the module too, and may change it with no update
-    pending_bytes: int = 0  # unless 0, calls are bounded by this, and only hints by `max_pending`
-    identity: bytes = b""  # of this run of the engine
-    largest_layout: int = 0  # bytes of its `code`, unless 0
-    key_scope: bytes = b""  # of one connection, since other programs number their samples too
+    # Whether the user has the engine's own module, and so may change it without an update.
+    adopted: bool = False
+    # Unless it is 0, calls are bounded by these bytes, and only hints by `max_pending`.
+    pending_bytes: int = 0
+    # Random bytes that tell this engine from one that is started later at the same address.
+    identity: bytes = b""
+    # The most bytes that a layout's `code` may have, or 0 for no limit.
+    largest_layout: int = 0
+    # Keeps this connection's cache keys apart, since other programs number their samples too.
+    key_scope: bytes = b""
     entry_names: tuple[str, ...] = ()  # the attributes that `forward` and `methods` name
 
     def room_for(self, layout: Layout) -> int:
         return room_for(layout, self.max_pending, self.pending_bytes)
 
     def samples_per_request(self, layout: Layout) -> int:
-        """Large ones go singly: the engine gathers them anyway, so joining is a copy more."""
+        """Returns how many such samples to join into one request.
+
+        Large ones go singly. The engine gathers them anyway, so joining would only add a copy.
+        """
         return self.room_for(layout) if layout.row_bytes < LARGE else 1
 
 
 def room_for(layout: Layout, max_pending: int, pending_bytes: int) -> int:
-    """How many such rows may be pending."""
+    """Returns how many rows of this layout may be pending."""
     if not pending_bytes:
         return max_pending
     return min(max_pending, max(1, pending_bytes // max(1, layout.row_bytes)))
 
 
 class Message(msgspec.Struct, frozen=True, array_like=True, tag=True, omit_defaults=True, gc=False):
+    """The base of all messages. They travel as arrays, so the order of fields is the protocol."""
+
     pass
 
 
@@ -73,14 +83,17 @@ class Learner(msgspec.Struct, frozen=True):
 
     nodes: bytes
     tensors: dict[str, Weight]  # those that the nodes name, and arrays
-    code: Packed | None = None  # the owner's pickle of what is no data, for another process
-    globals: Packed | None = None  # the program's own, which go with that
-    objects: Any = None  # in the engine's own process, what is no data itself
+    # For another process, the owner's pickle of the attributes that are not plain data.
+    code: Packed | None = None
+    # The globals of the owner's program, which that pickle needs.
+    globals: Packed | None = None
+    # In the engine's own process, those attributes themselves.
+    objects: Any = None
     ambient: dict[str, str] = {}  # a client's digests of the globals that a pass reads
 
 
 class Update(Message, frozen=True):
-    """Replies with the new version and the warnings to show.
+    """Replaces the model's weights. The reply has the new version and the warnings to show.
 
     Within one process, a weight may also be a private tensor.
     """
@@ -92,16 +105,16 @@ class Update(Message, frozen=True):
 
 
 class Replay(Update, frozen=True):
-    """For a replica that has restarted: an update, after those before it that still count."""
+    """Brings a restarted replica up to date: an update, after the earlier ones that still count."""
 
     earlier: tuple[Update, ...] = ()
 
 
 class Freeze(Message, frozen=True):
-    """Keep some weights under `name` until `token` is released. Replies as `Update` does.
+    """Keeps some weights under `name` until `token` is released. The reply is as for `Update`.
 
-    They are those that have the name already; or `update`'s; or else the present ones, which are
-    copied at once if the name is the token.
+    If some weights have that name already, it keeps those. Otherwise it keeps those of `update`, or
+    without one the present ones, which are copied at once if the name is the token.
     """
 
     token: bytes
@@ -113,26 +126,26 @@ class Freeze(Message, frozen=True):
 
     @staticmethod
     def name_of_version(version: int) -> bytes:
-        """The name that all handles share which freeze the live model's weights at that version."""
+        """Returns the name that all handles share which freeze the live weights at that version."""
         return b"version %d" % version
 
 
 class Warmup(Message, frozen=True):
-    """Replies with the warnings to show."""
+    """Prepares the model for samples like this row. The reply has the warnings to show."""
 
     row: Rows
 
 
 class GetStats(Message, frozen=True):
-    """Replies with a `Stats`, and does not wait for a pass."""
+    """Asks for a `Stats`. Unlike the other operations, it does not wait for a pass to end."""
 
 
 class GetShapes(Message, frozen=True):
-    """Replies with the entries of the model's state, by name."""
+    """Asks for the entries of the model's state, by name."""
 
 
 class StartProfile(Message, frozen=True):
-    """Replies with nothing."""
+    """Starts to trace the inference threads. The reply is empty."""
 
 
 class StopProfile(Message, frozen=True):
@@ -148,19 +161,25 @@ Operation = Update | Freeze | Warmup | GetStats | GetShapes | StartProfile | Sto
 
 
 class Request(Message, frozen=True):
-    """A run of rows to compute. It gets one reply, unless it is a hint."""
+    """Asks for the results of some rows. It gets one reply, unless it is a hint."""
 
     id: int
     rows: Rows
     keys: list[bytes] | None = None  # one per row; `None` bypasses the cache
     priority: Annotated[int, msgspec.Meta(ge=DIRECT, le=HINT)] = DIRECT
     independent: bool = False  # each row is a sample, with a version or a fault of its own
-    step: bytes | None = None  # of a session: a `STEP`, and then a byte for each row to reset
-    initial: Rows | None = None  # until a session's first step has returned: its state, as one row
-    waited: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0.0  # seconds, for room
+    # For a step of a session: a `STEP`, and then a byte for each row that says whether to reset it.
+    step: bytes | None = None
+    # A session's initial state, as one row. It is sent until the first step has returned.
+    initial: Rows | None = None
+    # The seconds that it has waited for room under `max_pending`, which count in its latency.
+    waited: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0.0
     batched: bool = False  # its caller can take an output that has no batch axis
-    ahead: bool = False  # out of its turn, or its result may be dropped and asked for again
-    by_proxy: bool = False  # an unbatched one, whose caller may have meant a batch
+    # Whether it is sent before its turn, or its result may be dropped and asked for again. A model
+    # that keeps state refuses such a request.
+    ahead: bool = False
+    # Whether it comes from a proxy that adds a batch axis, whose caller may have passed a batch.
+    by_proxy: bool = False
     first: Rows | None = None  # where these rows are only a part of a call: that call's first row
 
     def mixes_versions(self, parts: list["Part"]) -> bool:
@@ -169,26 +188,26 @@ class Request(Message, frozen=True):
 
 
 class Command(Message, frozen=True):
-    """It gets one reply."""
+    """Asks for an operation. It gets one reply."""
 
     id: int
     operation: Operation
 
 
 class Cancel(Message, frozen=True):
-    """Keep a request from the model, if it isn't too late. It gets an empty reply with this id."""
+    """Keeps a request from the model, if it isn't too late. It gets an empty reply with this id."""
 
     id: int
 
 
 class Promote(Message, frozen=True):
-    """Treat these requests as direct."""
+    """Gives these requests the priority of direct calls. It gets no reply."""
 
     ids: list[int]
 
 
 class Release(Message, frozen=True):
-    """Free these sessions and frozen handles. It gets no reply."""
+    """Frees these sessions and frozen handles. It gets no reply."""
 
     tokens: list[bytes]
 
@@ -209,7 +228,10 @@ class Part(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Reply(Message, frozen=True):
-    """Rows and their oldest version, or a fault, or parts, or an operation's value."""
+    """Answers a request or a command.
+
+    It has one of: rows, with the oldest version among them; a fault; parts; an operation's value.
+    """
 
     id: int
     rows: Rows | None = None
@@ -220,7 +242,7 @@ class Reply(Message, frozen=True):
 
     @staticmethod
     def assembled(request: Request, parts: list[Part], pool: Pool | None = None) -> "Reply":
-        """From parts in any order, which cover all the request's rows."""
+        """Builds a request's reply from parts, in any order, that cover all its rows."""
         parts = sorted(parts, key=lambda part: part.first)
         rows = [part.rows for part in parts if part.rows]
         versions = {part.version for part in parts if part.rows}
@@ -236,7 +258,7 @@ class Reply(Message, frozen=True):
             return Reply(request.id, fault=Fault.too_large("result"))
 
     def outcome(self) -> Any:
-        """An operation's value; or raises its error."""
+        """Returns an operation's value, or raises its error."""
         if self.fault:
             raise self.fault.exception()
         return self.value

@@ -2,8 +2,8 @@
 
 An element passes through these files in turn:
 
-1. `feeder` takes it from the source, and `workers` may prepare it. `sources` knows which sources a
-   reader can slice by itself, and which may overwrite an element, so that it needs `snapshots`.
+1. `feeder` takes it from the source and prepares it. `sources` knows which sources a reader can
+   slice by itself, and copies an element that its source may overwrite.
 2. `batcher` gathers it with others into a batch, which joins the `buffer`.
 3. `sender` asks the engine for the batch's results, and asks again if an update makes them stale.
 4. `stream` hands the result to a reader.

@@ -18,60 +18,72 @@ from prefetch._data.rows import Rows
 from prefetch._stream.buffer import Buffer
 from prefetch._stream.sender import Sender
 
-Kind = tuple[Layout, int, ResultFormat]  # of a sample, with its count of rows
+# A sample's layout, its number of rows, and the format in which its result is wanted.
+Kind = tuple[Layout, int, ResultFormat]
 Pending = tuple[Any, ...]  # an element, its sample's kind, and each of the sample's leaves
-Outcome = tuple[Rows, ResultFormat] | BaseException  # of preparing an element
+# What preparing an element gives: its sample, or the error.
+Outcome = tuple[Rows, ResultFormat] | BaseException
 
 _KIND = itemgetter(1)
 _BRIEFLY = 0.008  # seconds, which leaves 2 ms of the promised 10 for a wake-up
-_STALL = 0.25  # seconds without an element; or in all, while a live source's readers have enough
-_LONGEST = 1.0  # seconds
-_SKIPS = 16, 4096  # batches that don't wait after one that waited in vain: at first, and at most
+# The seconds without a new element after which any batch is sent. It is also the longest that a
+# live source's batch waits while the readers have enough results.
+_STALL = 0.25
+# The most seconds that a batch waits if its source has a length.
+_LONGEST = 1.0
+# After a batch has waited in vain, so many don't wait. The number doubles each time, up to the
+# most.
+_FIRST_SKIPS, _MOST_SKIPS = 16, 4096
 
 
 class Batcher:
-    """One thread at a time adds elements. The service thread sends those that are overdue."""
+    """Collects the next batch. One thread at a time adds; the service thread sends a late one."""
 
     def __init__(self, buffer: Buffer, sender: Sender, sized: bool) -> None:
         self._buffer, self._sender, self._sized = buffer, sender, sized
         self.pending: list[Pending] = []
         self.newest = 0.0  # when the last pending element came
         self._oldest = 0.0  # when the first did
-        self._skips, self._next_skips = 0, _SKIPS[0]
+        self._skips, self._next_skips = 0, _FIRST_SKIPS
         self._alarm = math.inf
-        self._sealing = threading.Lock()  # no reader takes it
+        # A real lock is safe here, since no reader takes it and so Ctrl-C never lands inside it.
+        self._flushing = threading.Lock()
 
     def add(self, element: Any, outcome: Outcome) -> None:
+        """Adds a prepared element. One that failed ends the pending batch, to keep its place."""
         if isinstance(outcome, BaseException):
-            self.seal()
-            with self._sealing:
+            self.flush()
+            with self._flushing:
                 self._buffer.add_failure(element, outcome)
         else:
-            rows, form = outcome
-            self.pending.append((element, (rows.layout, rows.count, form), *rows.leaves))
+            rows, result_format = outcome
+            self.pending.append((element, (rows.layout, rows.count, result_format), *rows.leaves))
             self.newest = perf_counter()
             self.added()
 
     def added(self) -> None:
-        """Call it at least for a batch's first element, and for the one that fills it."""
+        """Sends a full batch, or sets the alarm for a new one.
+
+        Whoever appends to `pending` must call it at least for a batch's first and last elements.
+        """
         if (count := len(self.pending)) >= self._buffer.batch_size:
-            self.seal()
-            self._skips, self._next_skips = 0, _SKIPS[0]
+            self.flush()
+            self._skips, self._next_skips = 0, _FIRST_SKIPS
         elif count == 1:
             self._oldest, self._skips = self.newest, max(0, self._skips - 1)
             self._set_the_alarm()
 
     def reader_waits(self, timeout: float | None) -> None:
-        """A reader's time-out must not run out while a batch is left to fill."""
+        """Brings the deadline forward, so that a reader does not time out while a batch fills."""
         if timeout is not None and timeout < 2 * _LONGEST:
             self._sized = False
         if self.pending:
             self._set_the_alarm()
 
-    def seal(self) -> None:
-        """Send what is pending."""
+    def flush(self) -> None:
+        """Moves the pending elements into the buffer, and has them sent."""
         try:
-            with self._sealing:
+            with self._flushing:
                 while taken := self.pending.copy():  # again, for an element that came meanwhile
                     del self.pending[: len(taken)]
                     self._join(taken)
@@ -80,19 +92,20 @@ class Batcher:
         self._sender.top_up()
 
     def _join(self, pending: list[Pending]) -> None:
+        """Stacks neighbouring samples of one layout into batches, and adds those to the buffer."""
         buffer, channel = self._buffer, self._buffer.channel
         groups = [pending]
         if not (alike := countOf(map(_KIND, pending), pending[0][1]) == len(pending)):
             groups = [list(x) for _, x in itertools.groupby(pending, lambda each: each[1][0])]
         for group in groups:
-            layout, _, form = group[0][1]
+            layout, _, result_format = group[0][1]
             size = min(buffer.batch_size, channel.info.samples_per_request(layout))
             for first in range(0, len(group), size):
                 elements, kinds, *columns = zip(*group[first : first + size], strict=True)
-                forms = [form] * len(kinds) if alike else [kind[2] for kind in kinds]
+                formats = [result_format] * len(kinds) if alike else [kind[2] for kind in kinds]
                 count = kinds[0][1] if buffer.batched else len(kinds)
                 rows = Rows.stacked(layout, count, columns, channel.pool)
-                buffer.add(elements, forms, rows)
+                buffer.add(elements, formats, rows)
 
     # ---- Partial batches
 
@@ -108,12 +121,15 @@ class Batcher:
         return min(self._oldest + longest, self.newest + _STALL)
 
     def _set_the_alarm(self) -> None:
-        """An alarm that is early stays, since each wake-up of the service thread takes the GIL."""
+        """Brings the alarm forward to the deadline.
+
+        One that is too early is left alone, since each wake-up of the service thread takes the GIL.
+        """
         if self._deadline() < self._alarm:
             self._buffer.channel.service.call(self._check)
 
     def _check(self) -> None:
-        """On the service thread, which alone changes the alarm."""
+        """Sends an overdue batch. It runs on the service thread, which alone changes the alarm."""
         now, self._alarm = perf_counter(), math.inf
         if now < (deadline := self._deadline()):
             self._alarm = deadline
@@ -122,5 +138,5 @@ class Batcher:
             quiet = now - self.newest >= (_STALL if self._sized else _BRIEFLY / 2)
             if quiet and not self._skips and self._readers_are_short():
                 self._skips = self._next_skips
-                self._next_skips = min(2 * self._skips, _SKIPS[1])
-            self.seal()
+                self._next_skips = min(2 * self._skips, _MOST_SKIPS)
+            self.flush()

@@ -1,4 +1,4 @@
-"""What readers hold."""
+"""The public `Stream`, through which readers take results out of the buffer, and wait for them."""
 
 import time
 from collections.abc import AsyncIterable, Callable, Iterable
@@ -17,8 +17,8 @@ from prefetch._stream.sender import Sender
 from prefetch._system.process import ClosedByWith
 from prefetch._system.signals import new_reentrant_lock
 
-# Makes what a read returns from an output and an error. Without it, a read returns those two.
-Present = Callable[[Found, Any, BaseException | None], Any] | None
+# Makes what a read returns from an element's output and error. `None` returns those two as a pair.
+Wrap = Callable[[Found, Any, BaseException | None], Any] | None
 
 
 class Item(NamedTuple):
@@ -37,10 +37,14 @@ class Item(NamedTuple):
 
 
 class Stream(ClosedByWith):
-    """Results in source order, each handed out exactly once. Made by `Engine.stream`.
+    """The results for a source's elements, computed ahead of readers. Made by `Engine.stream`.
 
-    Any number of threads and tasks may read it. A failed element raises in its place, and reading
-    on continues after it.
+    Read it with `for`, `async for`, `get`, `aget` or `items`, from any number of threads and tasks.
+    Results come in source order, each exactly once. A failed element raises in its place, and
+    reading on continues after it. An error of the source itself is raised after the results before
+    it.
+
+    `close` it, or use it in `with` or `async with`, to stop it before the source ends.
     """
 
     def __init__(
@@ -66,8 +70,10 @@ class Stream(ClosedByWith):
             max_staleness = None  # no update makes its results stale
         self._binding, self._channel = binding, binding.channel
         self._launches = self._channel.launches
-        self._owner = owner  # keeps the engine open
-        self._counting = new_reentrant_lock()  # among readers only
+        # A handle that nobody refers to closes itself, so the stream keeps its handle alive.
+        self._owner = owner
+        # Only readers take this lock. It is reentrant since a signal handler may be one of them.
+        self._counting = new_reentrant_lock()
         self._waits, self._wait_time = 0, 0.0
         self._buffer = Buffer(binding.channel, capacity, bool(batched), max_staleness, start)
         self._sender = Sender(self._buffer)
@@ -81,45 +87,89 @@ class Stream(ClosedByWith):
 
     @property
     def ready(self) -> int:
-        """How many results can be had at once."""
+        """The number of results that can be read now without waiting. It is 0 once closed."""
         self._sender.poll()
         return 0 if self._buffer.stopped else self._buffer.ready()
 
     @property
     def waits(self) -> int:
-        """How often readers had to wait."""
+        """The number of times that readers have had to wait for a result.
+
+        If it keeps growing, the model or the source is slower than the readers. If that happens
+        only in bursts, raise `capacity`.
+        """
         return self._waits
 
     @property
     def wait_time(self) -> float:
-        """For how many seconds readers had to wait."""
+        """The seconds that readers have spent waiting for results, summed over all of them."""
         return self._wait_time
 
     def get(self, timeout: float | None = None) -> Any:
-        """The next result. Raises `EndOfStream` at the end. A time-out loses nothing."""
-        output, error = self._take(validate.seconds(timeout), None)
+        """Returns the next result, and waits for it if need be.
+
+        Args:
+            timeout: The most seconds to wait, or `None` for no limit.
+
+        Returns:
+            The model's output for the next element of the source.
+
+        Raises:
+            EndOfStream: Every result has been handed out.
+            TimeoutError: The time ran out. Nothing is lost, and a later read gets the result.
+            ClosedError: The stream or its engine has been closed.
+            BrokenError: The engine or the connection to it has failed.
+            Exception: Whatever this element failed with, such as `InputError`, `ModelError` or an
+                error of `prepare`. The next read goes on with the next element.
+        """
+        output, error = self._take(validate.seconds(timeout), wrap=None)
         if error is None:
             return output
         raise error
 
     async def aget(self) -> Any:
-        """The next result. Raises `EndOfStream` at the end. Cancelling it loses nothing."""
-        output, error = await self._atake(None)
+        """Returns the next result without blocking the event loop. Cancelling it loses nothing.
+
+        Returns:
+            The model's output for the next element of the source.
+
+        Raises:
+            EndOfStream: Every result has been handed out.
+            ClosedError: The stream or its engine has been closed.
+            BrokenError: The engine or the connection to it has failed.
+            Exception: Whatever this element failed with, as for `get`.
+        """
+        output, error = await self._atake(wrap=None)
         if error is None:
             return output
         raise error
 
     def items(self) -> "Items":
-        """Iterate, sync or async, over `Item`s. A failed element is an `Item` with `error` set."""
+        """Reads the stream as `Item`s, which have each result's index, input and version too.
+
+        A failed element does not raise, but is an `Item` with `error` set.
+
+        Returns:
+            An iterator for both `for` and `async for`. It shares the stream's position with all
+                other readers.
+        """
         return Items(self)
 
     def close(self) -> None:
-        """Stop filling. Does not wait for a source that is blocked."""
+        """Stops filling the stream, and drops the results that have not been read.
+
+        Readers that wait, and later reads, raise `ClosedError`. It does not wait for a source that
+        is blocked, and calling it again does nothing.
+        """
         self._feeder.stop()
         self._unwatch()
 
     def __len__(self) -> int:
-        """The results not yet handed out."""
+        """Returns the number of results that have yet to be handed out.
+
+        Raises:
+            TypeError: The source has no length.
+        """
         buffer, length = self._buffer, self._feeder.length
         if length is None:
             raise TypeError("this stream has no length, since its source has none")
@@ -127,13 +177,16 @@ class Stream(ClosedByWith):
         return 0 if buffer.stopped else max(0, end - buffer.handed_out())
 
     def __bool__(self) -> bool:
+        """Returns `True`. Python would otherwise ask `__len__`, which may raise."""
         return True
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        # Within a batch whose results are made, `_take` comes down to these few lines.
+        """Returns the next result as `get` does, but ends with `StopIteration`."""
+        # This is the fast path. Within a batch whose results have been decoded, `_take` comes down
+        # to these few lines.
         unread, size, results, stop, fresh_until = self._buffer.current
         place = size - len(unread)
         if (
@@ -147,7 +200,7 @@ class Stream(ClosedByWith):
             except KeyError:  # another reader was quicker
                 pass
         try:
-            output, error = self._take(None, None)
+            output, error = self._take(timeout=None, wrap=None)
         except EndOfStream:
             raise StopIteration from None
         if error is None:
@@ -158,6 +211,7 @@ class Stream(ClosedByWith):
         return self
 
     async def __anext__(self) -> Any:
+        """Returns the next result as `aget` does, but ends with `StopAsyncIteration`."""
         try:
             return await self.aget()
         except EndOfStream:
@@ -173,19 +227,21 @@ class Stream(ClosedByWith):
         state = "closed" if self._buffer.stopped else f"{self.ready}/{self._buffer.capacity} ready"
         return f"<prefetch.Stream {state}, waited {self.waits} times for {self.wait_time:.3f} s>"
 
-    def _take(self, timeout: float | None, present: Present) -> Any:
+    def _take(self, timeout: float | None, wrap: Wrap) -> Any:
+        """Waits for the next element, and starts over whenever another reader takes it first."""
         deadline = timeout and time.monotonic() + timeout
         if self._launches:
+            # Stand back while an inference thread launches GPU work, for which it needs the GIL.
             self._launches.let_through(timeout)
         oldest = self._buffer.oldest_allowed(timeout)
         while True:
             found = self._buffer.find(oldest) or self._look_again(oldest)
             found = found or self._wait(oldest, timeout)
-            if outcome := self._hand_out(found, present, may_block=timeout is None):
+            if outcome := self._hand_out(found, wrap, may_block=timeout is None):
                 return outcome
             timeout = deadline and max(0.0, deadline - time.monotonic())
 
-    async def _atake(self, present: Present) -> Any:
+    async def _atake(self, wrap: Wrap) -> Any:
         await checkpoint()
         if self._buffer.max_staleness == NO_LIMIT:
             oldest = 0
@@ -196,11 +252,11 @@ class Stream(ClosedByWith):
         while True:
             found = self._buffer.find(oldest) or self._look_again(oldest)
             found = found or await self._await(oldest)
-            if outcome := self._hand_out(found, present, may_block=False):
+            if outcome := self._hand_out(found, wrap, may_block=False):
                 return outcome
 
     async def _ask_for_the_oldest_allowed(self) -> int:
-        """On another thread, since the answer comes over the network and the loop must go on."""
+        """Asks on another thread, since waiting for the network would block the event loop."""
         from anyio import CapacityLimiter, to_thread
 
         # The default limiter is shared with the program's own threads, which could fill it.
@@ -208,22 +264,25 @@ class Stream(ClosedByWith):
             self._buffer.oldest_allowed, abandon_on_cancel=True, limiter=CapacityLimiter(1)
         )
 
-    def _hand_out(self, found: Found, present: Present, may_block: bool) -> Any:
-        """The element as `present` makes it, or `None` if another reader was quicker."""
-        buffer, (batch, attempt, place) = self._buffer, found
-        reply: Any = attempt.reply
-        attempt.outcomes = attempt.outcomes or outcomes_of(reply, attempt.forms)
-        results, errors = attempt.outcomes
-        row = place - attempt.start
+    def _hand_out(self, found: Found, wrap: Wrap, may_block: bool) -> Any:
+        """Takes the element and returns it wrapped, or `None` if another reader was quicker.
+
+        All the work comes before the `del` that takes it, so that Ctrl-C can't lose a result.
+        """
+        buffer, (batch, submission, place) = self._buffer, found
+        reply: Any = submission.reply
+        submission.outcomes = submission.outcomes or outcomes_of(reply, submission.formats)
+        results, errors = submission.outcomes
+        row = place - submission.start
         outcome: Any = results[row], errors.get(row) if errors else None
-        if present:
-            outcome = present(found, *outcome)
+        if wrap:
+            outcome = wrap(found, *outcome)
         elif errors and row in errors:
             outcome = None, _raisable(errors[row])
         following = batch.first + place + 1
         if buffer.unsent or not (following - buffer.start) % buffer.step:
             self._sender.free(following, may_block)
-        current = buffer.current_from(batch, place + 1) if present is None else NOTHING
+        current = buffer.current_from(batch, place + 1) if wrap is None else NOTHING
         try:
             del batch.unread[place]
         except KeyError:
@@ -236,7 +295,11 @@ class Stream(ClosedByWith):
     # ---- Waiting
 
     def _look_again(self, oldest: int) -> Found | None:
-        """The reply may be in the lane. A Ctrl-C may also have kept a reader from freeing room."""
+        """Tops up and looks once more, before a reader begins to wait.
+
+        The reply may lie uncollected in the lane, or Ctrl-C may have kept a reader from freeing
+        room.
+        """
         self._sender.free(self._buffer.handed_out())
         return self._buffer.find(oldest)
 
@@ -277,7 +340,7 @@ class Stream(ClosedByWith):
             self._count_wait(start, counts)
 
     def _count_wait(self, start: float, counts: bool) -> None:
-        """A wait that only found the end of the stream does not count."""
+        """Adds to `waits` and `wait_time`. A wait that only found the end does not count."""
         if counts:
             seconds = time.perf_counter() - start
             with self._counting:
@@ -286,7 +349,7 @@ class Stream(ClosedByWith):
 
 
 def _raisable(error: BaseException) -> BaseException:
-    """One that would pass for the end of the stream is wrapped."""
+    """Returns the error to raise for an element, wrapped if it would end the reader's loop."""
     if not isinstance(error, (StopIteration, StopAsyncIteration, EndOfStream)):
         return error
     wrapped = RuntimeError(f"prepare raised {type(error).__name__}")
@@ -295,12 +358,22 @@ def _raisable(error: BaseException) -> BaseException:
 
 
 class Items:
-    """A stream's `Item`s, for `for` and `async for`."""
+    """An iterator over a stream's `Item`s, for `for` and `async for`. Made by `Stream.items`.
+
+    It has no position of its own, so an element that it gives is not given to any other reader. A
+    failed element is an `Item` with `error` set. An error of the source, or the end of the engine,
+    is raised as by `Stream.get`.
+    """
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
 
     def __len__(self) -> int:
+        """Returns the number of items that have yet to be handed out.
+
+        Raises:
+            TypeError: The source has no length.
+        """
         return len(self._stream)
 
     def __bool__(self) -> bool:
@@ -310,8 +383,9 @@ class Items:
         return self
 
     def __next__(self) -> Item:
+        """Waits for the next `Item`, and returns it."""
         try:
-            item: Item = self._stream._take(None, self._item)
+            item: Item = self._stream._take(timeout=None, wrap=self._item)
             return item
         except EndOfStream:
             raise StopIteration from None
@@ -320,6 +394,7 @@ class Items:
         return self
 
     async def __anext__(self) -> Item:
+        """Returns the next `Item` without blocking the event loop. Cancelling it loses nothing."""
         try:
             item: Item = await self._stream._atake(self._item)
             return item
@@ -327,12 +402,13 @@ class Items:
             raise StopAsyncIteration from None
 
     def _item(self, found: Found, output: Any, error: BaseException | None) -> Item:
-        batch, attempt, place = found
+        batch, submission, place = found
         element, version = batch.elements[place], None
+        # The feeder kept no copy of this element, since its sample has the same bytes.
         if element is SAME_AS_ITS_ROW and batch.rows:
-            own = slice(None) if batch.forms[place].batched else place
+            own = slice(None) if batch.formats[place].batched else place
             element = batch.rows.layout.build([x[own, ...].copy() for x in batch.rows.arrays()])
-        if error is None and attempt.reply:
-            part = part_with(attempt.reply, place - attempt.start)
+        if error is None and submission.reply:
+            part = part_with(submission.reply, place - submission.start)
             version = self._stream._binding.version_of(part.version)
         return Item(batch.first + place, element, output, version, error)

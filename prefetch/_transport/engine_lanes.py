@@ -19,7 +19,7 @@ from typing import Any
 import msgspec
 
 from prefetch._calls.admission import Posted
-from prefetch._core.pieces import Peer
+from prefetch._core.queues import Peer
 from prefetch._data.messages import Cancel, Promote, Reply, Request
 from prefetch._system import process
 from prefetch._system.memory import Segment

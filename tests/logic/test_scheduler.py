@@ -75,18 +75,18 @@ class SchedulerMachine(RuleBasedStateMachine):
         if not (batch := self.scheduler.plan()):
             return
         self.flights.append(batch)
-        assert sum(piece.rows.count for piece in batch) <= MAX_BATCH
-        assert len({piece.rows.layout for piece in batch}) == 1
+        assert sum(item.rows.count for item in batch) <= MAX_BATCH
+        assert len({item.rows.layout for item in batch}) == 1
         wanted = self.hinted.union(*(samples_in(asked.rows) for asked, _ in self.open.values()))
-        assert all(samples_in(piece.rows) <= wanted for piece in batch)
-        keys = [key for flight in self.flights for piece in flight for key in piece.keys or ()]
+        assert all(samples_in(item.rows) <= wanted for item in batch)
+        keys = [key for flight in self.flights for item in flight for key in item.keys or ()]
         assert len(keys) == len(set(keys)), "one key is computed twice at once"
 
     @precondition(lambda self: self.flights)
     @rule(which=st.integers(0, 2))
     def land(self, which):
         batch = self.flights.pop(which % len(self.flights))
-        values = [value for piece in batch for value in values_in(piece.rows)]
+        values = [value for item in batch for value in values_in(item.rows)]
         if POISON in values:
             self.scheduler.fail(batch, FAULT)
         else:
@@ -147,7 +147,7 @@ class SchedulerMachine(RuleBasedStateMachine):
                 break
             self.land(0)
         assert not self.open and self.scheduler.stats().pending == 0
-        assert self.scheduler.queues.rows == self.scheduler.queues.pieces == 0
+        assert self.scheduler.queues.rows == self.scheduler.queues.item_count == 0
 
 
 TestScheduler = SchedulerMachine.TestCase
@@ -158,14 +158,14 @@ def test_a_streams_run_is_cut_to_fill_a_batch():
     scheduler = Scheduler(MAX_BATCH, 16, 0)
     scheduler.admit(PEER, request_for([1, 2, 3, 4], priority=STREAM, independent=True), 0.0)
     scheduler.admit(PEER, request_for([9]), 0.0)
-    batches = [[values_in(piece.rows) for piece in scheduler.plan()] for _ in range(2)]
+    batches = [[values_in(item.rows) for item in scheduler.plan()] for _ in range(2)]
     assert batches == [[[9], [1, 2, 3]], [[4]]]
 
 
 def next_batch(scheduler):
     """Plans and finishes it. Returns its values."""
     batch = scheduler.plan()
-    values = [value for piece in batch for value in values_in(piece.rows)]
+    values = [value for item in batch for value in values_in(item.rows)]
     scheduler.finish(batch, answer(values, 0))
     return values
 

@@ -14,14 +14,13 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import torch
 
-from prefetch._data import leaves
+from prefetch._data import leaves, tensors
 from prefetch._data.errors import BrokenError
 from prefetch._data.flight import Output
 from prefetch._data.layout import Array, Layout
 from prefetch._data.rows import Rows
 from prefetch._system.pool import Pool
 from prefetch._system.process import keep_forever
-from prefetch._torch import tensors
 from prefetch._torch.cuda.graphs import Graphs, explain_failed_capture, lock_of
 from prefetch._torch.cuda.slot import (
     Results,

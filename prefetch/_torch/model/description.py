@@ -28,9 +28,10 @@ import torch
 import xxhash
 from torch import nn
 
+from prefetch._data import tensors
 from prefetch._data.layout import STORAGE
 from prefetch._system.signals import reraise_interruption
-from prefetch._torch import compat, tensors
+from prefetch._torch import compat
 from prefetch._torch.model import references
 from prefetch._torch.model.program import package_of
 from prefetch._torch.model.reach import Reach, reach_of

@@ -13,11 +13,10 @@ import torch
 from msgspec.structs import replace
 from torch import nn
 
-from prefetch._data import weights
+from prefetch._data import tensors, weights
 from prefetch._data.layout import FLOATS
 from prefetch._data.options import Options, check_model
 from prefetch._system.process import after_fork
-from prefetch._torch import tensors
 from prefetch._torch.model import reach
 from prefetch._torch.model.copying import ModelCopy
 from prefetch._torch.model.description import unwrapped

@@ -27,7 +27,7 @@ import torch
 import xxhash
 from torch import nn
 
-from prefetch._data import fitting, leaves, weights
+from prefetch._data import fitting, leaves, tensors, weights
 from prefetch._data.errors import BrokenError, Fault, Refused
 from prefetch._data.fitting import Entry
 from prefetch._data.layout import STORAGE, Array
@@ -36,7 +36,7 @@ from prefetch._data.tree import UnsupportedValue
 from prefetch._data.weights import Weight, open_pickle, packed_shape, unpack_state
 from prefetch._system.pool import LARGE, Pool
 from prefetch._system.signals import reraise_interruption
-from prefetch._torch import compat, tensors
+from prefetch._torch import compat
 from prefetch._torch.model import program, reach, references
 from prefetch._torch.model.copying import Redirection, deep_copy
 from prefetch._torch.model.description import Description, Node, fingerprint, unwrapped

@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 import torch
 
+from prefetch._data import tensors
 from prefetch._data.errors import BrokenError, Fault, Refused
 from prefetch._data.flight import Flight, Output
 from prefetch._data.layout import Layout, Target, clear_if_full, round_up
@@ -25,7 +26,7 @@ from prefetch._data.rows import Rows, at_one_width, cast_rows, columns, join_int
 from prefetch._data.rules import ALONE, NOT_IN_PARTS, Replan
 from prefetch._system.memory import Block, copy_on_write
 from prefetch._system.pool import LARGE, Pool
-from prefetch._torch import compat, tensors
+from prefetch._torch import compat
 from prefetch._torch.cuda.pipeline import CudaPipeline
 from prefetch._torch.model.replica import Model
 from prefetch._torch.model.scratch import Scratch

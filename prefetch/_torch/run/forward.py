@@ -8,14 +8,13 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from prefetch._data import leaves
+from prefetch._data import leaves, tensors
 from prefetch._data import tree as trees
 from prefetch._data.errors import Fault, Refused
 from prefetch._data.layout import Casts, Layout, Leaf, Target, clear_if_full, layout_of
 from prefetch._data.options import Options
 from prefetch._data.rows import Rows
 from prefetch._data.tree import Args, Path, Tree, UnsupportedValue
-from prefetch._torch import tensors
 from prefetch._torch.model.replica import Model
 from prefetch._torch.model.update import FrozenModels
 from prefetch._torch.run.compile import Compiled

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 import torch
 
-from prefetch._data import padding
+from prefetch._data import padding, tensors
 from prefetch._data import tree as trees
 from prefetch._data.errors import Fault, Refused
 from prefetch._data.layout import Casts, Layout, Target, casts_to, clear_if_full
@@ -21,7 +21,6 @@ from prefetch._data.padding import Cuts, Lengths
 from prefetch._data.rows import Rows, cast_rows, pack_ragged
 from prefetch._data.rules import FREE, Rules
 from prefetch._data.tree import Path, Tree
-from prefetch._torch import tensors
 from prefetch._torch.model.scratch import Scratch
 from prefetch._torch.model.watch import GeneratorWatch, Watch
 from prefetch._torch.run.forward import Forward, States, output_leaves

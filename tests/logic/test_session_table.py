@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefetch._core.holdings import Holdings, SessionStep
+from prefetch._core.sessions import SessionStep, SessionTable
 from prefetch._data.messages import STEP, Freeze, Update
 from tests.logic.support import request_for
 
@@ -13,11 +13,11 @@ TOKEN, PEER = b"t" * 16, object()
 
 @given(st.lists(st.sampled_from(["returns", "is abandoned", "is delayed", "a late one comes"])))
 def test_only_steps_that_return_count_whatever_comes_late(events):
-    holdings, late, base, returned = Holdings(), [], 0, ()
+    table, late, base, returned = SessionTable(), [], 0, ()
 
     def run(base, serial):
         request = request_for([0], initial=None if base else request_for([0]).rows)
-        step = holdings.begin(PEER, request, STEP.pack(TOKEN, base, serial))
+        step = table.begin(PEER, request, STEP.pack(TOKEN, base, serial))
         if isinstance(step, SessionStep):
             step.after.tensors = (*(step.before.tensors or ()), serial)
             return step.after.tensors
@@ -35,13 +35,13 @@ def test_only_steps_that_return_count_whatever_comes_late(events):
 
 
 def test_a_peers_end_releases_its_own_and_names_the_frozen():
-    holdings, other = Holdings(), object()
-    holdings.begin(PEER, request_for([0], initial=request_for([0]).rows), STEP.pack(TOKEN, 0, 1))
-    holdings.hold(PEER, b"mine")
-    holdings.hold(other, b"theirs")
-    assert holdings.release(holdings.held_by(PEER)) == [b"mine"]
-    assert holdings.begin(PEER, request_for([0]), STEP.pack(TOKEN, 1, 2)).type == "Lost"
-    assert holdings.release([b"mine", b"theirs"]) == [b"theirs"]
+    table, other = SessionTable(), object()
+    table.begin(PEER, request_for([0], initial=request_for([0]).rows), STEP.pack(TOKEN, 0, 1))
+    table.set_owner(PEER, b"mine")
+    table.set_owner(other, b"theirs")
+    assert table.release(table.owned_by(PEER)) == [b"mine"]
+    assert table.begin(PEER, request_for([0]), STEP.pack(TOKEN, 1, 2)).type == "Lost"
+    assert table.release([b"mine", b"theirs"]) == [b"theirs"]
 
 
 def test_weights_are_kept_for_a_restart_until_their_last_lease_ends():

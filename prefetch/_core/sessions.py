@@ -1,4 +1,7 @@
-"""Sessions, and who holds them and the frozen handles. Plain state: the core's lock guards it."""
+"""The state of each session between its steps, and which peer owns each session or frozen handle.
+
+What a peer owns is freed when that peer goes. This is plain state under the core's lock.
+"""
 
 from typing import Any
 
@@ -35,33 +38,40 @@ class _Session(msgspec.Struct):
     newest: int = 0
 
 
-class Holdings:
+class SessionTable:
+    """Sessions and frozen handles, by the random token that their caller has given them."""
+
     def __init__(self) -> None:
         self._sessions: dict[bytes, _Session] = {}
-        self._holders: dict[bytes, object] = {}  # by token
+        self._owners: dict[bytes, object] = {}  # by token
 
-    def hold(self, peer: object, token: bytes) -> None:
-        self._holders[token] = peer
+    def set_owner(self, peer: object, token: bytes) -> None:
+        self._owners[token] = peer
 
-    def held_by(self, peer: object) -> list[bytes]:
-        return [token for token, holder in self._holders.items() if holder is peer]
+    def owned_by(self, peer: object) -> list[bytes]:
+        return [token for token, owner in self._owners.items() if owner is peer]
 
     def release(self, tokens: list[bytes]) -> list[bytes]:
-        """Returns those of frozen handles."""
-        held = [token for token in tokens if self._holders.pop(token, None) is not None]
-        return [token for token in held if self._sessions.pop(token, None) is None]
+        """Forgets the tokens. Returns those of frozen handles, which the replicas must free."""
+        owned = [token for token in tokens if self._owners.pop(token, None) is not None]
+        return [token for token in owned if self._sessions.pop(token, None) is None]
 
     def begin(self, peer: object, request: Request, step: bytes) -> SessionStep | Fault:
-        """Its caller has given up on every other state than the one that it starts from."""
+        """Returns what a replica needs to run a step, or the fault with which to refuse it.
+
+        A step names the state that it starts from, since its caller may have given up on a later
+        one after a time-out. Only that state and the one that the step makes are kept.
+        """
         token, base, serial = STEP.unpack_from(step)
         session = self._sessions.get(token)
         if session is None and request.initial:
             session = self._sessions[token] = _Session(request.initial, SessionState())
-            self.hold(peer, token)
+            self.set_owner(peer, token)
         if session is None or not (before := session.states.get(base) if base else session.initial):
             return Fault.lost_session()
         after = SessionState()
-        if serial:  # or else it only reads
+        # A step with the serial 0 only reads the state.
+        if serial:
             if serial < session.newest:
                 return _OVERTAKEN
             session.newest, session.states = serial, {base: before, serial: after}
