@@ -21,7 +21,7 @@ _SETTINGS = {
     "seconds_that_readers_stand_back": ["_system.gil._LONGEST_LAUNCH"],
     "seconds_of_the_short_switch_interval": ["_system.gil._SHORT"],
     "has_shared_memory": ["_system.pool.has_memfd", "_transport.handshake.has_memfd"],
-    "can_capture_graphs": ["_torch.compat.CAN_GRAPH"],
+    "can_capture_graphs": ["_system.compat.CAN_GRAPH"],
     "seconds_between_tries_at_a_capture": ["_torch.cuda.graphs._PAUSES"],
     "seconds_that_a_capture_holds_up_others": ["_torch.cuda.graphs._SHORT_PASS"],
     "seconds_that_a_capture_waits_for_a_pass": ["_torch.cuda.graphs._LONGEST_PASS"],
@@ -42,6 +42,15 @@ def has_open_calls(handle):
     channel = handle._channel
     lanes = getattr(channel, "_lanes", None)
     return not channel.calls.is_idle() or bool(lanes and lanes.tickets)
+
+
+def is_asleep(handle):
+    """Whether the handle's next call will have to wake the thread that takes it."""
+    return handle._channel.calls.wake_at == [1]
+
+
+def lock_of(future):
+    return future._condition
 
 
 def busy_stream_threads(handle):

@@ -16,7 +16,7 @@ from prefetch._data.decode import ResultFormat, outcome_of
 from prefetch._data.messages import Reply
 from prefetch._system import process
 from prefetch._system.process import refuse_to_block, this_thread
-from prefetch._system.service import service
+from prefetch._system.service import InOrder
 from prefetch._system.signals import Condition, reraise_interruption
 
 _log = logging.getLogger("prefetch")
@@ -26,9 +26,9 @@ class _Waiter(msgspec.Struct, eq=False):
     """Settling a future takes locks that its users hold too, so the engine never does it."""
 
     future: "Future"
+    group: InOrder
     reply: Reply | None = None
     takes_room: ClassVar[bool] = True
-    group: ClassVar[object] = "futures"
 
     def wake_all(self, waiters: Sequence["_Waiter"]) -> None:
         unattended = []
@@ -40,7 +40,7 @@ class _Waiter(msgspec.Struct, eq=False):
             else:
                 unattended.append(future)
         if unattended:
-            service.call(functools.partial(_settle_all, unattended))
+            self.group.call(functools.partial(_settle_all, unattended))
 
 
 def _settle_all(futures: list["Future"]) -> None:
@@ -71,7 +71,7 @@ class Future(concurrent.futures.Future[Any]):
         self._owner = owner  # keeps the engine open until it ends
 
     def _waiter(self) -> _Waiter:
-        return _Waiter(self)
+        return _Waiter(self, self._channel.futures)
 
     # ---- Its end
 
@@ -96,11 +96,11 @@ class Future(concurrent.futures.Future[Any]):
             self._owner = None
             if self._untold or self._done_callbacks or self._blocked:
                 if get_ident() == process.main_thread:
-                    service.call(self._announce)
+                    self._channel.futures.call(self._announce)
                 else:
                     self._announce()
         except BaseException:
-            service.call(self._announce)
+            self._channel.futures.call(self._announce)
             raise
         return True
 
@@ -133,7 +133,7 @@ class Future(concurrent.futures.Future[Any]):
 
     def _invoke_callbacks(self) -> None:
         """For whoever sets its result from outside."""
-        service.call(self._announce)
+        self._announce()
 
     # ---- Waiting
 
@@ -166,7 +166,7 @@ class Future(concurrent.futures.Future[Any]):
         except BaseException:
             self._blocked.discard(waiter)
             if self._reply and not self._channel.forked:
-                service.call(self._settle)
+                self._channel.futures.call(self._settle)
             raise
         if not self.done():
             raise TimeoutError
@@ -183,7 +183,7 @@ class Future(concurrent.futures.Future[Any]):
         """
 
         def call(_: object) -> None:
-            self._channel.call_back(lambda: fn(self))
+            self._channel.callbacks.call(lambda: fn(self))
 
         if self._call_at_end(call):
             return

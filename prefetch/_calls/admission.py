@@ -32,6 +32,7 @@ class RoomQuery(msgspec.Struct, eq=False):
     """Asks whether a request that was posted just before has found room."""
 
     id: int
+    withdraws: bool  # whether the request is to be dropped if it has not
     is_held: bool = True
     seen: ThreadWaiter = msgspec.field(default_factory=ThreadWaiter)  # rung once `is_held` is known
     left: ThreadWaiter = msgspec.field(default_factory=ThreadWaiter)  # rung when it stops waiting
@@ -48,7 +49,10 @@ class _Held(msgspec.Struct):
 class OpenCalls:
     def __init__(self, max_pending: int, pending_bytes: int = 0) -> None:
         self.inbox: deque[tuple[Waiter | None, Any, float]] = deque()
-        self.wake_at = NEVER  # the length of the inbox at which a caller wakes the owner
+        # The length of the inbox at which a caller wakes the owner, and then sets this to `NEVER`.
+        # The owner makes a new list before each sleep, so a caller that is late disarms an old one.
+        self.wake_at = [NEVER]
+        self.heaviest = 1  # No request in the inbox has a greater weight.
         self.hinted_rows = 0  # in the inbox, roughly
         self.reserved = 0  # the weight of a call that has gone round the inbox, by a lane
         self.waits: Waits | None = None  # while profiling
@@ -57,7 +61,7 @@ class OpenCalls:
         self.held: OrderedDict[int, _Held] = OrderedDict()
         self.held_rows = 0
         self.final_fault: Fault | None = None  # why no more replies will come
-        self._by_bytes = pending_bytes > 0
+        self.by_bytes = pending_bytes > 0
         self._open: dict[int, tuple[Waiter, int]] = {}  # with their weights, by id
         # Cancelled calls count until the engine confirms that it has let go of them. Otherwise
         # those that time out on an engine that has stopped would pile up without bound.
@@ -69,15 +73,15 @@ class OpenCalls:
 
     def weight_of(self, request: Request) -> int:
         rows = request.rows
-        return (rows.count * rows.layout.row_bytes if self._by_bytes else rows.count) or 1
+        return (rows.count * rows.layout.row_bytes if self.by_bytes else rows.count) or 1
 
     def is_idle(self) -> bool:
         """Whether nothing is on its way, and nobody waits. An entry leaves the inbox last."""
         return not (self.inbox or self._open or self.held or self._withdrawn)
 
-    def surely_fits(self, weight: int, heaviest: int) -> bool:
-        """Whether a call would be admitted at once, if none in the inbox is above `heaviest`."""
-        unseen = len(self.inbox) * heaviest
+    def surely_fits(self, weight: int) -> bool:
+        """Whether a call would be admitted at once. If not, only the owner can tell."""
+        unseen = len(self.inbox) * self.heaviest
         if self.held or self._withdrawn_load + unseen > self.limit:
             return False
         load = unseen + self.load + self.reserved
@@ -105,7 +109,7 @@ class OpenCalls:
                     continue
                 weight, rows = 0, message.rows
                 if waiter.takes_room:
-                    weight = self.weight_of(message) if self._by_bytes else rows.count or 1
+                    weight = self.weight_of(message) if self.by_bytes else rows.count or 1
                     is_crowded = self.held or self._withdrawn or self.reserved
                     if is_crowded or fault or self.load + weight > self.limit:
                         self.held[message.id] = _Held(waiter, message, posted, weight)
@@ -120,6 +124,8 @@ class OpenCalls:
             # They leave only now, so that a caller always finds them in one place or the other.
             for _ in entries:
                 inbox.popleft()
+            if not inbox:
+                self.heaviest = 1
         if woken:
             wake(woken)
         return admitted
@@ -170,8 +176,7 @@ class OpenCalls:
             case Command(number) if waiter:
                 self._open[number] = waiter, 0
             case Cancel(number):
-                if held := self.held.pop(number, None):
-                    self.held_rows -= held.request.rows.count
+                self._stop_holding(number)
                 if not (call := self._open.pop(number, None)):
                     return False
                 self._withdrawn[number] = weight = call[1]
@@ -179,9 +184,15 @@ class OpenCalls:
             case RoomQuery(number):
                 if held := self.held.get(number):
                     held.query = message
+                    if message.withdraws:
+                        self._stop_holding(number)
                 woken += [message.seen] if held else _answered(message)
                 return False
         return True
+
+    def _stop_holding(self, number: int) -> None:
+        if held := self.held.pop(number, None):
+            self.held_rows -= held.request.rows.count
 
     def _admit_held(self, fault: Fault | None, admitted: list[Posted], woken: list[Waiter]) -> None:
         while self.held:
@@ -198,8 +209,7 @@ class OpenCalls:
                 now = perf_counter()
                 request = msgspec.structs.replace(held.request, waited=now - held.posted)
                 admitted.append((self, request, now))
-            del self.held[number]
-            self.held_rows -= held.request.rows.count
+            self._stop_holding(number)
             if held.query:
                 woken += _answered(held.query)
 

@@ -8,11 +8,8 @@ inference thread itself in this process, and an I/O thread for a socket or for R
 import abc
 import contextlib
 import itertools
-import logging
 import math
 import sys
-import threading
-from collections import deque
 from collections.abc import Callable, Sequence
 from threading import get_ident
 from time import perf_counter
@@ -48,13 +45,12 @@ from prefetch._data.stats import Stats
 from prefetch._system import process
 from prefetch._system.gil import Launches
 from prefetch._system.pool import Pool
-from prefetch._system.service import Task, service
+from prefetch._system.service import InOrder, Task, service
 from prefetch._system.threads import off_main_thread
 
 # Seconds that `stats` waits inside the model, where a finalizer may be holding the core's lock.
 _STATS_INSIDE = 10.0
 _BRIEFLY = 0.3  # seconds that `close` waits for the user's callbacks and sources
-_log = logging.getLogger("prefetch")
 
 
 class Watcher(Protocol):
@@ -111,11 +107,11 @@ class Channel(abc.ABC):
         self.fault: Fault | None = None  # Once it is set, no request is accepted.
         self.forked = False
         self.last_stats: Stats | None = None  # for the engine's owner, once the engine has closed
-        self._heaviest = 1  # of the requests that `submit` has put in the inbox
         self._watchers: process.WeakGroup[Watcher] = process.WeakGroup()
         self._finalizers: dict[object, object] = {}
-        self._callbacks: deque[Task] = deque()
-        self._calling_back = threading.Lock()  # held for as long as a pool thread runs those
+        # Settling a future takes locks that its users hold too, so it must not hold up anyone else.
+        self.futures = InOrder(inside=process.LIBRARY_THREAD)
+        self.callbacks = InOrder(inside="a future's callback")
 
     def open(self) -> None:
         """Starts the channel. It takes several steps, so it must not run on the main thread."""
@@ -188,14 +184,19 @@ class Channel(abc.ABC):
         """Never blocks. The waiter gets exactly one reply, unless its request is cancelled."""
         calls = self.calls
         try:
-            if calls.waits and waiter and type(message) is Request:
+            if type(message) is not Request:
+                calls.inbox.append((waiter, message, 0.0))
+                return self._attend()
+            if calls.waits and waiter:
                 calls.waits.begin(message.id, message.rows.count)
             calls.inbox.append((waiter, message, perf_counter()))
-            if type(message) is not Request or self.fault:
+            if message.rows.count > 1 or calls.by_bytes:
+                calls.heaviest = max(calls.weight_of(message), calls.heaviest)
+            if self.fault:
                 self._attend()
-            elif len(calls.inbox) >= calls.wake_at:
-                calls.wake_at = NEVER
+            elif len(calls.inbox) >= (wake_at := calls.wake_at)[0]:
                 self._wake()
+                wake_at[0] = NEVER  # Only now, so that others wake it if this thread stalls above.
         except BaseException:  # After Ctrl-C, the message must not lie there unseen.
             self._attend()
             raise
@@ -270,27 +271,32 @@ class Channel(abc.ABC):
     def submit(self, request: Request, waiter: Waiter, timeout: float | None) -> None:
         """Posts the request, and blocks only until it has found room under `max_pending`."""
         calls = self.calls
-        weight, was_idle = calls.weight_of(request), calls.is_idle()
-        self._heaviest = max(weight, self._heaviest if calls.inbox else 1)
-        surely_fits = calls.surely_fits(weight, self._heaviest)
+        was_idle, surely_fits = calls.is_idle(), calls.surely_fits(calls.weight_of(request))
         try:
             self.post(request, waiter)
             if not surely_fits:
-                self._wait_for_room(RoomQuery(request.id), timeout)
+                self._wait_for_room(request.id, timeout)
             elif was_idle:  # Later ones can share a frame, since the engine has work.
                 self.let_it_leave()
         except BaseException:
             self.cancel(request.id)
             raise
 
-    def _wait_for_room(self, query: RoomQuery, timeout: float | None) -> None:
-        self.post(query)
-        self._wait_for_the_channel(query.seen)
-        if query.is_held:
+    def _wait_for_room(self, number: int, timeout: float | None) -> None:
+        """The inbox's owner decides, so that a request that times out here surely never runs."""
+        query = self._ask_for_room(RoomQuery(number, withdraws=timeout == 0))
+        if query.is_held and not query.withdraws:
             process.refuse_to_block()
             if not query.left.wait(timeout):
-                raise TimeoutError(f"timed out after {timeout:g} s")
+                query = self._ask_for_room(RoomQuery(number, withdraws=True))
+        if query.is_held:
+            raise TimeoutError(f"timed out after {timeout:g} s")
         self.check()
+
+    def _ask_for_room(self, query: RoomQuery) -> RoomQuery:
+        self.post(query)
+        self._wait_for_the_channel(query.seen)
+        return query
 
     def _wait_for_the_channel(self, waiter: ThreadWaiter) -> None:
         """For an answer that needs no pass, so that even the model may wait for it."""
@@ -340,31 +346,6 @@ class Channel(abc.ABC):
         """
         return service.when_collected(value, task, self._finalizers)
 
-    def call_back(self, callback: Task) -> None:
-        """Runs users' callbacks in order, where they hold up only each other.
-
-        It takes several steps, so it must not run on the main thread.
-        """
-        self._callbacks.append(callback)
-        if self._calling_back.acquire(blocking=False):
-            try:
-                service.run_in_pool(self._run_callbacks)
-            except RuntimeError:  # No thread can start. The task waits for one that comes free.
-                _log.exception("a future's callback has to wait")
-
-    def _run_callbacks(self) -> None:
-        process.this_thread.inside = "a future's callback"
-        while True:
-            while self._callbacks:
-                try:
-                    self._callbacks.popleft()()
-                except BaseException:
-                    _log.exception("a future's callback raised")
-            self._calling_back.release()
-            if not (self._callbacks and self._calling_back.acquire(blocking=False)):
-                break
-        process.this_thread.inside = None
-
     # ---- The engine's news
 
     def updated(self) -> None:
@@ -392,11 +373,9 @@ class Channel(abc.ABC):
     def _close(self, fault: Fault, timeout: float | None) -> None:
         self._refuse_more(fault)
         self._join(timeout)
+        self.futures.catch_up(_BRIEFLY)
+        self.callbacks.catch_up(_BRIEFLY)
         service.catch_up(_BRIEFLY)
-        if self._calling_back.locked() and not process.this_thread.inside:
-            done = ThreadWaiter()
-            self.call_back(done.ring)
-            done.wait(_BRIEFLY)
 
     def at_exit(self) -> None:
         self._refuse_more(Fault.closed())

@@ -348,8 +348,9 @@ class Core:
             # The inbox is full of hints, so this one is dropped.
             return self.call_control()
         inbox.append((peer, message, perf_counter()))
-        if len(inbox) + len(self.calls.inbox) >= self.calls.wake_at:
+        if len(inbox) + len(self.calls.inbox) >= (wake_at := self.calls.wake_at)[0]:
             self.wake_workers()
+            wake_at[0] = NEVER
         if needs_control or self._fault:
             self.call_control()
             if self.last_stats:
@@ -373,8 +374,6 @@ class Core:
 
     def wake_workers(self, only: Sequence[Worker] = ()) -> None:
         """Wakes the workers in `only`, or by default all of them."""
-        if not only:
-            self.calls.wake_at = NEVER
         for worker in only or self._workers:
             worker.bell.ring()
         if self._lanes is not None:
@@ -412,7 +411,7 @@ class Core:
             # Earlier rings are dropped, since the state is about to be read anew. Any message that
             # is posted from here on rings again, so none is missed.
             bell.lock.acquire(False)
-            calls.wake_at = 1
+            calls.wake_at = [1]
             lanes = self._lanes if self._lanes and self._lanes.open else None
             with self._lock:
                 if self._fault:
@@ -432,7 +431,7 @@ class Core:
                 self._deliver(replies)
             if not isinstance(action, Sleep):
                 if len(self._workers) == 1:
-                    calls.wake_at = NEVER
+                    calls.wake_at[0] = NEVER
                 else:
                     self.wake_workers()
                 return action
@@ -440,7 +439,7 @@ class Core:
                 worker.gil.rest()
             if action.seconds is not None:
                 # A partial batch waits for so many more calls. Only the last wakes this thread.
-                calls.wake_at = action.messages
+                calls.wake_at = [action.messages]
             if lanes:
                 lanes.wait(worker.index, bell, action.seconds)
             else:

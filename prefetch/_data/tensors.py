@@ -11,6 +11,7 @@ import torch
 
 from prefetch._data.layout import STORAGE, Array
 from prefetch._data.tree import UnsupportedValue
+from prefetch._system import compat
 from prefetch._system.signals import reraise_interruption
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in STORAGE}
@@ -106,22 +107,12 @@ def put_together(parts: list[Any], device: torch.device) -> Any:
         case ["sparse", indices, values, shape]:
             return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
         case ["per tensor", *rest]:
-            return _quantized_tensor(*rest, per_channel=False)
+            return compat.quantized_tensor(*rest, per_channel=False)
         case ["per channel", ints, scales, zeros, axis] if (
             scales.shape == zeros.shape == (ints.shape[axis],)
         ):
-            return _quantized_tensor(ints, scales, zeros, axis, per_channel=True)
+            return compat.quantized_tensor(ints, scales, zeros, axis, per_channel=True)
     raise ValueError("it is no tensor or dtype")
-
-
-def _quantized_tensor(*parts: Any, per_channel: bool) -> torch.Tensor:
-    """Builds one from its ints, its scales and zero points, and with `per_channel` its axis.
-
-    Both functions are private to torch, so check them with `_torch/compat.py` for a new release.
-    """
-    if per_channel:
-        return torch._make_per_channel_quantized_tensor(*parts)
-    return torch._make_per_tensor_quantized_tensor(*parts)
 
 
 def are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:

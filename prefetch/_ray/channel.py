@@ -197,7 +197,7 @@ class RayChannel(Channel):
         router = self._router
         # Ray runs no callback after `ray.shutdown()`, so a waiting call has to look for itself.
         busy = router.open or self._commands or self._closing or self._tokens
-        self.calls.wake_at = 1
+        self.calls.wake_at = [1]
         self._bell.wait(0 if self.calls.inbox else 1 if busy else None)
         for _, message, _ in self.calls.take(self.fault):
             self._act_on(message)

@@ -1,1 +1,1 @@
-"""The operating system: memory, threads, the GIL, signals, fork and exit."""
+"""What lies beneath: memory, threads, the GIL, signals, fork, exit, and torch's private parts."""

@@ -1,8 +1,8 @@
 """The threads that a process's engines and clients share.
 
-The **service thread** runs short tasks that never block: timers, finalizers, settling futures, and
-keeping streams topped up. **Pool threads** run whatever may block or is the user's code: a stream's
-source and `prepare`, and a future's callbacks.
+The **service thread** runs short tasks that never block: timers, finalizers, and keeping streams
+topped up. **Pool threads** run whatever may block or is the user's code: a stream's source and
+`prepare`, settling futures, and their callbacks.
 
 Handing them work takes no lock, so it is safe on any thread, and after a Ctrl-C at any point. They
 start on first need, and end once no engine or client is left.
@@ -14,9 +14,11 @@ import logging
 import threading
 import time
 from _queue import SimpleQueue
-from _thread import allocate_lock
+from _thread import allocate_lock, get_ident
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import call
 
 from prefetch._system import process
 from prefetch._system.signals import Bell, reraise_interruption, when_collected
@@ -187,3 +189,48 @@ class Service:
 
 
 service = Service()
+
+
+class InOrder:
+    """Runs tasks one after another, on a pool thread. They hold up only each other."""
+
+    def __init__(self, inside: str) -> None:
+        """`inside` is what an error calls that thread, if a task tries to block on an engine."""
+        self._inside = inside
+        self._tasks: deque[Task] = deque()
+        self._busy = (
+            allocate_lock()
+        )  # held from asking for a thread until that has run out of tasks
+
+    def call(self, task: Task) -> None:
+        self._tasks.append(task)
+        if get_ident() == process.main_thread:  # where Ctrl-C could leave the lock held for good
+            service.call(self._start)
+        else:
+            self._start()
+
+    def catch_up(self, patience: float) -> None:
+        """Waits for the tasks so far, but only briefly, since one may block for ever."""
+        if (self._tasks or self._busy.locked()) and not process.this_thread.inside:
+            self.call((done := Bell()).ring)
+            done.wait(patience)
+
+    def _start(self) -> None:
+        if self._tasks and self._busy.acquire(blocking=False):
+            run_once = partial(next, map(call, [self._run]), None)
+            try:
+                service.run_in_pool(run_once)
+            except RuntimeError:  # No thread can start, as when the program exits.
+                service.call(run_once)
+
+    def _run(self) -> None:
+        outside, process.this_thread.inside = process.this_thread.inside, self._inside
+        while self._tasks:
+            try:
+                self._tasks.popleft()()
+            except BaseException:
+                _log.exception("%s raised", self._inside)
+        process.this_thread.inside = outside
+        self._busy.release()
+        if self._tasks:  # It came just before the release.
+            service.call(self._start)

@@ -68,7 +68,7 @@ class ConnectInfo(msgspec.Struct, frozen=True):
             raise _no_descriptor(error).exception() from error
 
 
-def _no_descriptor(error: OSError) -> Fault:
+def _no_descriptor(error: Any) -> Fault:
     return Fault.broken(f"could not connect: {error.strerror}; {_RAISE_LIMIT}")
 
 
@@ -102,6 +102,9 @@ class SocketChannel(Channel):
     # ---- For callers
 
     def _start(self) -> None:
+        if not self._connected.is_set():
+            self._endpoint.is_connected = False
+            Thread("prefetch-helper", self._shake_hands).start()
         self._thread.start()
 
     def _wake(self) -> None:
@@ -186,36 +189,40 @@ class SocketChannel(Channel):
 
     def _run(self) -> None:
         try:
-            if self._shake_hands():
-                self._endpoint.socket.setblocking(False)
-                self._connected.set()
-                self._serve()
+            self._serve()
         except Disconnected:
             cause = self._endpoint.write_error
             why = "a message to the engine could not be sent"
             self._end = self._end or (Fault.broken(why, cause) if cause else self._why_gone(True))
         except BaseException as error:
             self._end = self._end or Fault.broken("the connection to the engine failed", error)
-        self._end = self._end or self._why_gone(was_connected=False)
-        self._connected.set()
+        assert self._end
+        if not self._connected.is_set():  # The handshake is still using the socket.
+            hang_up(self._endpoint.socket)
+            self._connected.wait()
         self.ended(self._end)
         self._release()
 
-    def _shake_hands(self) -> bool:
+    def _shake_hands(self) -> None:
+        """On a helper thread, since the inbox must be emptied even while the engine is stopped."""
         sock = self._endpoint.socket
         try:
             tune(sock)
             sock.connect(self._to.address.name)
             if self._stopped:  # That came before there was a connection to shut down.
-                return False
-            self._page = handshake.prove(sock, self._to.key, local=True)
-        except OSError as error:
-            if error.errno in (errno.EMFILE, errno.ENFILE, errno.EBUSY):
-                self._end = _no_descriptor(error)
-            return False
-        if self._page:
-            self.version_cell = self._page.cell
-        return True
+                raise ConnectionAbortedError
+            self._page = page = handshake.prove(sock, self._to.key, local=True)
+            assert page
+            self.version_cell = page.cell
+            sock.setblocking(False)
+            self._endpoint.is_connected = True
+        except Exception as error:
+            is_short = getattr(error, "errno", 0) in (errno.EMFILE, errno.ENFILE, errno.EBUSY)
+            fault = _no_descriptor(error) if is_short else self._why_gone(was_connected=False)
+            self._end = self._end or fault
+        finally:
+            self._connected.set()
+            self._waker.ring()
 
     def _serve(self) -> None:
         calls, endpoint, lanes, sleep = self.calls, self._endpoint, self._lanes, select.poll()
@@ -223,13 +230,15 @@ class SocketChannel(Channel):
         for descriptor in [waker, lanes.descriptor] if lanes else [waker]:
             sleep.register(descriptor, select.POLLIN)
         while not self._end:
-            calls.wake_at = 1
+            calls.wake_at = [1]
             while lanes and lanes.for_the_engine:
                 endpoint.send([], lane=lanes.for_the_engine.popleft())
             if calls.inbox or calls.held:
                 self._send_what_was_posted()
             endpoint.return_loans()
-            sleep.register(connection, select.POLLIN | (select.POLLOUT if endpoint.unsent else 0))
+            if endpoint.is_connected:
+                room = select.POLLOUT if endpoint.unsent else 0
+                sleep.register(connection, select.POLLIN | room)
             for descriptor, events in self._poll(sleep):
                 if descriptor == waker:
                     self._waker.silence()
@@ -321,6 +330,8 @@ class NamedChannel(SocketChannel):
         self, to: ConnectInfo, sock: socket.socket, page: VersionPage | None, hello: frames.Welcome
     ) -> None:
         super().__init__(to, msgspec.structs.replace(hello.info, key_scope=os.urandom(16)), sock)
+        sock.setblocking(False)
+        self._connected.set()
         self._page = page
         self.version_cell = page.cell if page else [hello.version]
         self._allow_update = hello.allow_update
@@ -333,9 +344,6 @@ class NamedChannel(SocketChannel):
         if not self._allow_update:
             raise frames.NO_UPDATES.exception()
         return super().snapshot(weights)
-
-    def _shake_hands(self) -> bool:
-        return True  # `ConnectInfo.connect` has done so.
 
     def _poll(self, sleep: "select.poll") -> list[tuple[int, int]]:
         """Pings are counted, not seconds, since this process may be the one that has stalled."""

@@ -54,6 +54,7 @@ class Endpoint:
         """
         self.socket = sock
         self.unsent = 0  # bytes in the outbox
+        self.is_connected = True  # A client clears it for the handshake, and frames then wait.
         self.write_error: OSError | None = None  # why it has hung up, if the peer is not the cause
         self._on_backlog, self._on_lane = on_backlog, on_lane
         self.lender, self.borrower = Lender(pool), Borrower(on_return)
@@ -99,7 +100,7 @@ class Endpoint:
 
     def _write_out(self) -> None:
         try:
-            while self._can_write and self._outbox:
+            while self._can_write and self.is_connected and self._outbox:
                 frame = self._outbox[0]
                 sent = self._attach(frame) if frame.attached else self._io.write(frame.data)
                 self.unsent -= sent

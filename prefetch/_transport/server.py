@@ -262,12 +262,20 @@ class SocketServer:
             for sock, connection in self._connections.items():
                 lost = frames.Goodbye(Fault.gone(fault.message), None)
                 connection.tell(lost if connection.config.guests else goodbye)
-                slow.register(sock, selectors.EVENT_WRITE, connection.endpoint)
+                slow.register(sock, selectors.EVENT_WRITE, connection)
             deadline = time.monotonic() + _FAREWELL
             while slow.get_map() and (left := deadline - time.monotonic()) > 0:
-                for key, _ in slow.select(left):
-                    if key.data.flush():
-                        slow.unregister(key.fileobj)
+                for key, events in slow.select(left):
+                    if events & selectors.EVENT_READ:
+                        if not _discard_input(key.data.endpoint.socket):
+                            slow.unregister(key.fileobj)
+                    elif key.data.endpoint.flush():
+                        # Closing TCP with unread input resets it, which loses what is on its way.
+                        # So the client, which hangs up when it has read the goodbye, goes first.
+                        if key.data.config.local:
+                            slow.unregister(key.fileobj)
+                        else:
+                            slow.modify(key.fileobj, selectors.EVENT_READ, key.data)
         for connection in self._connections.values():
             connection.close()
 
@@ -285,3 +293,11 @@ class SocketServer:
 
     def _after_fork(self) -> None:
         self._release()  # or clients would not see the engine's process die
+
+
+def _discard_input(sock: socket.socket) -> bool:
+    """Returns whether more may come."""
+    try:
+        return bool(sock.recv(1 << 20))
+    except OSError as error:
+        return isinstance(error, BlockingIOError)

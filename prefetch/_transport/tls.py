@@ -7,6 +7,7 @@ process that made it, even if the engine is in another.
 import asyncio
 import concurrent.futures
 import contextlib
+import select
 import socket
 import ssl
 import threading
@@ -28,7 +29,12 @@ class _Loop:
 
     def __init__(self) -> None:
         self._reset()
-        process.after_fork(self._reset)
+        process.after_fork(self._after_fork)
+
+    def _after_fork(self) -> None:
+        # If they were collected, the parent's tasks would run their clean-up in the child.
+        process.keep_forever((self._loop, self._jobs))
+        self._reset()
 
     def _reset(self) -> None:
         self._lock = threading.Lock()  # The main thread never takes it.
@@ -69,18 +75,27 @@ async def _carry(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> No
         await sink.drain()
 
 
+async def _outlast(plain: socket.socket) -> None:
+    """Returns soon after its other end has hung up, which a full tunnel would never read."""
+    hang_ups = select.poll()
+    hang_ups.register(plain, select.POLLHUP)
+    while not hang_ups.poll(0):
+        await asyncio.sleep(_FAREWELL)
+    await asyncio.sleep(_FAREWELL)
+
+
 async def _tunnel(secure: Streams, plain: socket.socket, errors: list[BaseException]) -> None:
     """Carries bytes both ways until either side ends. `errors` gets the reason, if there is one."""
     writers = [secure[1]]
     try:
         reader, writer = await asyncio.open_connection(sock=plain, limit=_CHUNK)
         writers.append(writer)
-        inward = asyncio.create_task(_carry(secure[0], writer))
-        outward = asyncio.create_task(_carry(reader, secure[1]))
-        await asyncio.wait([inward, outward], return_when=asyncio.FIRST_COMPLETED)
-        inward.cancel()
-        outward.cancel()
-        ends = await asyncio.gather(inward, outward, return_exceptions=True)
+        jobs = _carry(secure[0], writer), _carry(reader, secure[1]), _outlast(plain)
+        tasks = list(map(asyncio.create_task, jobs))
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            task.cancel()
+        ends = await asyncio.gather(*tasks, return_exceptions=True)
         errors += [end for end in ends if isinstance(end, ssl.SSLError)]
     finally:
         for each in writers:

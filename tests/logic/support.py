@@ -53,14 +53,14 @@ class ManualChannel(Channel):
         super().__init__(Info(max_batch, max_pending, False, None, None, False), None)
         self.requests, self.cancelled, self.promoted = {}, [], set()
         self.service, self.eager = ManualService(), eager
-        self.calls.wake_at = 1
+        self.calls.wake_at = [1]
 
     def _wake(self):
         if self.eager:
             self.take()
 
     def take(self):
-        self.calls.wake_at = 1
+        self.calls.wake_at = [1]
         for _, message, _ in self.calls.take(self.fault):
             match message:
                 case Request():

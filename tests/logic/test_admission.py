@@ -25,7 +25,7 @@ class AdmissionMachine(RuleBasedStateMachine):
     def post(self, rows):
         request, calls = request_for(range(rows)), self.channel.calls
         self.tickets[request.id], self.rows[request.id] = Ticket(request.id, Notifier()), rows
-        if calls.surely_fits(calls.weight_of(request), heaviest=7):
+        if calls.surely_fits(calls.weight_of(request)):
             self.sure.add(request.id)
         self.channel.post(request, self.tickets[request.id])
 

@@ -4,6 +4,7 @@ import gc
 import os
 import pickle
 import signal
+import socket
 import subprocess
 import threading
 from pathlib import Path
@@ -171,6 +172,20 @@ def test_calls_that_time_out_on_a_stopped_engine_stay_within_max_pending(gate):
         finally:
             os.kill(gate.pid, signal.SIGCONT)
         assert engine.infer(large(3))[0] == 3
+
+
+def test_calls_that_time_out_during_the_handshake_do_not_pile_up(monkeypatch):
+    go, prove = threading.Event(), socket.socket.sendall
+    with prefetch.Engine(Probe(), max_pending=4, device="cpu") as engine, engine.client() as client:
+        monkeypatch.setattr(socket.socket, "sendall", lambda *x: go.wait(PATIENCE) and prove(*x))
+        for _ in range(100):
+            with pytest.raises(TimeoutError):
+                client.infer(large(2), timeout=1e-3)
+        with pytest.raises(TimeoutError):
+            client.submit(large(2), timeout=1e-3)
+        assert shared_bytes(client) < 50 * 4 * WIDTH
+        go.set()
+        assert client.infer(large(3), timeout=PATIENCE)[0] == 3
 
 
 def test_a_python_built_without_memfd_shares_memory_too(sent, monkeypatch):

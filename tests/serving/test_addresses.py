@@ -269,3 +269,56 @@ def test_tls_that_does_not_match_names_the_cause(engine, server, contexts, path)
         engine.serve(LOOPBACK, secret=SECRET, ssl=contexts[1])
     with pytest.raises(ValueError, match="tcp://"):
         engine.serve(path, ssl=contexts[0])
+
+
+@pytest.mark.slow
+def test_a_tls_client_that_reads_nothing_does_not_outlast_the_engine(contexts, threads_as_before):
+    with prefetch.Engine(lambda x: x.repeat(1, 8 << 20), device="cpu", check=False) as engine:
+        address = engine.serve(LOOPBACK, secret=SECRET, ssl=contexts[0]).address
+        sock = contexts[1].wrap_socket(wire.dial(address), server_hostname="127.0.0.1")
+        wire.shake_hands(sock, wire.KEY)
+        sock.sendall(wire.frame(wire.request(1, 5)))
+        until(lambda: engine.stats().rows == 1)
+    with sock:
+        threads_as_before()
+
+
+@pytest.mark.slow
+def test_a_forked_child_leaves_its_parents_tls_alone():
+    code = f"""
+        import gc, os, prefetch
+        from tests.serving.test_addresses import new_contexts
+        serving, connecting = new_contexts()
+        with prefetch.Engine(lambda x: -x, device="cpu") as engine:
+            server = engine.serve({LOOPBACK!r}, secret={SECRET!r}, ssl=serving)
+            client = prefetch.connect(server.address, secret={SECRET!r}, ssl=connecting)
+            if not os.fork():
+                gc.collect()
+                os._exit(0)
+            os.wait()
+            print(client.infer(2))
+    """
+    assert python(code, under=["env", "PYTHONWARNINGS=ignore"]).communicate(timeout=100) == (
+        "-2\n",
+        "",
+    )
+
+
+def test_a_large_answer_in_flight_reaches_a_client_that_sends_on_as_the_engine_closes(gate):
+    def forward(model, x):
+        return model(x).repeat(1, 1 << 18)
+
+    engine = prefetch.Engine(Probe(gate), forward=forward, device="cpu", check=False)
+    with wire.enter(engine.serve(LOOPBACK, secret=SECRET).address)[0] as sock:
+        gate.shut()
+        sock.sendall(wire.frame(wire.request(1, 5)))
+        gate.wait_for_pass()
+        closing = threading.Thread(target=engine.close)
+        closing.start()
+        until(lambda: "closed" in repr(engine))
+        gate.open()
+        until(lambda: engine.stats().rows)
+        for _ in range(200):
+            sock.sendall(wire.frame())
+        assert len(wire.next_reply(sock)[2][2][0]) == 2 << 20
+    closing.join()

@@ -17,7 +17,7 @@ import torch
 import xxhash
 
 from prefetch._data.layout import Layout
-from prefetch._torch import compat
+from prefetch._system import compat
 from prefetch._torch.cuda.slot import Results, Slot, Streams, Views
 from prefetch._torch.tensors import RunPass
 

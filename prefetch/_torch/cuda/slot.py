@@ -20,8 +20,8 @@ from prefetch._data.errors import BrokenError
 from prefetch._data.flight import Output
 from prefetch._data.layout import STORAGE, Array, Layout, clear_if_full
 from prefetch._data.rows import Rows, columns, join_into
+from prefetch._system import compat
 from prefetch._system.pool import Pool
-from prefetch._torch import compat
 
 _POOLED = 32  # streams of one priority, which torch deals out in turn
 _ALIGNMENT = 512  # what torch's own allocator gives, and kernels may assume

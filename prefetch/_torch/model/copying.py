@@ -17,7 +17,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from prefetch._data.weights import module_of
-from prefetch._torch import compat
+from prefetch._system import compat
 from prefetch._torch.model import references
 from prefetch._torch.model.references import Names, ReferenceFinder, cells_of
 

@@ -30,8 +30,8 @@ from torch import nn
 
 from prefetch._data import tensors
 from prefetch._data.layout import STORAGE
+from prefetch._system import compat
 from prefetch._system.signals import reraise_interruption
-from prefetch._torch import compat
 from prefetch._torch.model import references
 from prefetch._torch.model.program import package_of
 from prefetch._torch.model.reach import Reach, reach_of

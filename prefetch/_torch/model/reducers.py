@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from prefetch._data.weights import module_of
-from prefetch._torch import compat
+from prefetch._system import compat
 from prefetch._torch.model import references
 from prefetch._torch.model.copying import copy_function
 from prefetch._torch.model.references import GENERATED, MODULE_INTERNALS

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from prefetch._data import tensors
-from prefetch._torch import compat
+from prefetch._system import compat
 from prefetch._torch.model import program, references
 from prefetch._torch.model.copying import Globals, Live, copy_function, deep_copy
 from prefetch._torch.model.program import package_of

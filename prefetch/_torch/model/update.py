@@ -34,9 +34,9 @@ from prefetch._data.layout import STORAGE, Array
 from prefetch._data.messages import Freeze, Learner, Replay, Update
 from prefetch._data.tree import UnsupportedValue
 from prefetch._data.weights import Weight, open_pickle, packed_shape, unpack_state
+from prefetch._system import compat
 from prefetch._system.pool import LARGE, Pool
 from prefetch._system.signals import reraise_interruption
-from prefetch._torch import compat
 from prefetch._torch.model import program, reach, references
 from prefetch._torch.model.copying import Redirection, deep_copy
 from prefetch._torch.model.description import Description, Node, fingerprint, unwrapped

@@ -19,7 +19,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from prefetch._torch import compat
+from prefetch._system import compat
 from prefetch._torch.model.program import package_of
 from prefetch._torch.tensors import memory_of
 

@@ -24,9 +24,9 @@ from prefetch._data.options import Options
 from prefetch._data.padding import Padder
 from prefetch._data.rows import Rows, at_one_width, cast_rows, columns, join_into, pack_ragged
 from prefetch._data.rules import ALONE, NOT_IN_PARTS, Replan
+from prefetch._system import compat
 from prefetch._system.memory import Block, copy_on_write
 from prefetch._system.pool import LARGE, Pool
-from prefetch._torch import compat
 from prefetch._torch.cuda.pipeline import CudaPipeline
 from prefetch._torch.model.replica import Model
 from prefetch._torch.model.scratch import Scratch

@@ -11,7 +11,7 @@ import torch
 
 from prefetch._data.layout import Layout, clear_if_full
 from prefetch._data.tree import Args
-from prefetch._torch import compat
+from prefetch._system import compat
 
 _MOST_SEEN = 4096
 _MOST_CONSTANTS = 8

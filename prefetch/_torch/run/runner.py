@@ -25,9 +25,9 @@ from prefetch._data.messages import (
     Warmup,
 )
 from prefetch._data.options import Options
+from prefetch._system import compat
 from prefetch._system.pool import Pool
 from prefetch._system.process import after_fork
-from prefetch._torch import compat
 from prefetch._torch.model.replica import Model, await_callers_writes
 from prefetch._torch.model.update import entries_of, load_update
 from prefetch._torch.run.batch import BatchLauncher

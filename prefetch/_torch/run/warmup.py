@@ -21,7 +21,7 @@ from prefetch._data.flight import Output
 from prefetch._data.layout import Target, layout_of
 from prefetch._data.options import Options
 from prefetch._data.rows import Rows
-from prefetch._torch import compat
+from prefetch._system import compat
 from prefetch._torch.cuda.graphs import allocate_cublas_workspace
 from prefetch._torch.cuda.pipeline import CudaPipeline
 from prefetch._torch.model.description import SCALARS, Description, fingerprint

@@ -3,8 +3,9 @@
 Torch 2.7 to 2.16 are supported. Each entry names the versions that it is known to work on, so this
 is the file to go through for a new release. The only private names that appear elsewhere are the
 tables that every `nn.Module` has, such as `_modules`, `_buffers` and `_forward_hooks`, and the
-prefix `_orig_mod.` in a state dict, which `_data/weights.py` strips without importing torch. The
-two functions that build quantized tensors are called in `_data/tensors.py`, which clients use.
+prefix `_orig_mod.` in a state dict, which `_data/weights.py` strips without importing torch.
+
+It is the only file here that imports torch. It lies this low because `_data/tensors.py` needs it.
 """
 
 import collections
@@ -37,6 +38,13 @@ WRAPPERS = {
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that `module.compile()` sets
 EXPORT_SPECS = "_in_spec", "_out_spec"  # the attributes that an exported module's code reads
 VALIDATE_ARGS = "distributions.Distribution._validate_args"  # a setting without a public getter
+
+
+def quantized_tensor(*parts: Any, per_channel: bool) -> torch.Tensor:
+    """Builds one from its ints, its scales and zero points, and with `per_channel` its axis."""
+    if per_channel:
+        return torch._make_per_channel_quantized_tensor(*parts)
+    return torch._make_per_tensor_quantized_tensor(*parts)
 
 
 def may_have_been_written(tensor: torch.Tensor) -> bool:
