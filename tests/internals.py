@@ -6,6 +6,8 @@ keep its meaning. A test of one particular mechanism belongs in tests/logic, and
 """
 
 import os
+import sys
+import traceback
 
 import msgspec
 
@@ -54,10 +56,20 @@ def lock_of(future):
 
 
 def busy_stream_threads(handle):
-    """How many threads work for streams, or are blocked in their sources, since the last close."""
-    service = handle._channel.service
-    busy = [x for x in service.threads.copy() - service._stuck if x.name == "prefetch-pool"]
-    return len(busy) - len(service._parked)
+    """How many threads work for the handle's streams, or are blocked in their sources."""
+
+    def is_feeding(frame):
+        frames = [
+            x for x, _ in traceback.walk_stack(frame) if x.f_code.co_filename == feeder.__file__
+        ]
+        buffer = frames and getattr(frames[-1].f_locals.get("self"), "_buffer", None)
+        return bool(buffer) and buffer.channel is handle._channel
+
+    from prefetch._stream import feeder
+
+    stacks = sys._current_frames()
+    pool = [x for x in handle._channel.service.threads.copy() if x.name == "prefetch-pool"]
+    return sum(is_feeding(stacks[x.ident]) for x in pool if x.ident in stacks)
 
 
 def lone(handle):

@@ -50,7 +50,7 @@ from prefetch._system.threads import off_main_thread
 
 # Seconds that `stats` waits inside the model, where a finalizer may be holding the core's lock.
 _STATS_INSIDE = 10.0
-_BRIEFLY = 0.3  # seconds that `close` waits for the user's callbacks and sources
+_BRIEFLY = 0.3  # seconds to wait for threads that the user's callbacks or sources may hold up
 
 
 class Watcher(Protocol):
@@ -120,6 +120,8 @@ class Channel(abc.ABC):
         service.retain(self)
         try:
             self._start()
+            # If its thread were still starting, the first pass would take it for a busy one.
+            service.catch_up(_BRIEFLY)
         except BaseException:
             service.release(self)
             raise

@@ -69,7 +69,7 @@ class Service:
         It waits only briefly, since a stream's source or a callback may block for ever.
         """
         deadline, done = time.monotonic() + patience, Bell()
-        if self._running.locked() or self._tasks:
+        if self._users or self._running.locked() or self._tasks:
             self.call(done.ring)
             done.wait(patience)
         if not self._users:
