@@ -1,5 +1,6 @@
 """How blocks of shared memory are lent, read in place and given back."""
 
+import gc
 import threading
 
 import numpy as np
@@ -10,7 +11,7 @@ import prefetch
 from prefetch._system.memory import Segment
 from tests.internals import lone
 from tests.processes.test_shared_memory import WIDTH, either, large
-from tests.support import PATIENCE, linux_only, output_of, python, until
+from tests.support import HAS_GIL, PATIENCE, linux_only, output_of, python, until
 
 pytestmark = linux_only
 
@@ -47,7 +48,8 @@ def test_a_lone_callers_large_result_goes_back_without_another_call():
     with prefetch.Engine(lambda x: x.repeat(1, WIDTH)) as engine, engine.client() as client:
         assert lone(client).infer([2.0])[-1] == 2
         lenders = [each.endpoint.lender for each in engine._server._connections.values()]
-        until(lambda: not any(lender.lent for lender in lenders))
+        # Without a GIL, the I/O thread frees what it has made, and it may be asleep.
+        until(lambda: (HAS_GIL or gc.collect() >= 0) and not any(x.lent for x in lenders))
         assert any(lender.offered for lender in lenders)
 
 
