@@ -19,6 +19,7 @@ from prefetch._data.errors import (
     Error,
     InputError,
     ModelError,
+    OverloadedError,
 )
 from prefetch._data.stats import Latency, Stats
 from prefetch._data.tree import args
@@ -40,6 +41,7 @@ __all__ = [
     "Item",
     "Latency",
     "ModelError",
+    "OverloadedError",
     "Server",
     "Session",
     "Stats",

@@ -72,12 +72,14 @@ class Handle(abc.ABC):
             x: The sample, without a batch axis. It is copied before the call waits.
             batched: `x` has a leading batch axis already, and so will the result.
             key: Stands for the sample in the cache: an int, str or bytes, or one for each row.
-            timeout: The most seconds to wait.
+            timeout: The most seconds to wait. The engine knows of it, and refuses the call as soon
+                as it can tell that those ahead would make it late.
 
         Raises:
             InputError: The sample can't be used.
             ModelError: The model raised on it.
             TimeoutError: The time ran out. If the call still waited, the model never sees it.
+            OverloadedError: The engine refused the call. This is a `TimeoutError` too.
             ClosedError, BrokenError: The engine is gone.
         """
         binding = self._binding or self._connect()
@@ -87,15 +89,26 @@ class Handle(abc.ABC):
         if type(message) is Request:
             if this_thread.inside:
                 refuse_to_block()
-            return result_of(binding.channel.call(message, timeout), form)
+            if timeout is not None:
+                message = message.within(timeout)
+            return result_of(binding.channel.call(message), form)
         return result_of(message, form)  # type: ignore[arg-type]
 
-    async def ainfer(self, x: Any, *, batched: bool = False, key: Keys | None = None) -> Any:
+    async def ainfer(
+        self,
+        x: Any,
+        *,
+        batched: bool = False,
+        key: Keys | None = None,
+        timeout: float | None = None,
+    ) -> Any:
         """Like `infer`, for asyncio and trio.
 
         A call that is cancelled while it waits never reaches the model.
         """
         binding = self._binding or await self._aconnect()
+        if timeout is not None:
+            timeout = validate.seconds(timeout)
         message, form = binding.request_for(x, batched, key)
         if type(message) is not Request:
             await checkpoint()
@@ -104,8 +117,15 @@ class Handle(abc.ABC):
             refuse_to_block()
         waiter: Any = task_waiter()
         try:
-            binding.channel.post(message, waiter)
-            await waiter
+            if timeout is None:
+                binding.channel.post(message, waiter)
+                await waiter
+            else:
+                binding.channel.post(message := message.within(timeout), waiter)
+                binding.channel.hurry(timeout)
+                await waiter.within(timeout)
+                if waiter.reply is None:
+                    raise binding.channel.timed_out([message])
         except GeneratorExit:  # The task is being collected with its loop, on whichever thread.
             raise
         except BaseException:
@@ -133,13 +153,15 @@ class Handle(abc.ABC):
             replies = binding.channel.call_all(many.messages, timeout)
         return many.results(replies)
 
-    async def ainfer_many(self, samples: Iterable[Any], *, keys: Keys | None = None) -> list[Any]:
+    async def ainfer_many(
+        self, samples: Iterable[Any], *, keys: Keys | None = None, timeout: float | None = None
+    ) -> list[Any]:
         """Like `infer_many`, for asyncio and trio."""
-        binding = self._binding or await self._aconnect()
+        binding, timeout = self._binding or await self._aconnect(), validate.seconds(timeout)
         many = Many(binding, samples, keys)
-        replies = await binding.channel.acall_all(many.messages)
+        replies = await binding.channel.acall_all(many.messages, timeout)
         if many.is_sent_again(replies):
-            replies = await binding.channel.acall_all(many.messages)
+            replies = await binding.channel.acall_all(many.messages, timeout)
         return many.results(replies)
 
     def submit(

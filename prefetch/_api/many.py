@@ -7,7 +7,7 @@ from typing import Any
 from prefetch._calls.binding import Binding
 from prefetch._data import decode
 from prefetch._data.decode import ResultFormat
-from prefetch._data.errors import Error, InputError
+from prefetch._data.errors import Error, InputError, OverloadedError
 from prefetch._data.layout import Layout
 from prefetch._data.messages import Reply, Request
 from prefetch._data.rows import Keys, Rows, columns
@@ -95,7 +95,9 @@ class Many:
             found.update(zip(places, values, strict=True))
             failed.update({places[row]: error for row, error in errors.items()})
         if failed:
-            if isinstance(error := failed[min(failed)], (Error, MemoryError)):
+            if isinstance(error := failed[min(failed)], (Error, MemoryError)) and not isinstance(
+                error, OverloadedError
+            ):
                 _name_the_index(error, min(failed))
             raise error
         return [found[place] for place in range(len(found))]

@@ -36,7 +36,7 @@ class Proxy:
                 refuse_to_block()
             if not self._batched:
                 message = replace(message, by_proxy=True)
-            message = binding.channel.call(message, None)
+            message = binding.channel.call(message)
         if message.rows and message.rows.layout.has_own_mappings:
             return present(*arrays_of(message, form), form, own_mappings=True)
         return result_of(message, form)

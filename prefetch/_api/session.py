@@ -105,14 +105,14 @@ class Session(ClosedByWith):
             if 0 in stepping and stepping[0] is claim:
                 del stepping[0]
 
-    async def astep(self, x: Any, *, reset: Any = None) -> Any:
+    async def astep(self, x: Any, *, reset: Any = None, timeout: float | None = None) -> Any:
         """Like `step`, for asyncio and trio. One that is cancelled has not advanced the state."""
         stepping, claim, serial = self._stepping, object(), next(self._serials)
         try:
             if stepping.setdefault(0, claim) is not claim:
                 raise RuntimeError(_BUSY)
             requests, form = self._prepared(x, reset, serial)
-            replies = await self._binding.channel.acall_all(requests)
+            replies = await self._binding.channel.acall_all(requests, validate.seconds(timeout))
             result, version = self._outcome(requests, replies, form)
             self._base, self._version = serial, version
             return result

@@ -5,8 +5,9 @@ plain state that belongs to the channel's own threads. They `take` what has been
 `deliver` the replies. The lock is among those threads, and no caller ever takes it.
 
 `max_pending` bounds the weight of the calls that are with the engine, in rows or in bytes. A call
-that finds no room is held here, in order. One that is larger than the limit is admitted alone.
-Streams keep to the limit by themselves, each on its own, so that they never take a call's room.
+that finds no room is held here: in order, unless callers are giving up (see `patience.py`). One
+that is larger than the limit is admitted alone. Streams keep to the limit by themselves, each on
+its own, so that they never take a call's room.
 """
 
 import sys
@@ -17,15 +18,16 @@ from typing import Any
 
 import msgspec
 
+from prefetch._calls.patience import Patience
 from prefetch._calls.trace import Waits
 from prefetch._calls.waiters import ThreadWaiter, Waiter, wake
 from prefetch._data.errors import Fault
-from prefetch._data.messages import Cancel, Command, Reply, Request, ToEngine
+from prefetch._data.messages import Cancel, Command, Pause, Reply, Request, ToEngine
 
 NEVER = sys.maxsize  # as `wake_at`
 
 # A message on its way to the engine, with who gets its reply, and the time at which it was posted.
-Posted = tuple[Any, ToEngine | None, float]
+Posted = tuple[Any, ToEngine | Pause | None, float]
 
 
 class RoomQuery(msgspec.Struct, eq=False):
@@ -67,6 +69,9 @@ class OpenCalls:
         # those that time out on an engine that has stopped would pile up without bound.
         self._withdrawn: dict[int, int] = {}
         self._withdrawn_load = 0
+        self._patience = Patience()  # of the callers that are held
+        self._unheld = 0  # calls that have found room after a wait
+        self._any_order = False  # whether the engine has said that its model allows that
         self._lock = threading.Lock()
 
     # ---- For callers, who only read
@@ -142,6 +147,8 @@ class OpenCalls:
                     waiter.reply = reply
                 else:
                     self._withdrawn_load -= self._withdrawn.pop(reply.id, 0)
+                    if reply.any_order is not None:
+                        self._any_order = reply.any_order
             self.load -= freed
         if waits := self.waits:
             waits.end(reply.id for reply in replies)
@@ -175,10 +182,13 @@ class OpenCalls:
         match message:
             case Command(number) if waiter:
                 self._open[number] = waiter, 0
-            case Cancel(number):
-                self._stop_holding(number)
+            case Cancel(number, refused):
+                if held := self.held.get(number):
+                    now = perf_counter()
+                    self._patience.gave_up(now - held.posted, now, self._unheld)
+                    self._stop_holding(number)
                 if not (call := self._open.pop(number, None)):
-                    return False
+                    return refused > 0
                 self._withdrawn[number] = weight = call[1]
                 self.load, self._withdrawn_load = self.load - weight, self._withdrawn_load + weight
             case RoomQuery(number):
@@ -196,7 +206,10 @@ class OpenCalls:
 
     def _admit_held(self, fault: Fault | None, admitted: list[Posted], woken: list[Waiter]) -> None:
         while self.held:
-            number, held = next(iter(self.held.items()))
+            (number, held), now = next(iter(self.held.items())), perf_counter()
+            waited = now - held.posted
+            if self._any_order and self._patience.prefers_the_newest(waited, now, self._unheld):
+                number, held = next(reversed(self.held.items()))
             load = self.load + self.reserved
             if fault:
                 held.waiter.reply = Reply(number, fault=fault)
@@ -206,7 +219,7 @@ class OpenCalls:
             else:
                 self._open[number] = held.waiter, held.weight
                 self.load += held.weight
-                now = perf_counter()
+                self._unheld += 1
                 request = msgspec.structs.replace(held.request, waited=now - held.posted)
                 admitted.append((self, request, now))
             self._stop_holding(number)

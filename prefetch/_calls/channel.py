@@ -152,6 +152,10 @@ class Channel(abc.ABC):
         """For a caller that goes on computing, and would keep the GIL from a sending thread."""
         return None
 
+    def hurry(self, timeout: float) -> None:
+        """A request with this time-out has been posted. A refusal must not wait for a long pass."""
+        return None
+
     def open_lane(self, slots: int, may_make_one: bool) -> Lane | None:
         return None
 
@@ -232,38 +236,55 @@ class Channel(abc.ABC):
 
     # ---- Posting and waiting
 
-    def call(self, request: Request, timeout: float | None) -> Reply:
+    def call(self, request: Request) -> Reply:
         """Blocks for the reply. On `TimeoutError` or any other error, the request is cancelled."""
         waiter = ThreadWaiter() if get_ident() == process.main_thread else RelayedWaiter()
         try:
             self.post(request, waiter)
+            if (timeout := request.timeout) is not None:
+                self.hurry(timeout)
             if waiter.wait(timeout) and waiter.reply:
                 return waiter.reply
-            raise TimeoutError(f"no result within {timeout:g} s")
+            raise self.timed_out([request])
         except BaseException:
             waiter.give_up()
             self.cancel(request.id)
             raise
 
+    def timed_out(self, requests: Sequence[Request]) -> Exception:
+        """Returns the error of a call whose time has run out. Its caller has yet to cancel it.
+
+        One that is still waiting for room has been kept from its pass by the calls ahead of it.
+        """
+        timeout = requests[0].timeout or 0.0
+        held = [request for request in requests if request.id in self.calls.held]
+        for request in held:
+            self.post(Cancel(request.id, refused=request.rows.count))
+        if held:
+            return Fault.overloaded(timeout, retry_after=timeout).exception()
+        return TimeoutError(f"no result within {timeout:g} s")
+
     def call_all(self, messages: Sequence[Request | Reply], timeout: float | None) -> list[Reply]:
         """Blocks for a reply to each request. A reply in a request's place is taken as it is."""
         only = messages[0] if len(messages) == 1 else None
         if type(only) is Request and not process.this_thread.inside:
-            return [self.call(only, timeout)]
-        group = _CallGroup(self, messages)
+            return [self.call(only if timeout is None else only.within(timeout))]
+        group = _CallGroup(self, messages, timeout)
         try:
             group.post()
-            return group.arrived.until(group.replies, timeout)
+            return group.arrived.until(group.replies, timeout, group.timed_out)
         except BaseException:
             group.cancel()
             raise
 
-    async def acall_all(self, messages: Sequence[Request | Reply]) -> list[Reply]:
+    async def acall_all(
+        self, messages: Sequence[Request | Reply], timeout: float | None
+    ) -> list[Reply]:
         await checkpoint()
-        group = _CallGroup(self, messages)
+        group = _CallGroup(self, messages, timeout)
         try:
             group.post()
-            return await group.arrived.auntil(group.replies)
+            return await group.arrived.auntil(group.replies, timeout, group.timed_out)
         except GeneratorExit:  # The task is being collected with its loop, on whichever thread.
             raise
         except BaseException:
@@ -402,10 +423,14 @@ class Channel(abc.ABC):
 class _CallGroup:
     """Several requests whose caller wants all the replies or none."""
 
-    def __init__(self, channel: Channel, messages: Sequence[Request | Reply]) -> None:
+    def __init__(
+        self, channel: Channel, messages: Sequence[Request | Reply], timeout: float | None
+    ) -> None:
         self.arrived = Notifier()
-        self._channel = channel
+        self._channel, self._timeout = channel, timeout
         self._requests = [each for each in messages if isinstance(each, Request)]
+        if timeout is not None:
+            self._requests = [request.within(timeout) for request in self._requests]
         self._tickets = [
             Ticket(each.id, self.arrived, each if isinstance(each, Reply) else None)
             for each in messages
@@ -417,11 +442,21 @@ class _CallGroup:
             process.refuse_to_block()
         for request, ticket in zip(self._requests, self._open, strict=True):
             self._channel.post(request, ticket)
+        if self._timeout is not None:
+            self._channel.hurry(self._timeout)
 
     def replies(self) -> list[Reply] | None:
+        """Raises as soon as one is refused, since the others' passes would then be wasted."""
+        if self._timeout is not None:
+            for reply in [ticket.reply for ticket in self._open]:
+                if reply and reply.fault and reply.fault.type == "OverloadedError":
+                    raise reply.fault.exception()
         while self._open and self._open[-1].reply:
             self._open.pop()
         return None if self._open else [each.reply for each in self._tickets if each.reply]
+
+    def timed_out(self) -> Exception:
+        return self._channel.timed_out(self._requests)
 
     def cancel(self) -> None:
         for ticket in self._open:

@@ -144,6 +144,14 @@ class AsyncioWaiter(msgspec.Struct, eq=False):
     def __await__(self) -> Any:
         return iter((self,))
 
+    async def within(self, timeout: float) -> None:
+        """Waits until it is woken, or the time is up."""
+        timer = self._loop.call_later(timeout, self._resume_tasks, iter((self,)))
+        try:
+            await self
+        finally:
+            timer.cancel()
+
     def add_done_callback(self, resume: Callable[[Any], object], *, context: Any) -> None:
         self._resume, self._context = resume, context
 
@@ -181,6 +189,11 @@ class TrioWaiter:
 
     def __await__(self) -> Any:
         return self._event.wait().__await__()
+
+    async def within(self, timeout: float) -> None:
+        """Waits until it is woken, or the time is up."""
+        with _modules["trio"].move_on_after(timeout):
+            await self._event.wait()
 
     def wake_all(self, waiters: Sequence[Any]) -> None:
         call_on_loop(self.group, self._resume_tasks, waiters)
@@ -281,7 +294,13 @@ class Notifier:
             for waiter in waiters:  # Only now, so that the next call makes up for a Ctrl-C here.
                 self.waiters.pop(waiter, None)
 
-    def until(self, attempt: Callable[[], T | None], timeout: float | None = None) -> T:
+    def until(
+        self,
+        attempt: Callable[[], T | None],
+        timeout: float | None = None,
+        timed_out: Callable[[], Exception] | None = None,
+    ) -> T:
+        """Past the time-out it raises what `timed_out` returns, or else a plain `TimeoutError`."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
             waiter = ThreadWaiter()
@@ -291,11 +310,17 @@ class Notifier:
                     return outcome
                 refuse_to_block()
                 if not waiter.wait(deadline and max(0, deadline - time.monotonic())):
-                    raise TimeoutError(f"timed out after {timeout:g} s")
+                    raise timed_out() if timed_out else _out_of_time(timeout)
             finally:
                 self.waiters.pop(waiter, None)
 
-    async def auntil(self, attempt: Callable[[], T | None]) -> T:
+    async def auntil(
+        self,
+        attempt: Callable[[], T | None],
+        timeout: float | None = None,
+        timed_out: Callable[[], Exception] | None = None,
+    ) -> T:
+        deadline = None if timeout is None else time.monotonic() + timeout
         while True:
             waiter = task_waiter()
             try:
@@ -303,9 +328,18 @@ class Notifier:
                 if (outcome := attempt()) is not None:
                     return outcome
                 refuse_to_block()
-                await waiter
+                if deadline is None:
+                    await waiter
+                elif (left := deadline - time.monotonic()) > 0:
+                    await waiter.within(left)
+                else:
+                    raise timed_out() if timed_out else _out_of_time(timeout)
             finally:
                 self.waiters.pop(waiter, None)
+
+
+def _out_of_time(timeout: float | None) -> TimeoutError:
+    return TimeoutError(f"timed out after {timeout:g} s")
 
 
 class Ticket(msgspec.Struct, eq=False):

@@ -37,6 +37,10 @@ class LocalChannel(Channel):
     def _wake_at_once(self) -> None:
         self._core.call_control()
 
+    def hurry(self, timeout: float) -> None:
+        if self._core.is_in_a_long_pass(timeout):
+            self._core.call_control()
+
     def stop(self) -> None:
         self._core.stop()
 

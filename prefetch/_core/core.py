@@ -39,6 +39,7 @@ from prefetch._data.messages import (
     Freeze,
     GetStats,
     Info,
+    Pause,
     Promote,
     Reply,
     Request,
@@ -61,6 +62,9 @@ _LONG_PASS = 1e-3  # seconds; after one, an extra system call costs nothing that
 _ROWS, _COUNT = attrgetter("rows"), attrgetter("count")
 # An idle thread gets this many seconds to end, however short the time-out of `close` is.
 _GRACE = 0.25
+# A refusal that waits for the end of a pass still counts as prompt, if that takes no more than this
+# share of the call's time-out, or no more than these seconds.
+_PROMPT_SHARE, _PROMPT = 0.02, 2e-3
 _LATENCY_WINDOW = 2048  # the number of recent batches that the percentiles cover
 _log = logging.getLogger("prefetch")
 
@@ -291,6 +295,7 @@ class Core:
         )
         self._state = State(self._scheduler, options.max_batch, len(options.devices))
         self._latencies: deque[_LatencySample] = deque(maxlen=_LATENCY_WINDOW)
+        self._last_pass = 0.0  # its seconds
         self._listeners: list[Listener] = []
         self._workers: list[Worker] = []
         self._live_workers = len(options.devices)
@@ -329,7 +334,7 @@ class Core:
 
     # ---- Receive: other threads post messages, and the engine takes them in
 
-    def post(self, peer: Peer, message: ToEngine | None) -> None:
+    def post(self, peer: Peer, message: ToEngine | Pause | None) -> None:
         """Takes a message from a peer in another process. `None` says that the peer has gone.
 
         Requests wait in the inbox for the next worker. Cancellations and commands must not wait for
@@ -339,7 +344,7 @@ class Core:
         if type(message) is not Request:
             needs_control = type(message) is not Promote
         elif message.priority != HINT:
-            needs_control = False
+            needs_control = message.timeout is not None and self.is_in_a_long_pass(message.timeout)
         elif self._hinted_rows < (most := self.info.room_for(message.rows.layout)):
             self._hinted_rows += message.rows.count or 1
             # The scheduler drops the hints that have no room, but only once it has received them.
@@ -355,6 +360,12 @@ class Core:
             self.call_control()
             if self.last_stats:
                 self._refuse_late()
+
+    def is_in_a_long_pass(self, timeout: float) -> bool:
+        """Whether a call with this time-out should be judged now, and not when the pass ends."""
+        if (since := self._workers[-1].running_since) is None:
+            return False
+        return max(perf_counter() - since, self._last_pass) > max(_PROMPT_SHARE * timeout, _PROMPT)
 
     def answer(self, request: Request) -> Reply | None:
         """Returns the reply to a peer's request if the cache has all its rows, or else `None`."""
@@ -384,8 +395,11 @@ class Core:
         if self._control_wakes.empty():
             self._control_wakes.put(None)
 
-    def _receive(self) -> None:
-        """Hands the state every message that has come, by any way. The lock must be held."""
+    def _receive(self, busy_since: float | None = None) -> None:
+        """Hands the state every message that has come, by any way. The lock must be held.
+
+        `busy_since` is the start of a pass that has ended, and during which they came.
+        """
         calls, lanes, self._hinted_rows = self.calls, self._lanes, 0
         posted = calls.take(self._fault) if calls.inbox or calls.held else []
         if self._inbox:
@@ -397,7 +411,9 @@ class Core:
         if lanes and lanes.open and not self.last_stats:
             posted = lanes.receive() + posted
         if posted:
-            self._state.receive(posted)
+            # The last worker runs only what the first is too busy for.
+            busy_since = busy_since or self._workers[-1].running_since
+            self._state.receive(posted, perf_counter(), busy_since)
 
     # ---- Schedule: a worker asks what to do next
 
@@ -449,7 +465,7 @@ class Core:
         """Returns a batch of at least `rows` rows to launch behind those in flight, or none."""
         with self._lock:
             self._receive()
-            return [] if self._fault else self._state.batch_ahead(rows)
+            return [] if self._fault else self._state.batch_ahead(rows, perf_counter())
 
     # ---- Reply: a worker reports how it went
 
@@ -463,7 +479,10 @@ class Core:
             # Receive first. Otherwise the pacer would mistake the calls that came during the pass
             # for this batch's callers coming back.
             if self._inbox or self._hits or self.calls.inbox or self._lanes:
-                self._receive()
+                self._receive(started if self.replicas == 1 else None)
+            self._last_pass, first = now - started, batch[0]
+            timing = first.rows.layout, first.alone, output.rows.count, now - started
+            state.deadlines.passes.append(timing)
             self._latencies.append((len(batch), *stages))
             scheduler.finish(batch, output.rows, output.each)
             replies, scheduler.replies = scheduler.replies, defaultdict(list)

@@ -4,21 +4,29 @@ The unit of work is a `BatchItem`. Most requests are exactly one. A request that
 batch, or has keys, gets a `RequestProgress` instead, and its rows are computed in any number of
 items. `RowMapping`s then say which rows of an item belong to which request. Requests with the same
 key share a row, so one item may serve many. All this is plain state under the core's lock.
+
+Items belong to **flows**, which take turns, so that no flood holds up the others. A flow is one
+peer's calls with about the same time-out.
 """
 
 import itertools
-from collections import deque
+import math
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Final, Protocol
+from operator import attrgetter
+from typing import Protocol
 
 import msgspec
 
+from prefetch._calls.patience import Patience
 from prefetch._core.sessions import SessionStep
 from prefetch._data.layout import Layout
-from prefetch._data.messages import Part, Reply, Request
+from prefetch._data.messages import DIRECT, Part, Reply, Request
 from prefetch._data.rows import Rows
 
-NOT_QUEUED: Final = -1
+_ROWS = attrgetter("rows")
+_TURNS_KEPT = 4
+_FRESH = 0.25  # of the callers' patience; a call that has waited less has time for its pass
 
 
 class Peer(Protocol):
@@ -32,6 +40,24 @@ class Peer(Protocol):
 RequestKey = tuple[Peer, int]
 
 
+class TimedFlow(msgspec.Struct, frozen=True, gc=False):
+    """Names a flow of calls with a time-out. A peer's other calls are named by the peer itself."""
+
+    peer: Peer
+    # The time-outs in a flow lie between this many seconds and 1.41 times as many.
+    shortest: float
+    is_large: bool  # whether its calls take several batches each
+
+    @staticmethod
+    def of(peer: Peer, timeout: float, is_large: bool) -> "TimedFlow":
+        shortest = 2 ** (math.floor(2 * math.log2(timeout)) / 2) if timeout else 0.0
+        return TimedFlow(peer, shortest, is_large)
+
+
+# `None` is the flow of hints, of rows that several flows want, and of a model that keeps state.
+Flow = Peer | TimedFlow | None
+
+
 class RequestProgress(msgspec.Struct, eq=False):
     """The progress of a request whose rows may be computed apart."""
 
@@ -39,6 +65,7 @@ class RequestProgress(msgspec.Struct, eq=False):
     request: Request
     priority: int
     sent: float
+    flow: Flow
     parts: list[Part] = []  # the finished rows, in no order
     items: dict["BatchItem", None] = {}  # those that hold its unfinished rows
     fed: int = 0  # rows handed to items so far
@@ -66,6 +93,7 @@ class BatchItem(msgspec.Struct, eq=False, gc=False):
     rows: Rows
     priority: int
     sent: float
+    flow: Flow
     # The request that it was made for, unless that is a hint.
     request: Request | None = None
     request_key: RequestKey | None = None
@@ -73,7 +101,7 @@ class BatchItem(msgspec.Struct, eq=False, gc=False):
     divisible: bool = False
     mappings: dict[RequestProgress, list[RowMapping]] | None = None
     keys: list[bytes] | None = None
-    queue: int = NOT_QUEUED  # the priority under which it waits
+    line: "Line | None" = None  # where it waits, if it does
     session_step: SessionStep | None = None
     alone: bool = False  # it shares its batch with no other
 
@@ -107,7 +135,7 @@ class BatchItem(msgspec.Struct, eq=False, gc=False):
         for (start, stop), rows in zip(spans, self.rows.split(bounds), strict=True):
             keys = self.keys and self.keys[start:stop]
             item = BatchItem(
-                rows, self.priority, self.sent, self.request, divisible=True, keys=keys
+                rows, self.priority, self.sent, self.flow, self.request, divisible=True, keys=keys
             )
             for mapping in mappings:
                 if places := mapping.places[
@@ -121,119 +149,191 @@ class BatchItem(msgspec.Struct, eq=False, gc=False):
 Divide = Callable[[BatchItem, Sequence[int]], list[BatchItem]]
 
 
-class ReadyQueues:
-    """The waiting items, in one queue for each priority and layout.
+class Line(msgspec.Struct, eq=False):
+    """The waiting items of one priority, flow and layout, oldest first. It ends when it empties."""
 
-    Items that must run alone are under the layout `None`. Within a priority the layouts take turns,
-    in the order of the dict. Removing from the middle of a deque is slow, so an item that leaves
-    early is only marked, through `item.queue`. Its stale entry is dropped when it reaches the
-    front, or by a sweep once there are more stale entries than live ones.
-    """
+    flow: Flow
+    layout: Layout | None  # `None` for the items that must run alone
+    items: OrderedDict[BatchItem, None]
+    rows: int = 0
+    served: int = 0  # items so far
+    # The times of its last few turns, each with the rows that it then gave to the batch.
+    turns: tuple[tuple[float, int], ...] = ()
+    has_refused: bool = False  # whether a call was refused for the wait in this line
+    was_left: bool = False  # whether a caller has given up in this line
+
+
+class ReadyQueues:
+    """The waiting items. Flows take turns in the order of their dict, and so do a flow's lines."""
 
     def __init__(self, max_batch: int, group: Callable[[Layout], Layout] | None = None) -> None:
         """`group` gives one layout for all those that may share a batch."""
-        self._group = group
+        self.group = group
         self.rows = 0
         self.item_count = 0
+        self.patience = Patience()
+        self.last_taken: tuple[Layout | None, int] = None, 0  # a batch's layout and rows
         self._max_batch = max_batch
-        self._stale = 0
-        self._queues: list[dict[Layout | None, deque[BatchItem]]] = [{}, {}, {}]
+        self._flows: list[dict[Flow, dict[Layout | None, Line]]] = [{}, {}, {}]  # by priority
 
     def add(self, items: list[BatchItem]) -> None:
-        group, queues, count = self._group, self._queues, 0
+        group, by_priority, count = self.group, self._flows, 0
         for item in items:
-            rows = item.rows
-            priority = item.queue = item.priority
+            rows, flows = item.rows, by_priority[item.priority]
+            layout = None if item.alone else group(rows.layout) if group else rows.layout
+            if (lines := flows.get(item.flow)) is None:
+                lines = flows[item.flow] = {}
+            if (line := lines.get(layout)) is None:
+                line = lines[layout] = Line(item.flow, layout, OrderedDict())
+            item.line, line.items[item] = line, None
+            line.rows += rows.count
             count += rows.count
-            key = None if item.alone else group(rows.layout) if group else rows.layout
-            if (queue := queues[priority].get(key)) is None:
-                queue = queues[priority][key] = deque()
-            queue.append(item)
         self.rows += count
         self.item_count += len(items)
 
     def remove(self, item: BatchItem) -> bool:
-        """Takes the item out of its queue, and returns whether it was in one."""
-        if item.queue == NOT_QUEUED:
+        """Takes the item out of its line, and returns whether it was in one."""
+        if (line := item.line) is None:
             return False
-        item.queue = NOT_QUEUED
+        item.line = None
+        del line.items[item]
+        line.rows -= item.rows.count
         self.rows -= item.rows.count
         self.item_count -= 1
-        self._stale += 1
-        if self._stale > self.item_count:
-            self._sweep()
+        if not line.items:
+            flows = self._flows[item.priority]
+            del flows[line.flow][line.layout]
+            if not flows[line.flow]:
+                del flows[line.flow]
         return True
 
-    def move(self, item: BatchItem, priority: int) -> None:
-        """Gives the item another priority, and if it waits, puts it at the back of that queue."""
-        if item.priority != priority:
-            item.priority = priority
-            if self.remove(item):
+    def move(self, item: BatchItem, priority: int, flow: Flow) -> None:
+        """Gives the item another priority or flow. If it waits, it goes to the back there."""
+        if (item.priority, item.flow) != (priority, flow):
+            waited = self.remove(item)
+            item.priority, item.flow = priority, flow
+            if waited:
                 self.add([item])
 
-    def take(self, divide: Divide) -> list[BatchItem]:
-        """Returns the most urgent items of one layout, with less urgent ones in the spare rows."""
-        first = self._next_item()
+    def take(self, divide: Divide, now: float) -> list[BatchItem]:
+        """Returns the next batch, whose layout is that of the line whose turn it is.
+
+        The most urgent flows share its rows evenly, and less urgent ones get those to spare.
+        """
         batch: list[BatchItem] = []
-        if first is None:
+        if not self.item_count:
             return batch
-        layout, front = first
-        if layout is None:
-            queues = self._queues[front.queue]
-            queues[None] = queues.pop(None)
-            self.remove(front)
-            return [front]
-        room = self._max_batch
-        for priority, queues in enumerate(self._queues):
-            queue = queues.get(layout)
-            if queue is None:
-                continue
-            before = len(batch)
-            while queue:
-                item = queue[0]
-                if item.queue != priority:
-                    self._stale -= 1
-                elif item.rows.count <= room:
-                    item.queue = NOT_QUEUED
-                    room -= item.rows.count
-                    batch.append(item)
-                else:
-                    if room and item.divisible:
-                        head, queue[0] = divide(item, [0, room, item.rows.count])
-                        item.queue, queue[0].queue, room = NOT_QUEUED, priority, 0
-                        self.item_count += 1
-                        batch.append(head)
-                    break
-                queue.popleft()
-            if not queue:
-                del queues[layout]
-            elif len(batch) > before:
-                # This layout has had its turn, so it goes to the back.
-                queues[layout] = queues.pop(layout)
+        most_urgent = next(filter(None, self._flows))
+        first = next(iter(next(iter(most_urgent.values())).values()))
+        layout, room = first.layout, self._max_batch
+        for flows in filter(None, self._flows) if layout else [most_urgent]:
+            lines = [*filter(None, map(dict.get, flows.values(), itertools.repeat(layout)))]
+            if layout is None:
+                lines, rows = [first], self._take_from(first, 0, math.inf, batch, divide, now)
+                first.turns = (*first.turns[1 - _TURNS_KEPT :], (now, rows))
+            elif (rows := sum(map(_ROWS, lines))) <= room:
+                for line in lines:
+                    batch += line.items
+                    line.items.clear()
+            else:
+                shares = self._share_out(lines, room, batch, divide, now)
+                lines, rows = list(shares), sum(shares.values())
+            room -= rows
+            for line in lines:
+                # A line that only filled spare rows has not used up its flow's turn.
+                own = flows[line.flow]
+                was_its_turn = next(iter(own.values())) is line
+                del own[layout]
+                if line.items:
+                    own[layout] = line
+                if was_its_turn:
+                    del flows[line.flow]
+                    if own:
+                        flows[line.flow] = own
+        for item in batch:
+            item.line = None
+        self.last_taken = layout, self._max_batch - room
         self.rows -= self._max_batch - room
         self.item_count -= len(batch)
         return batch
 
-    def _next_item(self) -> tuple[Layout | None, BatchItem] | None:
-        """Returns the key of the queue whose turn it is, and its first item."""
-        for priority, queues in enumerate(self._queues):
-            while queues:
-                layout = next(iter(queues))
-                queue = queues[layout]
-                while queue and queue[0].queue != priority:
-                    queue.popleft()
-                    self._stale -= 1
-                if queue:
-                    return layout, queue[0]
-                del queues[layout]
-        return None
+    def _share_out(
+        self, lines: list[Line], room: int, batch: list[BatchItem], divide: Divide, now: float
+    ) -> dict[Line, int]:
+        """Fills the room evenly from lines that don't all fit. Returns the rows that each gave."""
+        shares: dict[Line, int] = {}
+        while lines and room:
+            share, hungry = room // len(lines), []
+            for line in lines:
+                served = line.served
+                rows = self._take_from(line, share, room, batch, divide, now)
+                if line.served > served:
+                    shares[line] = shares.get(line, 0) + rows
+                    if line.items:
+                        hungry.append(line)
+                if not (room := room - rows):
+                    break
+            lines = hungry
+        for line, rows in shares.items():
+            line.turns = (*line.turns[1 - _TURNS_KEPT :], (now, rows))
+        return shares
 
-    def _sweep(self) -> None:
-        """Drops all stale entries."""
-        for priority, queues in enumerate(self._queues):
-            for layout, queue in list(queues.items()):
-                # An item that left a queue and came back has two entries there.
-                queues[layout] = deque(dict.fromkeys(x for x in queue if x.queue == priority))
-                if not queues[layout]:
-                    del queues[layout]
-        self._stale = 0
+    def _take_from(
+        self,
+        line: Line,
+        share: int,
+        room: float,
+        batch: list[BatchItem],
+        divide: Divide,
+        now: float,
+    ) -> int:
+        """Moves one item to the batch, or as many as make the share, if they fit in the room.
+
+        Returns the number of their rows.
+        """
+        items, rows, served = line.items, 0, line.served
+        while items:
+            item, is_newest = next(iter(items)), False
+            if line.was_left and self.patience.prefers_the_newest(now - item.sent, now, served):
+                item, is_newest = next(reversed(items)), True
+            if rows + item.rows.count <= room:
+                del items[item]
+            elif item.divisible:
+                del items[item]
+                item.line = None
+                item, rest = divide(item, [0, int(room - rows), item.rows.count])
+                rest.line, items[rest] = line, None
+                items.move_to_end(rest, last=is_newest)
+                self.item_count += 1
+            else:
+                break
+            batch.append(item)
+            rows += item.rows.count
+            served += 1
+            if rows >= min(share, room):
+                break
+        line.rows -= rows
+        line.served = served
+        return rows
+
+    def arrange(self, now: float) -> None:
+        """Reorders the direct flows, for when there are more than a batch can serve.
+
+        Each length of time-out then gets as many turns, however many peers use another. And while
+        callers are giving up, a flow goes last if it has only calls that are likely to be left.
+        """
+        flows, patience = self._flows[DIRECT], self.patience
+        if len(flows) < 2 or self.rows <= self._max_batch:
+            return
+        places: defaultdict[float | None, int] = defaultdict(int)
+        keys = {}
+        for flow, lines in flows.items():
+            staleness, items = 0.0, next(iter(lines.values())).items
+            if now < patience.runs_out_until:
+                oldest, newest = now - next(iter(items)).sent, now - next(reversed(items)).sent
+                if newest > _FRESH * patience.longest and not patience.has_outlasted(oldest):
+                    staleness = newest
+            timeout = flow.shortest if type(flow) is TimedFlow else None
+            places[timeout] += not staleness
+            keys[flow] = staleness, places[timeout]
+        self._flows[DIRECT] = {flow: flows[flow] for flow in sorted(flows, key=keys.__getitem__)}

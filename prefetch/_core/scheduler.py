@@ -7,6 +7,7 @@ It guarantees that:
 - An admitted request that is not cancelled gets exactly one reply. Hints get none.
 - A request of at most `max_batch` rows gets them all from one version, unless they are independent.
 - A keyed row is computed once, however many want it, and only while one does or it is hinted.
+- A paused peer's waiting requests take no pass, and keep their order.
 - Once a replica has handed back a batch with `Rules`, no later one of that kind breaks them.
 
 The caller must finish or fail every planned batch before it calls `start_version`. That is what
@@ -22,13 +23,15 @@ from msgspec.structs import replace
 
 from prefetch._core.cache import Cache
 from prefetch._core.queues import (
-    NOT_QUEUED,
     BatchItem,
+    Flow,
+    Line,
     Peer,
     ReadyQueues,
     RequestKey,
     RequestProgress,
     RowMapping,
+    TimedFlow,
 )
 from prefetch._core.sessions import SessionStep
 from prefetch._data.errors import Fault
@@ -42,6 +45,8 @@ from prefetch._system.pool import Pool
 Replies = defaultdict[Peer, list[Reply]]
 _FIRST = range(1)
 _COUNT = attrgetter("rows.count")
+# What it takes to queue a request anew: itself, when it was sent, and its step if it is one.
+_SetAside = tuple[Request, float, SessionStep | None]
 
 
 class Scheduler:
@@ -73,13 +78,16 @@ class Scheduler:
         self._computing: dict[bytes, BatchItem] = {}
         # Those of these keys that a hint has asked for. They are computed even if no request waits.
         self._hinted: set[bytes] = set()
+        # The requests of the peers that are not reading their replies, by peer and id.
+        self._paused: dict[Peer, dict[int, _SetAside]] = {}
         self._pending = 0  # the rows of the open requests
         self._rows = self._batches = 0
         self._requests = self._hits = self._joined = self._hints = self._hints_used = 0
-        self.failed_passes = 0
+        self.failed_passes = self._refused = 0
 
     def stats(self) -> Stats:
         unwanted = sum(len(item.unwanted_keys()) for item in set(self._computing.values()))
+        paused = sum(x[0].rows.count for own in self._paused.values() for x in own.values())
         return Stats(
             requests=self._requests,
             rows=self._rows,
@@ -87,18 +95,19 @@ class Scheduler:
             joined=self._joined,
             hints=self._hints,
             hints_used=self._hints_used,
-            pending=self._pending + unwanted,
+            pending=self._pending + paused + unwanted,
             batches=self._batches,
             cache_bytes=self.cache.size,
             version=self.cache.version,
             failed_passes=self.failed_passes,
+            refused=self._refused,
         )
 
     # ---- What callers ask for
 
     def admit_all(self, requests: Sequence[tuple[Peer, Request, float]]) -> None:
         """Does what `admit` does for each, at less cost for those that just join a queue."""
-        if self._rules:
+        if self._rules or self._paused:
             for peer, request, sent in requests:
                 self.admit(peer, request, sent)
             return
@@ -109,7 +118,7 @@ class Scheduler:
             if is_usual and not rows.layout.whole and request_key not in open_requests:
                 divisible = request.independent and rows.count > 1
                 open_requests[request_key] = item = BatchItem(
-                    rows, request.priority, sent, request, request_key, divisible
+                    rows, request.priority, sent, peer, request, request_key, divisible
                 )
                 items.append(item)
                 count += rows.count
@@ -144,27 +153,34 @@ class Scheduler:
         rules: Rules,
     ) -> None:
         """Queues a request under these rules, as one item if it can be and otherwise in parts."""
-        rows, priority, alone = request.rows, request.priority, False
+        rows, priority, alone, peer = request.rows, request.priority, False, request_key[0]
+        if self._paused and peer in self._paused:
+            self._paused[peer][request.id] = request, sent, step
+            return
+        flow: Flow = peer
+        if request.timeout is not None:
+            flow = TimedFlow.of(peer, request.timeout, rows.count > self._max_batch)
         if rules is not FREE:
             if refusal := self._refusal(request, rules):
-                self.replies[request_key[0]].append(Reply(request_key[1], fault=refusal))
+                self.replies[peer].append(Reply(request.id, fault=refusal))
                 return
             if request.keys and not rules.shares_results:
                 request = replace(request, keys=None)
-            priority = DIRECT if rules.stateful else priority  # so that none overtakes another
+            if rules.stateful:  # No call may overtake another.
+                priority, flow = DIRECT, None
             alone = not rules.shares_batches
         self._pending += rows.count
         one_by_one = alone and rows.count > 1 and not step
         one_by_one = one_by_one and (request.independent or not rules.alone)
         if request.keys or one_by_one or (rows.count > self._max_batch and not alone):
             self._open[request_key] = progress = RequestProgress(
-                request_key, request, priority, sent
+                request_key, request, priority, sent, flow
             )
             progress.one_by_one = one_by_one
             if rows.count == 1 and (keys := request.keys) and self._is_new(keys[0]):
                 # This is a tree search's usual request. `_advance` would do the same, but more
                 # slowly.
-                item = BatchItem(rows, priority, sent, request, keys=keys)
+                item = BatchItem(rows, priority, sent, flow, request, keys=keys)
                 item.add(RowMapping(progress, 0, _FIRST))
                 progress.fed, self._computing[keys[0]] = 1, item
                 self.queues.add([item])
@@ -173,7 +189,7 @@ class Scheduler:
         else:
             divisible = request.independent and rows.count > 1
             self._open[request_key] = item = BatchItem(
-                rows, priority, sent, request, request_key, divisible
+                rows, priority, sent, flow, request, request_key, divisible
             )
             item.session_step, item.alone = step, alone
             self.queues.add([item])
@@ -184,37 +200,94 @@ class Scheduler:
         self._hits += len(keys)
         self._hints_used += self.cache.use(keys)
 
-    def cancel(self, request_key: RequestKey) -> None:
-        if request_key in self._open:
+    def cancel(self, request_key: RequestKey, now: float = 0.0) -> None:
+        """Forgets a request whose caller has given up, and learns how long that caller waited."""
+        if record := self._open.get(request_key):
+            if record.priority == DIRECT and not self.in_order:
+                self.queues.patience.gave_up(now - record.sent, now, self._batches)
+                if line := self.line_of(request_key):
+                    line.was_left = True
             self._retire(request_key)
+        elif request_key[0] in self._paused:
+            self._paused[request_key[0]].pop(request_key[1], None)
 
     def cancel_all(self, peer: Peer) -> None:
+        self._paused.pop(peer, None)
         for request_key in [request_key for request_key in self._open if request_key[0] is peer]:
             self._retire(request_key)
 
     def promote(self, request_key: RequestKey) -> None:
         """Gives a request the priority of a direct call, since somebody now waits for it."""
-        record = self._open.get(request_key)
+        record, (peer, number) = self._open.get(request_key), request_key
         if isinstance(record, BatchItem):
-            self.queues.move(record, DIRECT)
+            self.queues.move(record, DIRECT, record.flow)
         elif record:
             record.priority = DIRECT
             for item in record.items:
-                self.queues.move(item, DIRECT)
+                self.queues.move(item, DIRECT, item.flow)
+        elif aside := self._paused.get(peer, {}).get(number):
+            self._paused[peer][number] = replace(aside[0], priority=DIRECT), aside[1], aside[2]
+
+    # ---- Overload
+
+    @property
+    def takes_any_order(self) -> bool:
+        """Whether the model has run, and has not turned out to keep state."""
+        return self._batches > 0 and not self.in_order
+
+    def line_of(self, request_key: RequestKey) -> Line | None:
+        """Returns the line in which the request's last rows wait, if they do."""
+        record = self._open.get(request_key)
+        if type(record) is RequestProgress:
+            record = next(reversed(record.items), None)
+        return record.line if type(record) is BatchItem else None
+
+    def request_of(self, request_key: RequestKey) -> Request | None:
+        return self._open[request_key].request
+
+    def refuse(self, request_key: RequestKey, fault: Fault) -> None:
+        request = self.request_of(request_key)
+        self._refused += request.rows.count if request else 0
+        self._end(request_key, Reply(request_key[1], fault=fault))
+
+    def count_refused(self, rows: int) -> None:
+        """Counts rows whose time ran out in their own process, while they waited for room."""
+        self._requests += rows
+        self._refused += rows
+
+    def pause(self, peer: Peer) -> None:
+        """Sets aside the peer's requests, but for those that have begun, until `resume`."""
+        aside = self._paused.setdefault(peer, {})
+        for request_key, record in list(self._open.items()):
+            if request_key[0] is peer and (request := record.request):
+                items = record.items if isinstance(record, RequestProgress) else [record]
+                has_begun = isinstance(record, RequestProgress) and record.done
+                if not has_begun and all(item.line for item in items):
+                    step = record.session_step if isinstance(record, BatchItem) else None
+                    self._retire(request_key)
+                    aside[request.id] = (
+                        replace(request, priority=record.priority),
+                        record.sent,
+                        step,
+                    )
+
+    def resume(self, peer: Peer) -> None:
+        for number, (request, sent, step) in self._paused.pop(peer, {}).items():
+            self._enter((peer, number), request, sent, step, self._rules_for(request.rows.layout))
+
+    # ---- Batches
 
     def start_version(self, version: int) -> object:
         """Starts an empty cache. Returns the old one, for the caller to free outside its lock."""
         old, self.cache = self.cache, Cache(self.cache.capacity, version)
         return old
 
-    # ---- Batches
-
-    def plan(self) -> list[BatchItem]:
+    def plan(self, now: float = 0.0) -> list[BatchItem]:
         """Returns the next batch, whose items share a layout. It is empty if nothing waits."""
         while self.retries:
             if batch := [item for item in self.retries.popleft() if self._keep(item)]:
                 return batch
-        return self.queues.take(self._divide)
+        return self.queues.take(self._divide, now)
 
     def finish(self, batch: list[BatchItem], output: Rows, each: list[Rows] | None = None) -> None:
         """Shares out a batch's results among its requests and the cache.
@@ -265,6 +338,8 @@ class Scheduler:
                     self._end(progress.request_key, Reply(progress.request.id, fault=fault))
 
     def abort_waiting(self, fault: Fault) -> None:
+        for peer in list(self._paused):
+            self.resume(peer)
         while batch := self.plan():
             self.abort(batch, fault)
 
@@ -286,9 +361,7 @@ class Scheduler:
             waiting = {item for retry in self.retries for item in retry}
             for request_key, record in self._open.items():
                 is_running = (
-                    isinstance(record, BatchItem)
-                    and record.queue == NOT_QUEUED
-                    and record not in waiting
+                    isinstance(record, BatchItem) and not record.line and record not in waiting
                 )
                 layout = record.request.rows.layout if record.request else None
                 if not is_running and layout and (rules.stateful or layout.kind == kind):
@@ -348,7 +421,7 @@ class Scheduler:
         if item.request_key and item.request:
             count = item.rows.count
             progress = RequestProgress(
-                item.request_key, item.request, item.priority, item.sent, fed=count
+                item.request_key, item.request, item.priority, item.sent, item.flow, fed=count
             )
             self._open[item.request_key], item.request_key = progress, None
             item.add(RowMapping(progress, 0, range(count)))
@@ -426,7 +499,7 @@ class Scheduler:
         for first in range(0, len(new), size):
             rows = request.rows.chosen(places[first : first + size])
             self._queue(
-                BatchItem(rows, HINT, sent, keys=keys[first : first + size], divisible=True)
+                BatchItem(rows, HINT, sent, None, keys=keys[first : first + size], divisible=True)
             )
 
     def _feed_keyed(self, progress: RequestProgress, places: range, keys: list[bytes]) -> None:
@@ -438,7 +511,9 @@ class Scheduler:
                 new[key] = place
         if new:
             mapping = RowMapping(progress, 0, list(new.values()))
-            item = BatchItem(rows.chosen(mapping.places), progress.priority, progress.sent)
+            item = BatchItem(
+                rows.chosen(mapping.places), progress.priority, progress.sent, progress.flow
+            )
             item.keys, item.divisible, item.request = list(new), True, progress.request
             self._queue(item).add(mapping)
         if len(new) < len(keys):
@@ -456,10 +531,13 @@ class Scheduler:
             return
         self._joined += 1
         item = self._computing[key]
-        if progress.priority < item.priority and item.queue != NOT_QUEUED:
+        # A row that several flows want belongs to none, or one would wait behind another's flood.
+        is_foreign = item.flow != progress.flow and item.flow is not None
+        is_foreign = is_foreign and progress.priority == item.priority
+        if item.line and (progress.priority < item.priority or is_foreign):
             self._singles(item)  # so that only this row jumps the queue
             item = self._computing[key]
-            self.queues.move(item, progress.priority)
+            self.queues.move(item, progress.priority, None if is_foreign else progress.flow)
         item.add(RowMapping(progress, (item.keys or []).index(key), [place]))
 
     # ---- Requests whose rows are computed apart
@@ -472,7 +550,9 @@ class Scheduler:
         request = progress.request
         size = 1 if progress.one_by_one else self._max_batch
         rows, ahead = request.rows, (self.window - 1) * size
-        if self.in_order:  # a later call must not come between its rows
+        # No later call may come between its rows if the model keeps state. Nor may one in a flow
+        # with deadlines, where calls that advanced side by side would all be late.
+        if self.in_order or request.timeout is not None:
             ahead = rows.count
         while progress.fed < rows.count and progress.fed - progress.done <= ahead:
             places = range(progress.fed, min(progress.fed + size, rows.count))
@@ -481,7 +561,10 @@ class Scheduler:
                 self._feed_keyed(progress, places, request.keys[places.start : places.stop])
             else:
                 item = BatchItem(
-                    rows.slice(places.start, places.stop), progress.priority, progress.sent
+                    rows.slice(places.start, places.stop),
+                    progress.priority,
+                    progress.sent,
+                    progress.flow,
                 )
                 item.divisible, item.request = request.independent, request
                 item.alone = progress.one_by_one
@@ -498,11 +581,13 @@ class Scheduler:
             )
         elif request.rows.count > self._max_batch or not request.mixes_versions(parts):
             self._end(request_key, Reply.assembled(request, parts, self._pool))
-        else:  # an update came between its rows; as one item, that can't happen again
+        else:
             # An update came between its rows, which must have one version. It is computed again as
             # a single item, which no update can split.
             progress.open = False
-            item = BatchItem(request.rows, progress.priority, progress.sent, request, request_key)
+            item = BatchItem(
+                request.rows, progress.priority, progress.sent, progress.flow, request, request_key
+            )
             self._open[request_key] = self._queue(item)
 
     # ---- The end of a request
@@ -525,11 +610,11 @@ class Scheduler:
         for item in items:
             if item.mappings:
                 item.mappings.pop(record, None)
-            if item.queue == NOT_QUEUED or not self._keep(item):
+            if not item.line or not self._keep(item):
                 continue
             # Split the item to drop its unwanted rows. If many requests wait for it, don't search
             # for such rows first, since each request that left would go through all the others.
             if len(item.mappings or ()) > item.rows.count or item.unwanted_keys():
                 for single in self._singles(item):
                     if self._keep(single) and not single.mappings:
-                        self.queues.move(single, HINT)
+                        self.queues.move(single, HINT, None)

@@ -5,6 +5,7 @@ operation, and takes no batch until all have. So a batch never meets two version
 This is plain state under the core's lock.
 """
 
+import math
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import msgspec
 
 from prefetch._calls.admission import Posted
+from prefetch._core.deadlines import Deadlines
 from prefetch._core.pacer import Pacer
 from prefetch._core.queues import BatchItem, Peer, RequestKey
 from prefetch._core.scheduler import Scheduler
@@ -25,6 +27,7 @@ from prefetch._data.messages import (
     Freeze,
     GetStats,
     Operation,
+    Pause,
     Promote,
     Release,
     Reply,
@@ -101,6 +104,7 @@ class State:
         self.scheduler = scheduler
         # With several replicas no batch waits, which a pacer with no room for rows brings about.
         self.pacer = Pacer(max_batch if replicas == 1 else 0)
+        self.deadlines = Deadlines(scheduler, max_batch)
         self.barriers: deque[Perform] = deque()
         self.stats_requests: list[RequestKey] = []
         # The classes in the owner's examples.
@@ -112,8 +116,11 @@ class State:
         # A batch runs between two operations, so that a series of updates can't starve the calls.
         self._batch_owed = False
 
-    def receive(self, posted: Iterable[Posted]) -> None:
-        """Acts on messages in order. Neighbouring ordinary requests are admitted together."""
+    def receive(self, posted: Iterable[Posted], now: float, busy_since: float | None) -> None:
+        """Acts on messages in order. Neighbouring ordinary requests are admitted together.
+
+        `busy_since` is the start of the running pass, or `None` if a replica is free.
+        """
         ordinary: list[Any] = []
         for entry in posted:
             message = entry[1]
@@ -123,6 +130,7 @@ class State:
                     message.step
                     or message.waited
                     or message.by_proxy
+                    or message.timeout is not None
                     or message.rows.layout.has_keys
                 ):
                     ordinary.append(entry)
@@ -131,9 +139,11 @@ class State:
                 self.scheduler.admit_all(ordinary)
                 ordinary = []
             if type(message) is Request:
-                self._admit(entry[0], message, entry[2] - message.waited)
+                self._admit(entry[0], message, sent := entry[2] - message.waited)
+                if message.timeout is not None:
+                    self.deadlines.judge((entry[0], message.id), message, sent, now, busy_since)
             else:
-                self._act_on(entry[0], message)
+                self._act_on(entry[0], message, now)
         if ordinary:
             self.scheduler.admit_all(ordinary)
 
@@ -148,12 +158,17 @@ class State:
         else:
             self._admit_step(peer, request, request.step, sent)
 
-    def _act_on(self, peer: Peer, message: ToEngine | None) -> None:
+    def _act_on(self, peer: Peer, message: ToEngine | Pause | None, now: float) -> None:
         scheduler = self.scheduler
         match message:
-            case Cancel(number):
-                scheduler.cancel((peer, number))
-                self.reply((peer, number))
+            case Cancel(number, refused):
+                scheduler.cancel((peer, number), now)
+                scheduler.count_refused(refused)
+                scheduler.replies[peer].append(Reply(number, any_order=scheduler.takes_any_order))
+            case Pause(True):
+                scheduler.pause(peer)
+            case Pause(False):
+                scheduler.resume(peer)
             case Promote(numbers):
                 for number in numbers:
                     scheduler.promote((peer, number))
@@ -215,25 +230,35 @@ class State:
         # for.
         if replica and (scheduler.in_order or first_is_idle):
             return barriers[0] if barriers and replica in barriers[0].waiting else _UNTIL_A_MESSAGE
+        queues, go_by = scheduler.queues, math.inf
+        if self.deadlines.waiting or now < queues.patience.runs_out_until:
+            go_by = self._shed_load(now)
         owed, self._batch_owed = self._batch_owed, False
         if barriers:
-            if owed and (batch := scheduler.plan()):
+            if owed and (batch := scheduler.plan(now)):
                 return RunBatch(batch)
             return barriers[0] if replica in barriers[0].waiting else _UNTIL_A_MESSAGE
-        queues = scheduler.queues
         if not scheduler.retries:
-            has_room = queues.rows < self._max_batch
-            if has_room and (wait := self.pacer.how_long_to_wait(queues.rows, now, asleep)):
-                return Sleep(*wait)
+            may_wait = queues.rows < self._max_batch and now < go_by
+            if may_wait and (wait := self.pacer.how_long_to_wait(queues.rows, now, asleep)):
+                return Sleep(wait[0], min(wait[1], go_by - now))
             if not queues.item_count:
                 return _UNTIL_A_MESSAGE
-        return RunBatch(batch) if (batch := scheduler.plan()) else _UNTIL_A_MESSAGE
+        return RunBatch(batch) if (batch := scheduler.plan(now)) else _UNTIL_A_MESSAGE
 
-    def batch_ahead(self, rows: int) -> list[BatchItem]:
+    def batch_ahead(self, rows: int, now: float) -> list[BatchItem]:
         """Returns a batch to launch behind those in flight, if at least `rows` rows wait."""
         scheduler = self.scheduler
+        if self.deadlines.waiting or now < scheduler.queues.patience.runs_out_until:
+            self._shed_load(now)
         may_go = not (self.barriers or scheduler.in_order) and scheduler.queues.rows >= rows
-        return scheduler.plan() if may_go else []
+        return scheduler.plan(now) if may_go else []
+
+    def _shed_load(self, now: float) -> float:
+        """Keeps the next batch for calls that can still be in time. Returns when it must start."""
+        go_by = self.deadlines.drop_the_late(now)
+        self.scheduler.queues.arrange(now)
+        return go_by
 
     def replan(self, batch: list[BatchItem], reason: Replan) -> None:
         """Takes back a batch that a replica refused, as `Scheduler.replan` does."""

@@ -75,6 +75,22 @@ class BrokenError(Error):
     __module__ = "prefetch"
 
 
+class OverloadedError(Error, TimeoutError):
+    """The calls ahead of this one would have made it miss its `timeout`, so the engine refused it.
+
+    The engine goes on. A session's state has not advanced.
+
+    Attributes:
+        retry_after: About how many seconds those calls will take.
+    """
+
+    __module__ = "prefetch"
+
+    def __init__(self, message: str = "the engine is overloaded", retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
 class EndOfStream(Error):
     """`get` was called on a stream that has handed out all its results.
 
@@ -109,10 +125,12 @@ _TYPES: dict[str, type[Exception]] = {
 class Fault(msgspec.Struct, frozen=True, array_like=True):
     """An error that can cross threads and processes. Each caller raises an exception of its own."""
 
-    type: str  # "ModelError", or a key of `_TYPES`; any other is raised as a `RuntimeError`
+    # "ModelError", "OverloadedError" or a key of `_TYPES`. Any other is raised as a `RuntimeError`.
+    type: str
     message: str
     kind: str = ""  # this and the traceback are those of a `ModelError`
     traceback: str = ""
+    retry_after: float = 0.0  # that of an `OverloadedError`
 
     @classmethod
     def closed(cls, what: str = "engine") -> Self:
@@ -135,6 +153,11 @@ class Fault(msgspec.Struct, frozen=True, array_like=True):
     @classmethod
     def lost_session(cls) -> Self:
         return cls("Lost", "the session's state was lost with its replica; start a new session")
+
+    @classmethod
+    def overloaded(cls, timeout: float, retry_after: float) -> Self:
+        message = f"the engine has too many calls ahead of this one for a timeout of {timeout:g} s"
+        return cls("OverloadedError", message, retry_after=retry_after)
 
     @classmethod
     def of_model(cls, error: BaseException) -> Self:
@@ -184,6 +207,8 @@ class Fault(msgspec.Struct, frozen=True, array_like=True):
     def exception(self) -> Exception:
         if self.type == "ModelError":
             return ModelError(self.kind, self.message, self.traceback)
+        if self.type == "OverloadedError":
+            return OverloadedError(self.message, self.retry_after)
         return _TYPES.get(self.type, RuntimeError)(self.message)
 
 

@@ -4,6 +4,7 @@ A caller numbers its requests and operations, and never uses a number twice.
 """
 
 import struct
+from time import perf_counter
 from typing import Annotated, Any, Final
 
 import msgspec
@@ -159,6 +160,8 @@ Operation = Update | Freeze | Warmup | GetStats | GetShapes | StartProfile | Sto
 
 # ---- To the engine
 
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e10)]
+
 
 class Request(Message, frozen=True):
     """Asks for the results of some rows. It gets one reply, unless it is a hint."""
@@ -173,7 +176,7 @@ class Request(Message, frozen=True):
     # A session's initial state, as one row. It is sent until the first step has returned.
     initial: Rows | None = None
     # The seconds that it has waited for room under `max_pending`, which count in its latency.
-    waited: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0.0
+    waited: Seconds = 0.0
     batched: bool = False  # its caller can take an output that has no batch axis
     # Whether it is sent before its turn, or its result may be dropped and asked for again. A model
     # that keeps state refuses such a request.
@@ -181,6 +184,12 @@ class Request(Message, frozen=True):
     # Whether it comes from a proxy that adds a batch axis, whose caller may have passed a batch.
     by_proxy: bool = False
     first: Rows | None = None  # where these rows are only a part of a call: that call's first row
+    timeout: Seconds | None = None  # how long its caller waits, if the engine is to know
+    made_at: float = 0.0  # when that time began, by the clock of the caller's machine
+
+    def within(self, timeout: float) -> "Request":
+        """Returns this request with a deadline so many seconds from now."""
+        return msgspec.structs.replace(self, timeout=timeout, made_at=perf_counter())
 
     def mixes_versions(self, parts: list["Part"]) -> bool:
         """Whether these parts of its reply belong together, but an update came between them."""
@@ -198,6 +207,9 @@ class Cancel(Message, frozen=True):
     """Keeps a request from the model, if it isn't too late. It gets an empty reply with this id."""
 
     id: int
+    # Its rows, if its time ran out while it waited for room. The engine never saw it, and is only
+    # to count it as refused.
+    refused: Annotated[int, msgspec.Meta(ge=0, le=2**32)] = 0
 
 
 class Promote(Message, frozen=True):
@@ -213,6 +225,13 @@ class Release(Message, frozen=True):
 
 
 ToEngine = Request | Command | Cancel | Promote | Release
+
+
+class Pause(msgspec.Struct, frozen=True):
+    """A server's word that a peer's requests must wait until it has read its replies, or that they
+    need wait no longer. It never travels."""
+
+    is_paused: bool
 
 
 # ---- From the engine
@@ -239,6 +258,8 @@ class Reply(Message, frozen=True):
     fault: Fault | None = None
     parts: tuple[Part, ...] = ()  # in order, for independent rows that fared differently
     value: Stats | list[str] | None = None
+    # In the reply to a `Cancel`: whether the model is known to take calls in any order.
+    any_order: bool | None = None
 
     @staticmethod
     def assembled(request: Request, parts: list[Part], pool: Pool | None = None) -> "Reply":

@@ -62,3 +62,5 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True):
     failed_passes: int = 0
     """Passes in which the model raised. A failed batch is split and run again, and each part that
     fails counts too."""
+    refused: int = 0
+    """Rows of the calls that got `OverloadedError`. They count in `requests` too."""

@@ -31,7 +31,6 @@ from prefetch._data.messages import (
     Release,
     Reply,
     Request,
-    ToEngine,
     Update,
 )
 from prefetch._ray.registry import LEASE, PROMISE, merge_replies
@@ -282,7 +281,7 @@ class RayChannel(Channel):
         elif not self._closing:
             self._conclude(news)
 
-    def _act_on(self, event: ToEngine | None) -> None:
+    def _act_on(self, event: object) -> None:
         match event:
             case Request():
                 if event.step and event.initial and (token := event.step[:TOKEN_SIZE]):

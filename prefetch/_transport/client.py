@@ -145,7 +145,7 @@ class SocketChannel(Channel):
 
     # ---- A lone blocking call
 
-    def call(self, request: Request, timeout: float | None) -> Reply:
+    def call(self, request: Request) -> Reply:
         """Waking the I/O thread twice would be much of a lone call's cost, so it takes a lane.
 
         It must not overtake this process's other messages. One that overtook its own hint, for
@@ -160,7 +160,7 @@ class SocketChannel(Channel):
             ):
                 lane = lanes.for_calls.pop()
                 calls.reserved = calls.weight_of(request)
-                reply = lane.exchange(request, timeout) if calls.is_idle() else None
+                reply = lane.exchange(request) if calls.is_idle() else None
                 # There is no call among these, so Ctrl-C finds the lane either given back or not.
                 calls.reserved, lanes.for_calls[:], lane = 0, (lane,), None
                 if calls.held:
@@ -179,7 +179,7 @@ class SocketChannel(Channel):
             elif lane or not isinstance(error, IndexError):  # Or another thread has just taken it.
                 raise
         self._has_hinted = False
-        reply = super().call(request, timeout)
+        reply = super().call(request)
         # Only an engine that has answered gets a new lane, or they would pile up on a stopped one.
         if lanes and self._lane_is_welcome and calls.is_idle() and not self.fault:
             lanes.keep_one_for_calls()

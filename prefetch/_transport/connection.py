@@ -11,10 +11,10 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from prefetch._core.core import Core
+from prefetch._core.queues import Peer
 from prefetch._data.classes import UNTRUSTED, Identity
 from prefetch._data.errors import Fault
 from prefetch._data.layout import Layout, layout_of
@@ -33,11 +33,11 @@ from prefetch._data.tree import Tree
 from prefetch._system.pool import Pool
 from prefetch._transport import frames
 from prefetch._transport.acceptor import ListenerConfig
+from prefetch._transport.backlog import MOST_UNREAD, Backlog
 from prefetch._transport.endpoint import Endpoint
 from prefetch._transport.engine_lanes import EngineLane
 from prefetch._transport.sockets import hang_up
 
-_MOST_UNREAD = 64 << 20  # bytes of replies, beyond which a client's next requests are left unread
 _FIRST_SEGMENT = 4 << 20  # bytes of address space, for each size of large result
 _MOST_READS = 16  # from one client before the others get a turn
 
@@ -155,6 +155,7 @@ class Connection:
             longest_frame=longest_frame,
             largest_layout=self._largest_layout,
         )
+        self._backlog = Backlog(self.endpoint, core.post, remind=lambda: on_return(self))
 
     def welcome(self) -> None:
         """Under the lock of the version, and before any news."""
@@ -164,7 +165,14 @@ class Connection:
 
     @property
     def overloaded(self) -> bool:
-        return self.endpoint.unsent > _MOST_UNREAD
+        """Whether its next requests are to be left unread."""
+        return self.endpoint.unsent >= MOST_UNREAD or not self._backlog.is_empty
+
+    def flush(self) -> bool:
+        """Writes what the socket has room for. Returns whether nothing is left."""
+        self.endpoint.flush()
+        self._backlog.catch_up()
+        return self._backlog.is_empty and not self.endpoint.unsent
 
     def read(self) -> None:
         """Hits and refusals are answered at once. Raises `Disconnected` or `ProtocolError`."""
@@ -192,7 +200,9 @@ class Connection:
             if hits:
                 self.deliver(hits)
             if not more:
-                return
+                break
+        if self._backlog.paused:
+            self._backlog.catch_up()
 
     def _take_a_lane(self, sock: socket.socket) -> None:
         """A client whose lane is refused sees its end, and keeps to the connection."""
@@ -207,19 +217,20 @@ class Connection:
             hang_up(sock)
             sock.close()
 
-    def deliver(self, replies: list[Reply]) -> None:
+    def deliver(self, replies: list[Reply], lane: Peer | None = None) -> None:
+        """`lane` is the one by which their requests came, if it has no room for the replies."""
         if self._guest and self._core.closing:
             replies = list(map(_as_lost, replies))
-        try:
-            self.endpoint.send(replies)
-        except msgspec.EncodeError:
-            for reply in replies:
-                self.endpoint.send([frames.sendable(reply)])
+        self._backlog.send(replies, lane or self)
 
     def tell(self, message: object) -> None:
-        self.endpoint.send([message])
+        if type(message) is frames.Goodbye:  # The client reads no further.
+            self._backlog.send([message], self)
+        else:
+            self.endpoint.send([message])
 
     def close(self) -> None:
+        self._backlog.close()
         self._pool.close()
         self.endpoint.close()
         self._core.post(self, None)

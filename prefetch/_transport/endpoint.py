@@ -21,7 +21,7 @@ from prefetch._system.pool import Pool
 from prefetch._transport import frames
 from prefetch._transport.frames import Coming, Dropped, Messages, ProtocolError, Returned, Unmapped
 from prefetch._transport.sharing import Borrower, Lender
-from prefetch._transport.sockets import SocketIO, hang_up
+from prefetch._transport.sockets import SocketIO, hang_up, has_unread
 
 _UNMAPPED = Fault(
     "RuntimeError",
@@ -54,6 +54,7 @@ class Endpoint:
         """
         self.socket = sock
         self.unsent = 0  # bytes in the outbox
+        self.lately_lent = 0  # bytes, since the peer was last seen to have read everything
         self.is_connected = True  # A client clears it for the handshake, and frames then wait.
         self.write_error: OSError | None = None  # why it has hung up, if the peer is not the cause
         self._on_backlog, self._on_lane = on_backlog, on_lane
@@ -72,15 +73,30 @@ class Endpoint:
         """How many blocks the peer may still read."""
         return len(self.lender.lent)
 
+    def unread(self) -> int:
+        """Returns the bytes that are kept here only because the peer has not read them.
+
+        A loan takes a few bytes in the socket, which can so hold gigabytes' worth. Those that the
+        peer has read don't count, since it may keep them for as long as it likes.
+        """
+        with self._writing:
+            if self.lately_lent and self._can_write and (self._outbox or has_unread(self.socket)):
+                still_lent = sum(map(len, self.lender.lent.copy().values()))
+                self.lately_lent = min(self.lately_lent, still_lent)
+            else:
+                self.lately_lent = 0
+            return self.unsent + self.lately_lent
+
     # ---- Writing, from any of the library's threads
 
     def send(self, messages: Messages, lane: socket.socket | None = None) -> None:
         """Sends one frame. With no messages it is a ping, which may take a lane's socket along."""
-        data, segments = self._encode(messages)
+        data, segments, lent = self._encode(messages)
         frame = _Frame(data, [lane] if lane else segments)
         with self._writing:
             self._outbox.append(frame)
             self.unsent += len(data)
+            self.lately_lent += lent
             if len(self._outbox) == 1:  # Otherwise the socket is full, and a flush is asked for.
                 self._write_out()
             is_stuck = self._outbox and self._outbox[-1] is frame
@@ -141,20 +157,22 @@ class Endpoint:
         self._outbox.clear()
         self.unsent = 0
 
-    def _encode(self, messages: Messages) -> tuple[bytes, list[Segment]]:
-        """Returns one frame, or more if it would be huge, and the segments that the peer lacks."""
+    def _encode(self, messages: Messages) -> tuple[bytes, list[Segment], int]:
+        """Returns one frame, or more if it would be huge; the segments that the peer lacks; and
+        the bytes that it lends."""
         if self.borrower.returned:
             messages = [Returned(self.borrower.take_returned()), *messages]
         loans: list[int] = []
         try:
             body, segments = self.lender.encode(messages, loans)
             if len(body) < frames.HUGE:
-                return frames.framed(body), segments
+                lent = sum([len(self.lender.lent.get(n, b"")) for n in loans]) if loans else 0
+                return frames.framed(body), segments, lent
             del body
         except MemoryError:
             pass
         self.lender.take_back(loans)
-        return frames.framed_apart(messages), []
+        return frames.framed_apart(messages), [], 0
 
     # ---- Reading, by one thread at a time
 

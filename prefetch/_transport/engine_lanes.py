@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable
 from select import POLLIN
 from time import perf_counter
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -52,13 +52,19 @@ _TIMESPEC = struct.Struct("ll")
 _WAKER_IS_READY = 3  # the index of its events that came, in `_Sleeper.either`
 
 
+class Connection(Protocol):
+    """What a lane belongs to. It takes the replies that fit no slot."""
+
+    def deliver(self, replies: list[Reply], lane: Peer | None = None) -> None: ...
+
+
 class EngineLane:
     """To the core it is a peer, whose requests end with it."""
 
     def __init__(
         self,
         sock: socket.socket,
-        connection: Peer,
+        connection: Connection,
         borrower: Borrower,
         screen: Screen,
         largest_layout: int,
@@ -83,7 +89,7 @@ class EngineLane:
         self._open: dict[int, int] = {}  # the slots of the requests, by their ids
         self._closing = threading.Lock()  # so that no reply goes to a reused descriptor
 
-    def receive(self, posted: list[Posted], now: float) -> None:
+    def receive(self, posted: list[Posted], last_look: float, now: float) -> None:
         """Raises `Disconnected` once the client has closed it, and more if it breaks the rules."""
         for byte in receive_at_once(self.socket, self._news):
             if byte >= PROMOTED:
@@ -100,7 +106,10 @@ class EngineLane:
             if not frames.is_sound(request):
                 raise Disconnected
             self._open[request.id] = byte
-            posted.append((self, self._screen(request) if self._screen else request, now))
+            # It may have lain here for a whole pass, which counts against its time-out. The client
+            # is on this machine, but a container can shift its clock, so that is not trusted far.
+            sent = min(now, max(last_look, request.made_at)) if request.timeout else now
+            posted.append((self, self._screen(request) if self._screen else request, sent))
 
     def deliver(self, replies: list[Reply]) -> None:
         news = b""
@@ -112,7 +121,7 @@ class EngineLane:
             except MemoryError:
                 fits = 0
             if not fits:
-                self.connection.deliver([reply])
+                self.connection.deliver([reply], self)
                 number += ELSEWHERE
             # The connection returns loans too, but so late that a caller would need many blocks.
             if self._borrower.debts and not self._borrower.holds_any():
@@ -140,6 +149,7 @@ class EngineLanes:
     def __init__(self, listeners: int) -> None:
         """`listeners` is the count of inference threads that will `wait`. Raises `OSError`."""
         self.open: dict[int, EngineLane] = {}  # by their sockets' descriptors
+        self._last_look = 0.0
         # Python's own polls count whole milliseconds, which is longer than many a pass.
         self._ppoll = ctypes.CDLL(None).ppoll
         with process.no_fork:
@@ -158,7 +168,7 @@ class EngineLanes:
             del self.open[lane.socket.fileno()]
             raise
 
-    def hang_up(self, connection: Peer) -> None:
+    def hang_up(self, connection: Connection) -> None:
         for lane in self.open.copy().values():
             if lane.connection is connection:
                 lane.hang_up()
@@ -174,15 +184,16 @@ class EngineLanes:
 
     def receive(self) -> list[Posted]:
         posted: list[Posted] = []
-        now = perf_counter()
+        last_look, now = self._last_look, perf_counter()
+        self._last_look = now
         for descriptor, events in self._poller.poll(0, len(self.open) + 1):
             lane = self.open[descriptor]
             try:
                 if events & select.EPOLLHUP:
                     # Its unread requests must not reach the model, but their loans must go back.
-                    lane.receive([], now)
+                    lane.receive([], now, now)
                     raise Disconnected
-                lane.receive(posted, now)
+                lane.receive(posted, last_look, now)
             except Exception:  # It has been closed, or its client has broken the rules.
                 del self.open[descriptor]
                 self._poller.unregister(descriptor)

@@ -213,12 +213,12 @@ class CallLane:
         self._readable = select.poll()
         self._readable.register(sock, select.POLLIN)
 
-    def exchange(self, request: Request, timeout: float | None) -> Reply | None:
+    def exchange(self, request: Request) -> Reply | None:
         """Blocks for the reply. Returns `None`, having sent nothing, if the request does not fit.
 
         Raises `TimeoutError`, or `Disconnected` if the engine has refused the lane or has ended.
         """
-        is_sent, started = False, timeout and time.monotonic()
+        is_sent, timeout = False, request.timeout
         loans: list[int] = []
         try:
             data, unknown_memory = self._lender.encode(request, loans)
@@ -244,7 +244,7 @@ class CallLane:
         if not news:
             raise Disconnected
         if news[0] & ELSEWHERE:
-            return self._wait_for_the_connection(timeout, started)
+            return self._wait_for_the_connection(request)
         del self._tickets[request.id]
         reply: Reply = _decode_reply(self._body[: LENGTH.unpack_from(self._slot)[0]])
         return reply
@@ -257,10 +257,10 @@ class CallLane:
         if not self._readable.poll(max(0, 1000 * (deadline - time.monotonic()))):
             raise TimeoutError(f"no result within {timeout:g} s")
 
-    def _wait_for_the_connection(self, timeout: float | None, started: float | None) -> Reply:
-        ticket, lanes = self._ticket, self._lanes
-        if timeout and started:
-            timeout = max(0.0, started + timeout - time.monotonic())
+    def _wait_for_the_connection(self, request: Request) -> Reply:
+        ticket, lanes, timeout = self._ticket, self._lanes, request.timeout
+        if timeout:
+            timeout = max(0.0, request.made_at + timeout - time.perf_counter())
         ticket.group.until(lambda: ticket.reply or lanes.is_closed or None, timeout)
         reply, ticket.reply = ticket.reply, None  # Otherwise its memory would stay lent.
         if reply is None:

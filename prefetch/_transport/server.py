@@ -41,7 +41,9 @@ class SocketServer:
         self._page_lock = threading.Lock()
         self._connections: dict[socket.socket, Connection] = {}
         self._backlogged: deque[Connection] = deque()
-        self._owing: set[Connection] = set()  # with loans to return
+        self._owing: set[Connection] = (
+            set()
+        )  # with loans to return, or loans that they have yet to read
         self._return_at: float | None = None
         self._sweep_at: float | None = None
         self._fault: Fault | None = None
@@ -168,8 +170,10 @@ class SocketServer:
 
     def _return_loans(self) -> None:
         self._return_at = None
-        while self._owing:
-            self._owing.pop().endpoint.return_loans()
+        for connection in self._owing.copy():
+            self._owing.discard(connection)
+            connection.endpoint.return_loans()
+            connection.flush()
 
     def _handle(self, events: list[tuple[selectors.SelectorKey, int]]) -> None:
         """An event may be out of date: the other reader can have handled it."""
@@ -232,7 +236,7 @@ class SocketServer:
         try:
             if mask & selectors.EVENT_WRITE:
                 connection.heard = time.monotonic()  # it has read, or there would be no room
-                connection.endpoint.flush()
+                connection.flush()
                 self._watch(connection)
             if mask & selectors.EVENT_READ:
                 connection.read()
@@ -269,7 +273,7 @@ class SocketServer:
                     if events & selectors.EVENT_READ:
                         if not _discard_input(key.data.endpoint.socket):
                             slow.unregister(key.fileobj)
-                    elif key.data.endpoint.flush():
+                    elif key.data.flush():
                         # Closing TCP with unread input resets it, which loses what is on its way.
                         # So the client, which hangs up when it has read the goodbye, goes first.
                         if key.data.config.local:

@@ -6,10 +6,12 @@ calls can't block, so they go through ctypes, which keeps the GIL.
 
 import ctypes
 import errno
+import fcntl
 import mmap
 import os
 import socket
 import sys
+import termios
 from collections.abc import Callable
 from functools import partial
 
@@ -62,6 +64,11 @@ def receive_at_once(sock: socket.socket, buffer: "ctypes.Array[ctypes.c_char]") 
     if not (count := _receive_bytes(sock.fileno(), buffer, len(buffer), 0)):
         raise Disconnected
     return buffer.raw[: count if count > 0 else _nothing_yet()]
+
+
+def has_unread(sock: socket.socket) -> bool:
+    """Whether the peer has yet to read some of what was written to this Unix socket, on Linux."""
+    return any(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)))
 
 
 def hang_up(sock: socket.socket) -> None:

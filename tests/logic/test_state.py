@@ -10,7 +10,7 @@ UPDATE = Command(-1, Update(False, {}))
 
 def state_with(*messages):
     state = State(Scheduler(1, 16, 0), 1, replicas=1)
-    state.receive(("peer", message, 0.0) for message in messages)
+    state.receive([("peer", message, 0.0) for message in messages], 0.0, None)
     return state
 
 
@@ -24,5 +24,5 @@ def test_one_update_after_another_starves_no_call():
 
 
 def test_a_full_pipeline_starves_no_update():
-    assert state_with(request_for([1])).batch_ahead(1)
-    assert not state_with(request_for([1]), UPDATE).batch_ahead(1)
+    assert state_with(request_for([1])).batch_ahead(1, 0.0)
+    assert not state_with(request_for([1]), UPDATE).batch_ahead(1, 0.0)

@@ -90,7 +90,7 @@ print(all((future.result() == value).all() for value, future in enumerate(future
             until(lambda: engine.stats().pending == 201)
             sleeper.send_signal(signal.SIGSTOP)
             gate.open()
-            until(lambda: engine.stats().pending == 0)
+            until(lambda: engine.stats().pending <= 101)  # the calls that are beyond its 64 MiB
             assert engine.client().infer(sample(5))[0] == 5
         finally:
             sleeper.send_signal(signal.SIGCONT)
