@@ -17,6 +17,7 @@ _SETTINGS = {
     "frozen_handles_per_connection": ["_transport.connection.MOST_FROZEN"],
     "bytes_in_a_frame": ["_transport.connection.LONGEST_FRAME"],
     "seconds_for_a_handshake": ["_transport.sockets.PATIENCE"],
+    "seconds_of_silence": ["_transport.frames.SILENCE", "_transport.client.SILENCE"],
     "seconds_until_a_silent_client_is_forgotten": ["_transport.server._FORGOTTEN_AFTER"],
     "seconds_until_idle_memory_is_freed": ["_system.pool._SHRINK_EVERY"],
     "seconds_to_fill_a_batch": [f"_stream.batcher.{x}" for x in ("_BRIEFLY", "_STALL", "_LONGEST")],

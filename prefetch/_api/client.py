@@ -2,12 +2,13 @@
 
 import contextlib
 import errno
+import math
 import os
 import threading
 import time
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from prefetch._api.handle import RootHandle
 from prefetch._api.server import checked_address
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     import ssl
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5  # seconds between two tries
+_SHORTEST_TRY = 0.5  # seconds of silence that a try sits out, however little of `wait` is left
 _TRIES_WHEN_BUSY = 5  # A crowd in the handshake pushes out whoever is slowest.
 _UPDATE_LOST = (
     "the engine has been restarted, and has lost this client's last update; call update() again"
@@ -97,8 +99,8 @@ class Client(RootHandle):
                 raise BrokenError(_UPDATE_LOST)
             raise (self._absence or Fault.closed("client")).exception()
 
-    def _dial(self) -> None:
-        channel = self._to.connect()
+    def _dial(self, *patience: float) -> None:
+        channel = self._to.connect(*patience)
         channel.open()
         self._cancel_finalizer()
         self._cancel_finalizer = channel.when_collected(self, channel.stop)
@@ -221,7 +223,7 @@ def connect(
     address: str | os.PathLike[str],
     *,
     secret: str | bytes | None = None,
-    ssl: "ssl.SSLContext | None" = None,
+    ssl: "ssl.SSLContext | Literal[False] | None" = None,
     wait: float | None = 0,
     reconnect: bool = True,
 ) -> Client:
@@ -230,14 +232,17 @@ def connect(
     Args:
         address: A path, or "tcp://host:port".
         secret: By default, that in `PREFETCH_SECRET`.
-        ssl: A client's context, for an engine that serves with one.
-        wait: Seconds to keep trying for an engine that is not there yet. `None` is for ever.
+        ssl: A client's context, for an engine that serves with one. Beyond loopback it is needed,
+            or else `False` for a network that is encrypted already.
+        wait: Seconds to keep trying for an engine that is not there yet, or does not answer.
+            `None` is for ever. 0 is a single try, which gives up after 5 s of silence.
         reconnect: Keep trying in the background once the connection is lost, or silent for 5 s.
             Calls raise `BrokenError` until it is back.
 
     Raises:
         BrokenError: No engine answers there.
         PermissionError: The secret is wrong, or the path is another user's.
+        ValueError: The address is beyond loopback, and `ssl` is `None`.
     """
     parsed = checked_address(address, ssl, serving=False)
     from ssl import SSLCertVerificationError, SSLError
@@ -249,11 +254,13 @@ def connect(
         raise ValueError("port 0 is for serving; connect to the Server's own address")
     to = ConnectInfo(parsed, parsed.key_for(secret, serving=False), context=ssl)
     client = Client(to, validate.flag("reconnect", reconnect))
-    patience, start = validate.seconds(wait, "wait"), time.monotonic()
+    wait = validate.seconds(wait, "wait")
+    deadline = time.monotonic() + (math.inf if wait is None else wait)
     pauses, busy_tries = _pauses(), 0
     while True:
         try:
-            off_main_thread(client._dial)
+            patience = max(deadline - time.monotonic(), _SHORTEST_TRY) if wait else math.inf
+            off_main_thread(client._dial, patience)
             return client
         except OSError as error:
             if type(error) is PermissionError:
@@ -261,7 +268,6 @@ def connect(
             busy_tries += error.errno == errno.EBUSY
             is_crowded = error.errno == errno.EBUSY and busy_tries < _TRIES_WHEN_BUSY
             is_hopeless = type(error) in (MismatchError, SSLError, SSLCertVerificationError)
-            is_late = patience is not None and time.monotonic() >= start + patience
-            if is_hopeless or (is_late and not is_crowded):
+            if is_hopeless or (time.monotonic() >= deadline and not is_crowded):
                 raise BrokenError(client._why_not(error)) from error
         time.sleep(next(pauses))

@@ -262,7 +262,7 @@ class Engine(BaseEngine):
         address: str | os.PathLike[str],
         *,
         secret: str | bytes | None = None,
-        ssl: "ssl.SSLContext | None" = None,
+        ssl: "ssl.SSLContext | Literal[False] | None" = None,
         allow_update: bool = False,
     ) -> Server:
         """Lets other programs `prefetch.connect` to this engine, and returns the `Server`.
@@ -270,10 +270,12 @@ class Engine(BaseEngine):
         Args:
             address: A path, for programs of this user on this machine, or "tcp://host:port".
             secret: At least 16 long. TCP needs one, by default `PREFETCH_SECRET`.
-            ssl: A server's context. Without it, traffic can be read and changed on the way.
+            ssl: A server's context. Beyond loopback it is needed, or else `False` for a network
+                that is encrypted already.
             allow_update: Let clients send weights.
 
         Raises:
+            ValueError: The address is beyond loopback, and `ssl` is `None`.
             OSError: The address is taken, or is not this machine's.
         """
         served = ServedAddress(address, secret, ssl, allow_update)

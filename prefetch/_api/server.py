@@ -3,13 +3,13 @@
 import os
 import socket
 import threading
-import warnings
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from prefetch._calls.channel import Channel
 from prefetch._data import validate
 from prefetch._system import process
 from prefetch._system.process import ClosedByWith
+from prefetch._system.signals import reraise_interruption
 from prefetch._system.threads import off_main_thread, refuse_green_threads
 
 if TYPE_CHECKING:  # The transport needs POSIX, so it is imported only when it is used.
@@ -19,7 +19,8 @@ if TYPE_CHECKING:  # The transport needs POSIX, so it is imported only when it i
 
 NEEDS_UNIX = "needs Unix sockets, which this platform lacks; only the in-process engine works here"
 _IN_THE_CLEAR = (
-    "prefetch: {} is served without ssl=, so whoever is on the way can read and change the traffic."
+    "{} {}, so whoever is on the way could read and change the traffic; pass ssl= a context, or "
+    "ssl=False if the network is encrypted already (for prefetch serve, --cert or --plaintext)"
 )
 
 
@@ -43,9 +44,18 @@ def checked_address(address: Any, context: Any, serving: bool) -> "Address":
 
     parsed = Address.parsed(address)
     if context is None:
+        parsed = parsed._replace(loopback_only=True)
+        try:
+            parsed.routes()
+        except OSError as error:
+            reraise_interruption(error)
+            is_unknown = isinstance(error, socket.gaierror)
+            why = "does not resolve, and may be" if is_unknown else "is"
+            raise ValueError(_IN_THE_CLEAR.format(parsed, f"{why} beyond loopback")) from None
+    if context is None or context is False:
         return parsed
     if not isinstance(context, ssl.SSLContext):
-        raise TypeError(f"ssl must be an ssl.SSLContext, got {type(context).__name__}")
+        raise TypeError(f"ssl must be an ssl.SSLContext or False, got {type(context).__name__}")
     if parsed.is_local:
         raise ValueError("ssl is for a tcp:// address; a path never leaves this machine")
     if context.protocol == (ssl.PROTOCOL_TLS_CLIENT if serving else ssl.PROTOCOL_TLS_SERVER):
@@ -87,15 +97,13 @@ class ServedAddress:
 
     def open(self, host: Host, channel: Channel) -> None:
         try:
-            if not (off_main_thread(self._listen, host, channel) or self._context):
-                warnings.warn(_IN_THE_CLEAR.format(self.address), RuntimeWarning, stacklevel=3)
+            off_main_thread(self._listen, host, channel)
             channel.check()
         except BaseException:
             off_main_thread(self.close)
             raise
 
-    def _listen(self, host: Host, channel: Channel) -> bool:
-        """Returns whether only this machine can reach it."""
+    def _listen(self, host: Host, channel: Channel) -> None:
         from prefetch._transport.address import Address, Listening
 
         with self._lock:
@@ -110,7 +118,6 @@ class ServedAddress:
             self._open.add(self)
             host.add_listener(self._inner.socket, self._config)
             channel.watch(self)
-        return outer.is_private
 
     def close(self) -> None:
         with self._lock:

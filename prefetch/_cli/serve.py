@@ -6,7 +6,7 @@ import signal
 import ssl
 import sys
 import time
-from typing import Any
+from typing import Any, Literal
 
 import prefetch
 from prefetch._api.server import ServedAddress
@@ -26,6 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--allow-update", action="store_true", help="let clients send weights")
     parser.add_argument("--cert", metavar="FILE", help="serve with TLS, and this PEM certificate")
     parser.add_argument("--key", metavar="FILE", help="its private key, unless --cert holds it")
+    parser.add_argument(
+        "--plaintext",
+        action="store_true",
+        help="serve beyond loopback without TLS, on a network that is encrypted already",
+    )
     flags.add_options(parser, flags.ENGINE_OPTIONS)
 
 
@@ -35,11 +40,13 @@ def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"copy": options.get("isolate", False)} | options
 
 
-def _context(arguments: argparse.Namespace) -> ssl.SSLContext | None:
+def _context(arguments: argparse.Namespace) -> ssl.SSLContext | Literal[False] | None:
     if not arguments.cert:
         if arguments.key:
             raise UsageError("--key needs --cert")
-        return None
+        return False if arguments.plaintext else None
+    if arguments.plaintext:
+        raise UsageError("--cert turns TLS on and --plaintext turns it off; give only one")
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
         context.load_cert_chain(arguments.cert, arguments.key)

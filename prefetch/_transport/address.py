@@ -27,6 +27,7 @@ _LONGEST_PATH = 107 if sys.platform == "linux" else 103  # bytes
 class Address(NamedTuple):
     name: str  # a host, or a path
     port: int | None = None
+    loopback_only: bool = False  # as it is without TLS, unless the user has chosen otherwise
 
     @classmethod
     def parsed(cls, address: Any) -> Self:
@@ -64,10 +65,16 @@ class Address(NamedTuple):
         return self.name if self.is_local else f"tcp://{host}:{self.port}"
 
     def routes(self) -> list[tuple[int, Any]]:
-        """Each a family and a socket's address. IPv4 first, so that both sides agree."""
+        """Each a family and a socket's address. IPv4 first, so that both sides agree.
+
+        A name may lead elsewhere at any time, so each look-up is held to `loopback_only`.
+        """
         if self.is_local:
             return [(socket.AF_UNIX, self.name)]
         found = socket.getaddrinfo(self.name, self.port, type=socket.SOCK_STREAM)
+        for host in [str(each[4][0]) for each in found]:
+            if self.loopback_only and not _is_loopback(host):
+                raise OSError(errno.EHOSTUNREACH, f"{host} is beyond loopback, which needs ssl=")
         return sorted([(each[0], each[4]) for each in found], key=lambda route: route[0])
 
     def key_for(self, secret: Any, serving: bool) -> bytes:
@@ -87,6 +94,11 @@ class Address(NamedTuple):
         trimmed = data.strip()  # as a file's last line has an end, and a shell's $(...) has none
         data = trimmed if len(trimmed) >= _SHORTEST_SECRET else data
         return hashlib.blake2b(data, digest_size=len(NO_KEY), person=b"prefetch").digest()
+
+
+def _is_loopback(host: str) -> bool:
+    address = ipaddress.ip_address(host)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 class Listening:
@@ -110,7 +122,6 @@ class Listening:
             sock.close()
             raise type(error)(error.errno, f"can't serve at {address}: {error.strerror}") from None
         self.address = address if address.is_local else Address(address.name, sock.getsockname()[1])
-        self.is_private = address.is_local or ipaddress.ip_address(route[0]).is_loopback
 
     def _bind_to_a_file(self, path: str) -> None:
         folder = os.open(os.path.dirname(path), os.O_RDONLY)

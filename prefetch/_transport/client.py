@@ -7,6 +7,7 @@ stream, and a blocking call that is the process's only one, go round that thread
 import contextlib
 import errno
 import logging
+import math
 import os
 import select
 import socket
@@ -49,13 +50,13 @@ class ConnectInfo(msgspec.Struct, frozen=True):
     def __repr__(self) -> str:
         return f"ConnectInfo({self.address})"
 
-    def connect(self) -> "SocketChannel":
+    def connect(self, patience: float = math.inf) -> "SocketChannel":
         """At a named address it blocks for the handshake, and raises `OSError` if that fails.
 
         At the private one it returns at once, so that a first call's time-out covers the handshake.
         """
         if self.info is None:
-            sock, page = handshake.dial(self.address, self.key, self.context)
+            sock, page = handshake.dial(self.address, self.key, self.context, patience)
             with contextlib.ExitStack() as undo:
                 undo.callback(sock.close)
                 undo.callback(page.close if page else bool)

@@ -96,39 +96,46 @@ def verdict(key: bytes, greeted: bytes, answer: bytes) -> tuple[bool, bytes]:
 # ---- The client's side
 
 
-def dial(address: Address, key: bytes, context: Any) -> tuple[socket.socket, VersionPage | None]:
-    """Connects to a named address, through TLS if there is a context. Raises `OSError`."""
+def dial(
+    address: Address, key: bytes, context: Any, patience: float
+) -> tuple[socket.socket, VersionPage | None]:
+    """Connects to a named address, through TLS if there is a context. Raises `OSError`.
+
+    The routes share `patience`, which is in seconds. It bounds each silence and not the whole
+    handshake, so that a peer that keeps answering over a slow link gets to the end.
+    """
     import ssl
 
-    *earlier, last = address.routes()
+    *earlier, last = routes = address.routes()
+    patience = min(frames.SILENCE, patience / len(routes))
     for route in earlier:
         try:
-            return _dial_route(address, key, context, *route)
+            return _dial_route(address, key, context, patience, *route)
         except (PermissionError, MismatchError, ssl.SSLError):
             raise
         except OSError:
             continue
-    return _dial_route(address, key, context, *last)
+    return _dial_route(address, key, context, patience, *last)
 
 
 def _dial_route(
-    address: Address, key: bytes, context: Any, family: int, route: Any
+    address: Address, key: bytes, context: Any, patience: float, family: int, route: Any
 ) -> tuple[socket.socket, VersionPage | None]:
     with process.no_fork:
         process.closed_by_fork.add(sock := socket.socket(family))
     alerts: list[OSError] = []
     try:
         tune(sock)
-        sock.settimeout(frames.SILENCE)
+        sock.settimeout(patience)
         sock.connect(route)
         if address.is_local and _user_behind(sock, route) != os.geteuid():
             raise PermissionError("it belongs to another user")
         if context:
             from prefetch._transport import tls  # It imports asyncio, which takes a while.
 
-            sock = tls.wrap(sock, context, address.name, frames.SILENCE, alerts)
+            sock = tls.wrap(sock, context, address.name, patience, alerts)
             tune(sock)
-            sock.settimeout(frames.SILENCE)
+            sock.settimeout(patience)
         return sock, prove(sock, key, address.is_local)
     except BaseException as error:
         sock.close()

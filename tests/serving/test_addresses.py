@@ -2,7 +2,8 @@
 
 import contextlib
 import ctypes
-import ipaddress
+import errno
+import functools
 import logging
 import os
 import pickle
@@ -19,8 +20,9 @@ from numpy.testing import assert_array_equal
 
 import prefetch
 from benchmarks.relay import Relay
+from tests.internals import override
 from tests.serving import wire
-from tests.support import SECRET, Probe, either, output_of, python, sample, until, weights
+from tests.support import SECRET, Probe, either, output_of, python, sample, slow, until, weights
 
 LOOPBACK = "tcp://127.0.0.1:0"
 
@@ -150,10 +152,111 @@ def test_the_secret_shows_nowhere(server, caplog):
     assert SECRET.encode() not in wire_bytes and key not in wire_bytes
 
 
-def test_serving_beyond_loopback_in_the_clear_warns(engine, monkeypatch):
-    monkeypatch.setattr(ipaddress.IPv4Address, "is_loopback", False)
-    with pytest.warns(RuntimeWarning, match="without ssl="):
-        engine.serve(LOOPBACK, secret=SECRET)
+@pytest.fixture
+def names(monkeypatch):
+    """Stands in for the name service, which is then never asked."""
+    known, look_up = {}, socket.getaddrinfo
+
+    def offline(name, port, *_, **__):
+        options = {"type": socket.SOCK_STREAM, "flags": socket.AI_NUMERICHOST}
+        return [x for host in known.get(name, [name]) for x in look_up(host, port, **options)]
+
+    monkeypatch.setattr(socket, "getaddrinfo", offline)
+    return known
+
+
+@pytest.fixture
+def tried(monkeypatch):
+    """The hosts of the TCP sockets that were to be bound or connected. None of them is."""
+    hosts = []
+
+    def refusing(real):
+        def use(sock, route):
+            if sock.family == socket.AF_UNIX:
+                return real(sock, route)
+            hosts.append(route[0])
+            raise OSError(errno.ENETDOWN, "not in a test")
+
+        return use
+
+    for name in "bind", "connect":
+        monkeypatch.setattr(socket.socket, name, refusing(getattr(socket.socket, name)))
+    return hosts
+
+
+@pytest.mark.parametrize(
+    "host", ["0.0.0.0", "[::]", "192.0.2.1", "[::ffff:192.0.2.1]", "far", "both", "unknown"]
+)
+def test_beyond_loopback_needs_ssl_before_a_socket_is_opened(engine, names, host, monkeypatch):
+    names.update(far=["2001:db8::1"], both=["127.0.0.1", "192.0.2.1"])
+    with monkeypatch.context() as patch:
+        patch.setattr(socket, "socket", None)
+        for use in engine.serve, functools.partial(prefetch.connect, wait=None):
+            with pytest.raises(ValueError, match=r"beyond loopback.*ssl=False.*--plaintext"):
+                use(f"tcp://{host}:7000", secret=SECRET)
+
+
+@pytest.mark.parametrize(
+    ("host", "context"),
+    [
+        *[(host, None) for host in ("127.8.9.1", "[::1]", "[::ffff:127.0.0.1]", "near")],
+        ("192.0.2.1", False),
+        ("192.0.2.1", ssl.SSLContext),
+    ],
+)
+def test_loopback_needs_no_ssl_and_beyond_it_either_choice_will_do(
+    engine, names, tried, host, context, contexts
+):
+    names["near"] = ["127.0.1.1"]
+    serving, connecting = contexts if context else (context, context)
+    with pytest.raises(OSError, match="not in a test"):
+        engine.serve(f"tcp://{host}:7000", secret=SECRET, ssl=serving)
+    with pytest.raises(prefetch.BrokenError, match="not in a test"):
+        prefetch.connect(f"tcp://{host}:7000", secret=SECRET, ssl=connecting)
+    assert len(tried) == 2
+
+
+@pytest.mark.parametrize("context", [None, False])
+def test_a_name_that_moves_beyond_loopback_is_held_to_the_choice(server, names, context, request):
+    names["moves"] = ["127.0.0.1"]
+    address = server.address.replace("127.0.0.1", "moves")
+    with prefetch.connect(address, secret=SECRET, ssl=context) as client:
+        pickled = pickle.dumps(client)
+    tried, names["moves"] = request.getfixturevalue("tried"), ["192.0.2.1"]
+    why = "needs ssl=" if context is None else "not in a test"
+    with pickle.loads(pickled) as copy, pytest.raises(prefetch.BrokenError, match=why):
+        copy.infer(sample(1))
+    assert bool(tried) == (context is False)
+
+
+def test_ssl_is_a_context_or_false(engine, path):
+    with pytest.raises(TypeError, match="or False"):
+        engine.serve(LOOPBACK, secret=SECRET, ssl=True)
+    with engine.serve(path, ssl=False), prefetch.connect(path, ssl=False) as client:
+        assert client.infer(sample(1))[0] == 1
+
+
+@pytest.mark.parametrize("kind", ["plain", slow("tls"), slow("routes"), slow("full"), slow("path")])
+def test_a_short_wait_is_not_held_up_by_a_mute_listener(kind, names, contexts, path, monkeypatch):
+    override(monkeypatch, seconds_of_silence=600)  # so that a try that sits it out hangs
+    names["mute"] = ["127.0.0.1"] * (3 if kind == "routes" else 1)
+    with contextlib.ExitStack() as stack:
+        if kind == "path":
+            stack.enter_context(socket.create_server(address := str(path), family=socket.AF_UNIX))
+        else:
+            mute = socket.create_server(("127.0.0.1", 0), backlog=0 if kind == "full" else 8)
+            address = f"tcp://mute:{stack.enter_context(mute).getsockname()[1]}"
+        if kind == "full":
+            stack.enter_context(wire.dial(address))
+        context = contexts[1] if kind == "tls" else None
+        with pytest.raises(prefetch.BrokenError, match="timed out"):
+            prefetch.connect(address, secret=SECRET, ssl=context, wait=0.2)
+
+
+@pytest.mark.slow
+def test_the_single_try_of_the_default_gets_over_a_slow_link(server):
+    with Relay(server.address, delay=0.6) as relay, prefetch.connect(relay.address, secret=SECRET):
+        assert len(relay.links) == 1
 
 
 def test_wait_outlasts_an_engine_that_is_not_there_yet(engine, path, monkeypatch):

@@ -7,11 +7,13 @@ import inspect
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import ssl
 import subprocess
 import sys
+import textwrap
 
 import pytest
 import trustme
@@ -73,11 +75,32 @@ def test_it_serves_tls_from_files(tmp_path):
             assert client.infer(sample(1))[0] == 1
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_the_manual_makes_a_certificate_that_both_sides_take(tmp_path, monkeypatch):
+    section = (ROOT / "docs/serving.md").read_text().partition("## Beyond loopback")[2]
+    commands, code = re.findall(r"^ *```\w+\n(.*?)^ *```", section, re.S | re.M)[:2]
+    subprocess.run(["sh", "-ec", textwrap.dedent(commands)], cwd=tmp_path, check=True)
+    # Only the addresses change, so that the test stays on loopback.
+    code, served = re.subn(r'"tcp://0.0.0.0:7000"', '"tcp://127.0.0.1:0"', textwrap.dedent(code))
+    code, dialed = re.subn(r'"tcp://gpu-box:7000"', "server.address", code)
+    assert served == dialed == 1 and code.count("tcp://") == 1
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PREFETCH_SECRET", SECRET)
+    with prefetch.Engine(Probe(), device="cpu") as engine:
+        exec(code, names := {"engine": engine, "prefetch": prefetch, "ssl": ssl})
+        with names["client"] as client:
+            assert client.infer(sample(1))[0] == 1
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--listen tcp://127.0.0.1:0", "PREFETCH_SECRET"),
         ("--listen 127.0.0.1:7000", "tcp://"),
+        ("--listen tcp://0.0.0.0:7000", "--cert or --plaintext"),
+        ("--listen tcp://0.0.0.0:7000 --plaintext", "PREFETCH_SECRET"),
+        ("--listen x --cert c --plaintext", "only one"),
         ("--listen x --key k", "needs --cert"),
         ("--listen tcp://127.0.0.1:0 --cert README.md", "no PEM certificate"),
         ("--listen x --pad 0 ids=1", "one FILL"),
