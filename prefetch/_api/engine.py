@@ -284,6 +284,12 @@ class Engine(BaseEngine):
         self._served = [each for each in (*self._served, served) if each.is_open]
         return Server(served, self)
 
+    def _drain(self) -> None:
+        """Gives up the addresses. The engine closes once their clients have their answers."""
+        for served in self._served:
+            served.ended()
+        self._host.drain()
+
     def _after_closing(self) -> None:
         if self._channel.forked or this_thread.inside or not may_wait_for_threads():
             return

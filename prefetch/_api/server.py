@@ -32,6 +32,9 @@ class Host(Protocol):
 
     def remove_listener(self, name: bytes) -> None: ...
 
+    def drain(self) -> None:
+        """Begins to close the engine, which first answers what it has accepted from its guests."""
+
 
 def checked_address(address: Any, context: Any, serving: bool) -> "Address":
     """Parses an address, and raises if it, the context and the platform don't go together."""

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 import signal
 import ssl
 import sys
@@ -13,7 +14,7 @@ from prefetch._api.server import ServedAddress
 from prefetch._cli import flags
 from prefetch._cli.flags import UsageError, one_line
 
-_LAST_PASS = 10.0  # seconds to wait at the end for a pass that is still running
+_GRACE = 10.0  # seconds at the end: for the accepted calls after SIGTERM, or else for a last pass
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,14 +59,21 @@ def _context(arguments: argparse.Namespace) -> ssl.SSLContext | Literal[False] |
 
 def _end(*_: object) -> None:
     """Handles SIGTERM. A second one is ignored, so that it can't interrupt the closing."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: None)  # The model's processes would inherit SIG_IGN.
     raise SystemExit(0)
+
+
+def _wait_for_its_end(engine: prefetch.Engine, deadline: float) -> None:
+    """Raises the reason for that end, unless the deadline comes first."""
+    while time.monotonic() < deadline:
+        engine._channel.check()
+        time.sleep(0.1)
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Serves until a signal comes. Returns 2 for bad arguments, and 1 if the engine fails."""
     signal.signal(signal.SIGTERM, _end)
-    engine = None
+    engine, deadline = None, None
     try:
         options, terms = engine_options(arguments), {"allow_update": arguments.allow_update}
         # Only for its checks, so that a bad address fails before the model loads.
@@ -75,10 +83,14 @@ def run(arguments: argparse.Namespace) -> int:
             engine = prefetch.Engine(model, example=example, **options)
         del model  # so that its weights can be freed, if the engine has made a copy
         server = engine.serve(arguments.listen, ssl=context, **terms)
-        print(f"serving {arguments.factory} at {server.address}", flush=True)
-        while True:
-            time.sleep(0.25)
-            engine._channel.check()
+        with contextlib.suppress(SystemExit):
+            print(f"serving {arguments.factory} at {server.address}", flush=True)
+            _wait_for_its_end(engine, math.inf)
+        deadline = time.monotonic() + _GRACE
+        engine._drain()
+        with contextlib.suppress(prefetch.ClosedError):
+            _wait_for_its_end(engine, deadline)
+        return 0
     except (UsageError, ValueError, TypeError, OSError) as error:
         print(f"prefetch serve: {str(error).partition(chr(10))[0]}", file=sys.stderr)
         return 2
@@ -87,4 +99,5 @@ def run(arguments: argparse.Namespace) -> int:
         return 1
     finally:
         if engine:
-            engine.close(_LAST_PASS)
+            engine.close(max(0, deadline - time.monotonic()) if deadline else _GRACE)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Python drops its handlers as it exits.

@@ -54,14 +54,12 @@ class Acceptor:
         self._listeners[listener] = config
         self._selector.register(listener, selectors.EVENT_READ)
 
-    def shut(self, name: bytes) -> None:
-        for sock in [sock for sock, config in self._listeners.items() if config.name == name]:
+    def shut(self, is_meant: Callable[[ListenerConfig], bool]) -> None:
+        for sock in [sock for sock, config in self._listeners.items() if is_meant(config)]:
             self._selector.unregister(sock)
             del self._listeners[sock]
             sock.close()
-        for sock in [
-            sock for sock, each in self.unauthenticated.items() if each.config.name == name
-        ]:
+        for sock in [sock for sock, each in self.unauthenticated.items() if is_meant(each.config)]:
             self._dismiss(sock)
 
     def attend_to(self, sock: object) -> None:

@@ -13,6 +13,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import IO, TYPE_CHECKING, NoReturn
 
 import msgspec
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 Started = concurrent.futures.Future[tuple["Core", "SocketServer"]]
 
+CLOSE, DRAIN = b"!", b"."  # what the owner may ask on the lifeline
+OWNERS_SIGNALS = signal.SIGTERM, signal.SIGINT
 _F_SETSIG = 10  # which some builds of Python lack
 
 
@@ -38,6 +41,7 @@ class _Forwarder(logging.Handler):
 
 
 def main() -> NoReturn:
+    _leave_signals_to_the_owner()
     lifeline, reports = open(os.dup(0), "rb"), open(int(sys.argv[1]), "wb")  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     if sys.platform == "linux":
@@ -89,8 +93,10 @@ def _serve_the_owner(lifeline: IO[bytes], listeners: socket.socket, started: Sta
     while True:
         if lifeline not in [key.fileobj for key, _ in either.select()]:
             _take_a_listener(listeners, started.result()[1])
-        elif os.read(lifeline.fileno(), 1):
+        elif (request := os.read(lifeline.fileno(), 1)) == CLOSE:
             started.add_done_callback(lambda done: done.result()[0].stop())
+        elif request == DRAIN:
+            started.result()[1].drain()
         else:
             os._exit(1)
 
@@ -107,6 +113,31 @@ def _take_a_listener(requests: socket.socket, server: "SocketServer") -> None:
         else:
             server.remove_listener(config.name)
         requests.send(data)
+
+
+def _leave_signals_to_the_owner() -> None:
+    """A service manager signals every process of a service, but the owner may still need this one.
+
+    It takes a handler that does nothing, since the model's own processes would inherit `SIG_IGN`.
+    """
+    block = partial(signal.pthread_sigmask, signal.SIG_BLOCK, OWNERS_SIGNALS)
+    unblock = partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, OWNERS_SIGNALS)
+
+    def do_nothing(*_: object) -> None:
+        pass
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            if signal.getsignal(number) is do_nothing:
+                signal.signal(number, handler)
+        unblock()
+
+    usual = {number: signal.signal(number, do_nothing) for number in OWNERS_SIGNALS}
+    for number in OWNERS_SIGNALS:
+        signal.siginterrupt(number, False)  # A model's C code may not expect `EINTR`.
+    # A fork keeps even a handler. Blocking saves a signal that comes before that has been undone.
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
+    unblock()
 
 
 def _keep_freed_memory() -> None:

@@ -20,6 +20,7 @@ import msgspec
 
 from prefetch._calls.admission import Posted
 from prefetch._core.queues import Peer
+from prefetch._data.errors import Fault
 from prefetch._data.messages import Cancel, Promote, Reply, Request
 from prefetch._system import process
 from prefetch._system.memory import Segment
@@ -81,6 +82,7 @@ class EngineLane:
         self._borrower = borrower
         self._news = ctypes.create_string_buffer(2 * MOST_SLOTS)
         self._open: dict[int, int] = {}  # the slots of the requests, by their ids
+        self.refusal: Fault | None = None  # for each new request, once the engine takes no more
         self._closing = threading.Lock()  # so that no reply goes to a reused descriptor
 
     def receive(self, posted: list[Posted], now: float) -> None:
@@ -100,7 +102,10 @@ class EngineLane:
             if not frames.is_sound(request):
                 raise Disconnected
             self._open[request.id] = byte
-            posted.append((self, self._screen(request) if self._screen else request, now))
+            if self.refusal:
+                self.deliver([Reply(request.id, fault=self.refusal)])
+            else:
+                posted.append((self, self._screen(request) if self._screen else request, now))
 
     def deliver(self, replies: list[Reply]) -> None:
         news = b""
@@ -162,6 +167,10 @@ class EngineLanes:
         for lane in self.open.copy().values():
             if lane.connection is connection:
                 lane.hang_up()
+
+    def refuse_more(self, fault: Fault) -> None:
+        for lane in self.open.copy().values():
+            lane.refusal = fault
 
     def close(self) -> None:
         """Call it once the core has ended, or in a forked child, so it only closes descriptors."""

@@ -21,6 +21,7 @@ from prefetch._transport.acceptor import Acceptor, ListenerConfig
 from prefetch._transport.address import Address, Listening
 from prefetch._transport.client import ConnectInfo
 from prefetch._transport.connection import Connection
+from prefetch._transport.drain import GOING_AWAY, LOOK_EVERY, Drain
 from prefetch._transport.engine_lanes import EngineLane, EngineLanes
 from prefetch._transport.handshake import VersionPage
 from prefetch._transport.sockets import Disconnected, Waker
@@ -45,6 +46,7 @@ class SocketServer:
         self._return_at: float | None = None
         self._sweep_at: float | None = None
         self._fault: Fault | None = None
+        self._drain: Drain | None = None
         self._lanes: EngineLanes | None = None  # which the inference threads read
         self._cached_lanes: EngineLanes | None = None  # which this server's thread reads
 
@@ -76,10 +78,39 @@ class SocketServer:
 
     def remove_listener(self, name: bytes) -> None:
         with self._lock:
-            self._acceptor.shut(name)
+            self._acceptor.shut(lambda config: config.name == name)
             for connection in [x for x in self._connections.values() if x.config.name == name]:
                 connection.tell(frames.Goodbye(Fault.gone("the address is no longer served"), None))
                 self._drop(connection)
+
+    def drain(self) -> None:
+        """Stops accepting guests and their calls, and closes the engine once they have left.
+
+        It returns at once. The caller bounds the wait, by closing the engine itself.
+        """
+        Thread("prefetch-helper", self._see_the_guests_off).start()
+
+    def _see_the_guests_off(self) -> None:
+        # What has arrived by now counts as accepted, so the lanes and sockets are read first.
+        (drain := Drain(self._core)).rows_left()
+        with self._lock:
+            if self._fault:
+                return
+            self._acceptor.shut(lambda config: config.guests)
+            self._handle(self._selector.select(0))
+            for lanes in filter(None, [self._lanes, self._cached_lanes]):
+                lanes.refuse_more(GOING_AWAY)
+            self._drain = drain
+        drain.wait_for_the_answers()
+        for guest in self._guests():
+            guest.tell(frames.Goodbye(GOING_AWAY, None))
+        # A client hangs up when it reads that, which shows that its answers have got there.
+        while self._guests():
+            time.sleep(LOOK_EVERY)
+        self._core.stop()
+
+    def _guests(self) -> list[Connection]:
+        return [each for each in list(self._connections.values()) if each.config.guests]
 
     def join(self) -> None:
         """Returns when the core has ended, and the clients have been told."""
@@ -196,6 +227,8 @@ class SocketServer:
 
     def _add_lane(self, lane: EngineLane) -> None:
         """Raises `OSError`."""
+        if self._drain:
+            raise OSError(GOING_AWAY.message)
         if lane.plan.for_calls and self._core.info.cached:
             if self._cached_lanes is None:
                 lanes = self._cached_lanes = EngineLanes(listeners=0)
@@ -235,7 +268,10 @@ class SocketServer:
                 connection.endpoint.flush()
                 self._watch(connection)
             if mask & selectors.EVENT_READ:
-                connection.read()
+                if self._drain and connection.config.guests:
+                    self._drain.read(connection)
+                else:
+                    connection.read()
         except Exception as error:
             cause = connection.endpoint.write_error or error
             if not isinstance(cause, Disconnected):

@@ -1,16 +1,17 @@
 """Starts an isolated engine's process, and ends it.
 
-The child gets its model on stdin, which then serves as its lifeline: a byte asks it to close, and
-the end of the file, however that comes about, makes it exit at once. That takes the GIL, so there
-is also a tripwire: a pipe that is never written, and at whose end Linux kills the child. (The
-system's `PR_SET_PDEATHSIG` would follow the thread that started it, and not the process.) A socket
-pair brings the child the listening sockets of `serve`.
+The child gets its model on stdin, which then serves as its lifeline: a byte asks it to close or to
+drain, and the end of the file, however that comes about, makes it exit at once. That takes the GIL,
+so there is also a tripwire: a pipe that is never written, and at whose end Linux kills the child.
+(The system's `PR_SET_PDEATHSIG` would follow the thread that started it, and not the process.) A
+socket pair brings the child the listening sockets of `serve`.
 """
 
 import contextlib
 import io
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -27,6 +28,7 @@ from prefetch._system.threads import off_main_thread
 from prefetch._torch.model.pickling import PickledModel
 from prefetch._transport import frames
 from prefetch._transport.acceptor import ListenerConfig
+from prefetch._transport.child import CLOSE, DRAIN, OWNERS_SIGNALS
 from prefetch._transport.client import ConnectInfo, SocketChannel
 from prefetch._transport.sockets import hang_up
 
@@ -65,6 +67,9 @@ class _Child:
             self._listeners.settimeout(_BUSY_CHILD)
             ends: list[Any] = [report, tripwire, listeners]
             passed = [theirs.enter_context(end).fileno() for end in ends]
+            # The child inherits this thread's mask, which shields it until it has its handlers.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, OWNERS_SIGNALS)
+            theirs.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOTSTRAP, *map(str, passed), *paths],
                 stdin=subprocess.PIPE,
@@ -116,7 +121,10 @@ class _Child:
         self._process.kill()
 
     def ask_to_close(self) -> None:
-        self.send(b"!")
+        self.send(CLOSE)
+
+    def drain(self) -> None:
+        self.send(DRAIN)
 
     def fate(self) -> str:
         try:

@@ -341,3 +341,37 @@ def test_a_package_that_another_thread_is_still_importing(package):
     """
     with prefetch.Engine(Probe(), device="cpu") as engine:
         assert output_of(python(script, pickle.dumps(engine.client()).hex())) == "[3.]\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_an_isolated_process_leaves_a_signal_to_its_owner_from_its_start(number, monkeypatch):
+    children = []
+
+    class Signalled(subprocess.Popen):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            self.send_signal(number)
+            children.append(self)
+
+    monkeypatch.setattr(subprocess, "Popen", Signalled)
+    with prefetch.Engine(Probe(), device="cpu", isolate=True) as engine:
+        (child,) = children
+        child.send_signal(number)
+        assert engine.infer(sample(1))[0] == 1
+    assert child.returncode == 0
+
+
+@pytest.mark.slow
+def test_sigterm_ends_the_processes_that_an_isolated_model_starts():
+    def model(x):
+        program = subprocess.Popen(["sleep", "20"])
+        program.terminate()
+        if not (fork := os.fork()):
+            threading.Event().wait(20)
+            os._exit(0)
+        os.kill(fork, signal.SIGTERM)
+        return torch.tensor([[program.wait(), os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])]])
+
+    with prefetch.Engine(model, device="cpu", isolate=True, check=False) as engine:
+        assert engine.infer(sample(1)).tolist() == [-signal.SIGTERM] * 2
