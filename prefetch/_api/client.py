@@ -66,6 +66,8 @@ class Client(RootHandle):
         self._redialing = threading.Lock()  # held by whoever tries again, and never waited for
         # Each connection has a channel of its own. A broken one stays until there is a new one.
         self._channel = self._binding = None
+        # Those before it too. One that was only silent may come back, for the sessions that it has.
+        self._channels: process.WeakGroup[Channel] = process.WeakGroup()
         self._absence: Fault | None = None  # why the last try to connect has failed
         self._cancel_finalizer: Task = bool
         process.fork_aware.add(self)
@@ -100,13 +102,18 @@ class Client(RootHandle):
             raise (self._absence or Fault.closed("client")).exception()
 
     def _dial(self, *patience: float) -> None:
+        """Only a named address takes a `patience`, in seconds."""
         channel = self._to.connect(*patience)
         channel.open()
         self._cancel_finalizer()
         self._cancel_finalizer = channel.when_collected(self, channel.stop)
         has_its_weights = self._updated_run in (None, channel.info.identity)
         binding = Binding(channel) if has_its_weights else None
+        self._channels.add(channel)
+        older: Any = self._channel
         self._info, self._channel, self._binding = channel.info, channel, binding
+        if older:
+            older.is_replaced = True
         self._redialer = _Redialer(self)
         channel.watch(self._redialer)
         if self._closed:  # That came meanwhile.
@@ -154,7 +161,7 @@ class Client(RootHandle):
                 self._dial()
         except (OSError, RuntimeError) as error:  # The latter is a want of threads.
             self._absence = Fault.broken(f"{self._why_not(error)}; still trying")
-            if self._channel and self._is_away:
+            if self._channel and self._channel.calls.final_fault and self._is_away:
                 self._channel.fault = self._absence
         finally:
             self._redialing.release()
@@ -168,9 +175,10 @@ class Client(RootHandle):
         The engine goes on. It is idempotent.
         """
         self._closed = True
-        if (channel := self._channel) and not channel.forked:
-            channel.close(Fault.closed("client"))
-            channel.fault = Fault.closed("client")  # even if it had broken before
+        for channel in self._channels.members():
+            if channel is self._channel or not channel.calls.final_fault:
+                channel.close(Fault.closed("client"))
+                channel.fault = Fault.closed("client")  # even if it had broken before
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._is_named and self._to.context:
@@ -189,7 +197,7 @@ class Client(RootHandle):
 
 
 class _Redialer:
-    """Takes the place of a lost connection's I/O thread, until there is a new connection.
+    """Dials while the connection is lost or silent, until it is back or there is a new one.
 
     It refers to its client weakly, so that one that has been dropped stops trying.
     """
@@ -237,7 +245,7 @@ def connect(
         wait: Seconds to keep trying for an engine that is not there yet, or does not answer.
             `None` is for ever. 0 is a single try, which gives up after 5 s of silence.
         reconnect: Keep trying in the background once the connection is lost, or silent for 5 s.
-            Calls raise `BrokenError` until it is back.
+            Calls raise `BrokenError` until it is back. A silent one may come back even without.
 
     Raises:
         BrokenError: No engine answers there.

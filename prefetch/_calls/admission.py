@@ -159,6 +159,18 @@ class OpenCalls:
         self.deliver([Reply(number, fault=fault) for number in numbers])
         self.refuse_late()
 
+    def abandon(self, fault: Fault) -> list[Cancel]:
+        """Fails the calls that are with the engine, and returns the cancellations to send it."""
+        woken: list[Waiter] = []
+        with self._lock:
+            cancels = list(map(Cancel, self._open))
+            for cancel in cancels:
+                woken.append(waiter := self._open[cancel.id][0])
+                self._note(None, cancel, woken)
+                waiter.reply = Reply(cancel.id, fault=fault)
+        wake(woken)
+        return cancels
+
     def refuse_late(self) -> None:
         """Fails what was posted as the channel ended, or afterwards."""
         with self._lock:

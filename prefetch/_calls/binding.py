@@ -21,6 +21,7 @@ class Lease:
     def __init__(self, channel: Channel, count: int = 1) -> None:
         self.tokens = [os.urandom(TOKEN_SIZE) for _ in range(count)]
         self.channel = channel
+        channel.users.add(self)
         self._cancel_finalizer: Task | None = channel.when_collected(
             self, partial(channel.release, self.tokens)
         )
@@ -63,6 +64,7 @@ class Binding:
         encoder = channel.encoder
         self.encoder = encoder.for_target(self.target) if method or weights else encoder
         self.encode = self.encoder.encode
+        channel.users.add(self)
 
     def check(self) -> None:
         """Raises the reason why the handle takes no more calls, if there is one."""

@@ -60,7 +60,7 @@ class Watcher(Protocol):
         """The version has changed."""
 
     def ended(self) -> None:
-        """The channel takes no more calls. It may hear this more than once."""
+        """The channel takes no more calls, at least for now. It may hear this more than once."""
 
 
 class Lane(Protocol):
@@ -95,6 +95,7 @@ class Channel(abc.ABC):
     has_lanes = False
     shares_the_gil = False  # with the model
     launches: Launches | None = None  # of a model on a GPU that shares the GIL
+    silence: Fault | None = None  # the one `fault` that passes, if the engine is heard again
 
     def __init__(self, info: Info, pool: Pool | None, calls: OpenCalls | None = None) -> None:
         """`pool` is where callers put large samples."""
@@ -104,9 +105,10 @@ class Channel(abc.ABC):
         self.encoder = Encoder(info, pool)
         self.next_id = itertools.count().__next__
         self.service = service
-        self.fault: Fault | None = None  # Once it is set, no request is accepted.
+        self.fault: Fault | None = None  # While it is set, no request is accepted.
         self.forked = False
         self.last_stats: Stats | None = None  # for the engine's owner, once the engine has closed
+        self.users: process.WeakGroup[object] = process.WeakGroup()  # its bindings and leases
         self._watchers: process.WeakGroup[Watcher] = process.WeakGroup()
         self._finalizers: dict[object, object] = {}
         # Settling a future takes locks that its users hold too, so it must not hold up anyone else.
@@ -227,7 +229,7 @@ class Channel(abc.ABC):
 
     def release(self, tokens: list[bytes]) -> None:
         """Frees sessions and frozen weights."""
-        if not self.fault:
+        if self.fault in (None, self.silence):
             self.post(Release(tokens))
 
     # ---- Posting and waiting

@@ -396,8 +396,9 @@ class ActionQueue:
         if reply.fault and reply.fault.ends_engine and self._handle._reconnects:
             # The connection took this chunk with it. That is no error while there are actions to
             # play, or if the engine is back already: the chunk is simply asked for again.
-            is_back = call.binding is not self._binding and not self._binding.channel.fault
-            if timeline.can_play or is_back:
+            channel = self._binding.channel
+            is_over = call.binding is not self._binding or reply.fault is channel.silence
+            if timeline.can_play or (is_over and not channel.fault):
                 return self._commit(timeline, timeline.without_request(request))
         if not timeline.accepts(request):
             return timeline

@@ -72,6 +72,7 @@ class Sender:
         self._lane: Lane | None = None
         self._wants_a_lane = self._channel.has_lanes  # until one has failed
         self._channel.watch(self)
+        self._channel.check()  # A fault that came before that would never reach `ended`.
 
     # ---- From any thread
 
@@ -152,8 +153,12 @@ class Sender:
             self._channel.service.call(self.top_up)
 
     def ended(self) -> None:
-        self._buffer.readable.notify()
-        self._buffer.fillable.notify()
+        """The stream ends for good even if the channel comes back, since its feeder stops now."""
+        buffer = self._buffer
+        if not buffer.finished or buffer.handed_out() < buffer.added:
+            buffer.fault = buffer.stopped
+        buffer.readable.notify()
+        buffer.fillable.notify()
         self.top_up()
 
     def _failed(self, error: BaseException, as_a_waiting_reader: bool) -> None:

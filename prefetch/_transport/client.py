@@ -325,7 +325,13 @@ class SocketChannel(Channel):
 
 
 class NamedChannel(SocketChannel):
-    """To an address that `serve` has named. It takes a long silence for the connection's end."""
+    """To an address that `serve` has named.
+
+    After a long silence it fails its calls, and refuses new ones. But the engine may only have
+    stalled, and still have its sessions. So the socket stays open, and it goes on if that speaks.
+    """
+
+    silence: Fault
 
     def __init__(
         self, to: ConnectInfo, sock: socket.socket, page: VersionPage | None, hello: frames.Welcome
@@ -337,9 +343,15 @@ class NamedChannel(SocketChannel):
         self.version_cell = page.cell if page else [hello.version]
         self._allow_update = hello.allow_update
         self._pinged, self._unanswered = time.monotonic(), 0
+        self.silence = Fault.broken(f"{to.address} has been silent for {SILENCE:g} s")
+        self.is_replaced = False  # by a newer connection, so that it stays only for its `users`
 
     def fresh_version(self) -> int | None:
         return self.version_cell[0] if self._page else None
+
+    def stats(self) -> Stats:
+        self.check()  # Otherwise the questions would pile up for a silent engine.
+        return super().stats()
 
     def snapshot(self, weights: dict[str, Any]) -> dict[str, Any]:
         if not self._allow_update:
@@ -348,15 +360,36 @@ class NamedChannel(SocketChannel):
 
     def _poll(self, sleep: "select.poll") -> list[tuple[int, int]]:
         """Pings are counted, not seconds, since this process may be the one that has stalled."""
+        if self.fault is self.silence and (cancels := self.calls.abandon(self.silence)):
+            self._endpoint.send(cancels)
         ready = sleep.poll(1000 * PING_EVERY)
         if dict(ready).get(self._endpoint.socket.fileno(), 0) & select.POLLIN:
             self._unanswered = 0
-        elif self._unanswered * PING_EVERY >= SILENCE:
-            self._end = Fault.broken(f"{self._to.address} has been silent for {SILENCE:g} s")
+            if self.fault is self.silence:
+                self._go_on()
+        elif self._unanswered * PING_EVERY >= SILENCE and not self.fault:
+            self._refuse_more(self.silence)
+            if self._lanes:
+                self._lanes.fail_the_waiting(self.silence)
         if (now := time.monotonic()) >= self._pinged + PING_EVERY:
             self._pinged, self._unanswered = now, self._unanswered + 1
             self._endpoint.send([])
+            is_unused = self.is_replaced and not self.users.members()
+            if is_unused and (self.fault or self.calls.is_idle()):
+                self._end = self._why_gone(was_connected=True)
         return ready
+
+    def _go_on(self) -> None:
+        self._read()  # First, since what has come may be the connection's end.
+        if self._lanes:
+            self._lanes.silence = None
+        if self.fault is self.silence and not self._end:
+            self.fault = None
+
+    def _refuse_more(self, fault: Fault) -> Fault:
+        if self.fault is self.silence:
+            self.fault = fault
+        return super()._refuse_more(fault)
 
     def _why_gone(self, was_connected: bool) -> Fault:
         if self._stopped:

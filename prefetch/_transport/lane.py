@@ -24,6 +24,7 @@ from typing import Annotated, TypeVar
 import msgspec
 
 from prefetch._calls.waiters import Notifier, Ticket, wake
+from prefetch._data.errors import Fault
 from prefetch._data.messages import Reply, Request
 from prefetch._system import process
 from prefetch._system.memory import Segment
@@ -105,6 +106,7 @@ class ClientLanes:
         self.for_calls: list[CallLane] = []  # the one for calls, while nobody has it
         self.spare: list[StreamLane] = []  # the last one that a stream has left, for the next
         self.lender, self.is_closed = lender, False
+        self.silence: Fault | None = None  # what a waiting call raises, while the engine is silent
         self._wake = wake
         self._sockets: process.WeakGroup[socket.socket] = process.WeakGroup()
         self._call_lane: Callable[[], CallLane | None] = lambda: None  # a weak reference
@@ -173,6 +175,11 @@ class ClientLanes:
             if notify := self._watched.get(descriptor):
                 notify()
 
+    def fail_the_waiting(self, silence: Fault) -> None:
+        """Each caller then closes its own lane, as after a time-out."""
+        self.silence = silence
+        wake(list(self.tickets.copy().values()))
+
     # ---- The end
 
     def close(self) -> None:
@@ -216,7 +223,8 @@ class CallLane:
     def exchange(self, request: Request, timeout: float | None) -> Reply | None:
         """Blocks for the reply. Returns `None`, having sent nothing, if the request does not fit.
 
-        Raises `TimeoutError`, or `Disconnected` if the engine has refused the lane or has ended.
+        Raises `TimeoutError`, `BrokenError` if the engine is silent, or `Disconnected` if it has
+        refused the lane or has ended.
         """
         is_sent, started = False, timeout and time.monotonic()
         loans: list[int] = []
@@ -254,6 +262,8 @@ class CallLane:
         while deadline - time.monotonic() > SIGNAL_DELAY:
             if self._readable.poll(_SLICE):
                 return
+            if silence := self._lanes.silence:
+                raise silence.exception()
         if not self._readable.poll(max(0, 1000 * (deadline - time.monotonic()))):
             raise TimeoutError(f"no result within {timeout:g} s")
 
@@ -261,7 +271,11 @@ class CallLane:
         ticket, lanes = self._ticket, self._lanes
         if timeout and started:
             timeout = max(0.0, started + timeout - time.monotonic())
-        ticket.group.until(lambda: ticket.reply or lanes.is_closed or None, timeout)
+        outcome = ticket.group.until(
+            lambda: ticket.reply or lanes.silence or lanes.is_closed or None, timeout
+        )
+        if type(outcome) is Fault:
+            raise outcome.exception()
         reply, ticket.reply = ticket.reply, None  # Otherwise its memory would stay lent.
         if reply is None:
             raise Disconnected

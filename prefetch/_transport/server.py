@@ -29,8 +29,7 @@ from prefetch._transport.sockets import Disconnected, Waker
 _RETURN_WITHIN = 0.02  # seconds for which a client's memory may stay lent in vain
 _CATCH_UP = 0.01  # seconds that an inference thread waits for a read that is under way
 _FAREWELL = 1.0  # seconds for slow clients to read their last answers
-_FORGOTTEN_AFTER = 60.0  # seconds without a ping from another machine
-_SWEEP_EVERY = 1.0  # seconds, while any connection could be overdue
+_SWEEP_EVERY = 1.0  # seconds, while any handshake could be overdue
 _log = logging.getLogger("prefetch")
 
 
@@ -247,24 +246,18 @@ class SocketServer:
                 self._core.post(lane, message)
 
     def _sweep(self) -> None:
-        """Ends handshakes that take too long, and connections whose pings have stopped.
+        """Ends handshakes that take too long.
 
-        One that wants no updates need not ping. It holds nothing, and TCP's keep-alive ends it.
+        A connection is never ended for its silence, since its client may only have stalled. If the
+        client's machine has gone, TCP's keep-alive ends it.
         """
         now = time.monotonic()
         self._acceptor.dismiss_the_late(now)
-        pinging = [x for x in self._connections.values() if x.wants_updates and not x.config.local]
-        for connection in pinging:
-            if connection.heard < now - _FORGOTTEN_AFTER:
-                self._handle(self._selector.select(0))  # this process may be the one that stalled
-                if connection.heard < now - _FORGOTTEN_AFTER:
-                    self._drop(connection)
-        self._sweep_at = now + _SWEEP_EVERY if pinging or self._acceptor.unauthenticated else None
+        self._sweep_at = now + _SWEEP_EVERY if self._acceptor.unauthenticated else None
 
     def _serve(self, connection: Connection, mask: int) -> None:
         try:
             if mask & selectors.EVENT_WRITE:
-                connection.heard = time.monotonic()  # it has read, or there would be no room
                 connection.endpoint.flush()
                 self._watch(connection)
             if mask & selectors.EVENT_READ:

@@ -16,6 +16,10 @@ from functools import partial
 MOST_HANDSHAKES = 256  # at once for one listener, beyond which the oldest makes way
 PATIENCE = 10.0  # seconds that a listener gives a client for a handshake
 _SOCKET_BUFFER = 4 << 20  # The system may grant less.
+# A probe every 10 s keeps a router's mapping, and five unanswered ones end the connection. The
+# peer's kernel answers them even while its process stalls. `TCP_USER_TIMEOUT` is not set, since it
+# would also end a stalled peer whose buffer is full. `TCP_KEEPALIVE` is macOS's `TCP_KEEPIDLE`.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 5}
 NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
 _CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _CONTROL_HEADER = socket.CMSG_LEN(0)
@@ -52,9 +56,9 @@ def tune(sock: socket.socket) -> None:
         return
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option in "TCP_KEEPIDLE", "TCP_KEEPINTVL":  # soon enough to keep a router's mapping
+    for option, value in _KEEP_ALIVE.items():
         if hasattr(socket, option):
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), 10)
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 
 
 def receive_at_once(sock: socket.socket, buffer: "ctypes.Array[ctypes.c_char]") -> bytes:

@@ -5,15 +5,16 @@ import concurrent.futures
 import contextlib
 import itertools
 import pickle
+import socket
 import threading
 
 import pytest
 
 import prefetch
 from benchmarks.relay import Relay
-from tests.internals import lone, override
+from tests.internals import lone
 from tests.serving import wire
-from tests.support import SECRET, Counted, Probe, python, sample, slow, until, weights
+from tests.support import SECRET, Counted, Probe, linux_only, python, sample, slow, until, weights
 
 
 def back(client):
@@ -115,7 +116,7 @@ def test_a_long_pass_is_not_taken_for_silence(far, relay, gate):
     assert (len(relay.links), gate.batches) == (links, [[1]])
 
 
-def test_a_client_that_falls_silent_is_forgotten_with_what_it_held(gate, monkeypatch):
+def test_what_a_client_held_is_freed_when_its_connection_ends(gate):
     with prefetch.Engine(Counted(gate), methods=["copies"], device="cpu") as engine:
         address = engine.serve("tcp://127.0.0.1:0", secret=SECRET).address
         with wire.enter(address)[0] as sock:
@@ -123,8 +124,23 @@ def test_a_client_that_falls_silent_is_forgotten_with_what_it_held(gate, monkeyp
             wire.next_reply(sock)
             engine.update(weights(2))
             assert engine.proxy().copies(sample(0))[0] == 2
-            override(monkeypatch, seconds_until_a_silent_client_is_forgotten=0)
-            until(lambda: engine.proxy().copies(sample(0))[0] == 1)
+        until(lambda: engine.proxy().copies(sample(0))[0] == 1)
+
+
+@linux_only
+def test_the_system_is_told_to_end_a_vanished_clients_connection_in_a_minute(server, monkeypatch):
+    accepted, accept = [], socket.socket.accept
+    monkeypatch.setattr(
+        socket.socket, "accept", lambda x: accepted.append(accept(x)) or accepted[-1]
+    )
+    with wire.enter(server.address)[0]:
+        sock = accepted[0][0]
+        idle, interval, count, limit = [
+            sock.getsockopt(socket.IPPROTO_TCP, getattr(socket, f"TCP_{name}"))
+            for name in ("KEEPIDLE", "KEEPINTVL", "KEEPCNT", "USER_TIMEOUT")
+        ]
+        assert sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+    assert (idle + interval * count, limit) == (60, 0)
 
 
 def test_a_client_that_dies_in_mid_frame_or_stops_reading_holds_up_nobody(server, client, engine):
