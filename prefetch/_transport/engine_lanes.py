@@ -20,6 +20,7 @@ import msgspec
 
 from prefetch._calls.admission import Posted
 from prefetch._core.queues import Peer
+from prefetch._data.errors import Fault
 from prefetch._data.messages import Cancel, Promote, Reply, Request
 from prefetch._system import process
 from prefetch._system.memory import Segment
@@ -87,6 +88,7 @@ class EngineLane:
         self._borrower = borrower
         self._news = ctypes.create_string_buffer(2 * MOST_SLOTS)
         self._open: dict[int, int] = {}  # the slots of the requests, by their ids
+        self.refusal: Fault | None = None  # for each new request, once the engine takes no more
         self._closing = threading.Lock()  # so that no reply goes to a reused descriptor
 
     def receive(self, posted: list[Posted], last_look: float, now: float) -> None:
@@ -106,6 +108,9 @@ class EngineLane:
             if not frames.is_sound(request):
                 raise Disconnected
             self._open[request.id] = byte
+            if self.refusal:
+                self.deliver([Reply(request.id, fault=self.refusal)])
+                continue
             # It may have lain here for a whole pass, which counts against its time-out. The client
             # is on this machine, but a container can shift its clock, so that is not trusted far.
             sent = min(now, max(last_look, request.made_at)) if request.timeout else now
@@ -172,6 +177,10 @@ class EngineLanes:
         for lane in self.open.copy().values():
             if lane.connection is connection:
                 lane.hang_up()
+
+    def refuse_more(self, fault: Fault) -> None:
+        for lane in self.open.copy().values():
+            lane.refusal = fault
 
     def close(self) -> None:
         """Call it once the core has ended, or in a forked child, so it only closes descriptors."""

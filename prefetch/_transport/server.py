@@ -21,6 +21,7 @@ from prefetch._transport.acceptor import Acceptor, ListenerConfig
 from prefetch._transport.address import Address, Listening
 from prefetch._transport.client import ConnectInfo
 from prefetch._transport.connection import Connection
+from prefetch._transport.drain import GOING_AWAY, LOOK_EVERY, Drain
 from prefetch._transport.engine_lanes import EngineLane, EngineLanes
 from prefetch._transport.handshake import VersionPage
 from prefetch._transport.sockets import Disconnected, Waker
@@ -28,8 +29,7 @@ from prefetch._transport.sockets import Disconnected, Waker
 _RETURN_WITHIN = 0.02  # seconds for which a client's memory may stay lent in vain
 _CATCH_UP = 0.01  # seconds that an inference thread waits for a read that is under way
 _FAREWELL = 1.0  # seconds for slow clients to read their last answers
-_FORGOTTEN_AFTER = 60.0  # seconds without a ping from another machine
-_SWEEP_EVERY = 1.0  # seconds, while any connection could be overdue
+_SWEEP_EVERY = 1.0  # seconds, while any handshake could be overdue
 _log = logging.getLogger("prefetch")
 
 
@@ -47,6 +47,7 @@ class SocketServer:
         self._return_at: float | None = None
         self._sweep_at: float | None = None
         self._fault: Fault | None = None
+        self._drain: Drain | None = None
         self._lanes: EngineLanes | None = None  # which the inference threads read
         self._cached_lanes: EngineLanes | None = None  # which this server's thread reads
 
@@ -78,10 +79,39 @@ class SocketServer:
 
     def remove_listener(self, name: bytes) -> None:
         with self._lock:
-            self._acceptor.shut(name)
+            self._acceptor.shut(lambda config: config.name == name)
             for connection in [x for x in self._connections.values() if x.config.name == name]:
                 connection.tell(frames.Goodbye(Fault.gone("the address is no longer served"), None))
                 self._drop(connection)
+
+    def drain(self) -> None:
+        """Stops accepting guests and their calls, and closes the engine once they have left.
+
+        It returns at once. The caller bounds the wait, by closing the engine itself.
+        """
+        Thread("prefetch-helper", self._see_the_guests_off).start()
+
+    def _see_the_guests_off(self) -> None:
+        # What has arrived by now counts as accepted, so the lanes and sockets are read first.
+        (drain := Drain(self._core)).rows_left()
+        with self._lock:
+            if self._fault:
+                return
+            self._acceptor.shut(lambda config: config.guests)
+            self._handle(self._selector.select(0))
+            for lanes in filter(None, [self._lanes, self._cached_lanes]):
+                lanes.refuse_more(GOING_AWAY)
+            self._drain = drain
+        drain.wait_for_the_answers()
+        for guest in self._guests():
+            guest.tell(frames.Goodbye(GOING_AWAY, None))
+        # A client hangs up when it reads that, which shows that its answers have got there.
+        while self._guests():
+            time.sleep(LOOK_EVERY)
+        self._core.stop()
+
+    def _guests(self) -> list[Connection]:
+        return [each for each in list(self._connections.values()) if each.config.guests]
 
     def join(self) -> None:
         """Returns when the core has ended, and the clients have been told."""
@@ -200,6 +230,8 @@ class SocketServer:
 
     def _add_lane(self, lane: EngineLane) -> None:
         """Raises `OSError`."""
+        if self._drain:
+            raise OSError(GOING_AWAY.message)
         if lane.plan.for_calls and self._core.info.cached:
             if self._cached_lanes is None:
                 lanes = self._cached_lanes = EngineLanes(listeners=0)
@@ -218,28 +250,25 @@ class SocketServer:
                 self._core.post(lane, message)
 
     def _sweep(self) -> None:
-        """Ends handshakes that take too long, and connections whose pings have stopped.
+        """Ends handshakes that take too long.
 
-        One that wants no updates need not ping. It holds nothing, and TCP's keep-alive ends it.
+        A connection is never ended for its silence, since its client may only have stalled. If the
+        client's machine has gone, TCP's keep-alive ends it.
         """
         now = time.monotonic()
         self._acceptor.dismiss_the_late(now)
-        pinging = [x for x in self._connections.values() if x.wants_updates and not x.config.local]
-        for connection in pinging:
-            if connection.heard < now - _FORGOTTEN_AFTER:
-                self._handle(self._selector.select(0))  # this process may be the one that stalled
-                if connection.heard < now - _FORGOTTEN_AFTER:
-                    self._drop(connection)
-        self._sweep_at = now + _SWEEP_EVERY if pinging or self._acceptor.unauthenticated else None
+        self._sweep_at = now + _SWEEP_EVERY if self._acceptor.unauthenticated else None
 
     def _serve(self, connection: Connection, mask: int) -> None:
         try:
             if mask & selectors.EVENT_WRITE:
-                connection.heard = time.monotonic()  # it has read, or there would be no room
                 connection.flush()
                 self._watch(connection)
             if mask & selectors.EVENT_READ:
-                connection.read()
+                if self._drain and connection.config.guests:
+                    self._drain.read(connection)
+                else:
+                    connection.read()
         except Exception as error:
             cause = connection.endpoint.write_error or error
             if not isinstance(cause, Disconnected):
