@@ -1,10 +1,9 @@
-"""The code of the programs in examples/, measured: search, control, overload and text.
+"""The code of the programs in examples/, measured: search, control and text.
 
 Each part imports its example, and the libraries that it needs, only when it runs.
 """
 
 import argparse
-import asyncio
 import heapq
 import time
 from collections import OrderedDict
@@ -196,72 +195,6 @@ def control() -> None:
             print(f"| {name} | {figures} |", flush=True)
 
 
-# ---- Overload
-
-MAX_BATCH, DEADLINE, OVERLOAD = 8, 0.3, 3
-
-
-def pass_time(rows: int) -> float:
-    return 0.02 + 0.005 * rows
-
-
-def timed_model(x: torch.Tensor) -> torch.Tensor:
-    time.sleep(pass_time(len(x)))
-    return x
-
-
-async def answered_in_time(recipe: type, workers: int, seconds: float) -> Outcome:
-    overloaded = load_example("admission").Overloaded
-    capacity, counts = MAX_BATCH / pass_time(MAX_BATCH), {"in time": 0, "refused": 0, "late": 0}
-
-    async def request(admission: Any, number: int) -> None:
-        try:
-            if await admission.infer(number) != number:
-                raise AssertionError("a wrong answer")
-            counts["in time"] += time.monotonic() < start + seconds
-        except overloaded:
-            counts["refused"] += 1
-        except TimeoutError:
-            counts["late"] += 1
-
-    with prefetch.Engine(timed_model, max_batch=MAX_BATCH, device="cpu", isolate=True) as engine:
-        admissions = [recipe(engine.client(), DEADLINE, MAX_BATCH) for _ in range(workers)]
-        watchers = [asyncio.create_task(each.watch()) for each in admissions]
-        random, start = np.random.default_rng(0), time.monotonic()
-        arrivals = np.sort(random.uniform(0, seconds, round(OVERLOAD * capacity * seconds)))
-        async with asyncio.TaskGroup() as requests:
-            for number, arrival in enumerate(arrivals):
-                await asyncio.sleep(start + arrival - time.monotonic())
-                requests.create_task(request(admissions[random.integers(workers)], number))
-        for watcher in watchers:
-            watcher.cancel()
-    return counts.pop("in time") / (capacity * seconds), dict(counts)
-
-
-def under_overload(recipe: type, workers: int, seconds: float) -> Outcome:
-    return asyncio.run(answered_in_time(recipe, workers, seconds))
-
-
-def overload_contests() -> Iterator[Contest]:
-    admission = load_example("admission").Admission
-
-    class DeadlineAlone(admission):
-        def expected_wait(self) -> float:
-            return 0.0
-
-    for workers in 1, 4:
-        recipes = {"refusing early": admission, "a deadline alone": DeadlineAlone}
-        contestants = {name: partial(under_overload, x, workers) for name, x in recipes.items()}
-        yield Contest(
-            f"overload on {workers} workers", "of capacity", contestants, "refusing early", [], 0.9
-        )
-
-
-def overload() -> None:
-    """The share of an engine's capacity that is answered in time, at three times that load."""
-    harness.main(overload.__doc__, overload_contests, rounds=3, seconds=5)
-
-
 # ---- Text
 
 WORDS = "the a robot game tree move finds plays opens every best next small red door today".split()  # noqa: SIM905
@@ -367,5 +300,5 @@ def text() -> None:
 
 
 if __name__ == "__main__":
-    parts = search, eviction, control, overload, text
+    parts = search, eviction, control, text
     harness.choose(__doc__, {part.__name__: part for part in parts})

@@ -24,7 +24,7 @@ CONTESTS = {
     "calls": "calls.py",
     "handles": "features.py handles",
     "serving": "serving.py",
-    "overload": "applications.py overload",
+    "overload": "overload.py",
     "ceilings": "ceilings.py",
     "main_job": "main_job.py",
     "sweeps": "sweeps.py",
