@@ -67,6 +67,7 @@ _log = logging.getLogger("prefetch")
 T = TypeVar("T")
 # For one batch: its number of calls, then the seconds that one of them spent in each stage.
 _LatencySample = tuple[int, float, float, float, float, float]
+_SENT = attrgetter("sent")
 
 
 class Listener(Protocol):
@@ -291,6 +292,7 @@ class Core:
         )
         self._state = State(self._scheduler, options.max_batch, len(options.devices))
         self._latencies: deque[_LatencySample] = deque(maxlen=_LATENCY_WINDOW)
+        self._latency_totals: _LatencySample = 0, 0.0, 0.0, 0.0, 0.0, 0.0  # over all calls
         self._listeners: list[Listener] = []
         self._workers: list[Worker] = []
         self._live_workers = len(options.devices)
@@ -456,15 +458,25 @@ class Core:
     def finish(self, batch: list[BatchItem], output: Output, started: float) -> None:
         """Replies to a batch's callers with its output. `started` is when it was launched."""
         state, scheduler, now = self._state, self._scheduler, perf_counter()
-        # One call, picked by the clock as if at random, stands for the batch in the latencies.
+        # One call, picked by the clock as if at random, stands for the batch in the percentiles.
         sent = batch[int(now * 1e6) % len(batch)].sent
         stages = started - sent, output.upload, output.compute, output.download, now - sent
+        calls, all_sent = len(batch), sum(map(_SENT, batch))
         with self._lock:
             # Receive first. Otherwise the pacer would mistake the calls that came during the pass
             # for this batch's callers coming back.
             if self._inbox or self._hits or self.calls.inbox or self._lanes:
                 self._receive()
-            self._latencies.append((len(batch), *stages))
+            self._latencies.append((calls, *stages))
+            count, queue, upload, compute, download, total = self._latency_totals
+            self._latency_totals = (
+                count + calls,
+                queue + (calls * started - all_sent),
+                upload + calls * output.upload,
+                compute + calls * output.compute,
+                download + calls * output.download,
+                total + (calls * now - all_sent),
+            )
             scheduler.finish(batch, output.rows, output.each)
             replies, scheduler.replies = scheduler.replies, defaultdict(list)
             answered = sum(map(len, replies.values()))
@@ -589,7 +601,7 @@ class Core:
         return msgspec.structs.replace(
             stats,
             recompiles=recompiles,
-            latency=_percentiles(samples),
+            latency=_percentiles(samples, self._latency_totals),
             running_for=perf_counter() - min(starts) if starts else 0.0,
         )
 
@@ -718,14 +730,15 @@ def _pop_all(queue: deque[T]) -> list[T]:
     return list(itertools.starmap(queue.popleft, [()] * len(queue)))
 
 
-def _percentiles(samples: Sequence[_LatencySample]) -> dict[str, Latency]:
+def _percentiles(samples: Sequence[_LatencySample], totals: _LatencySample) -> dict[str, Latency]:
     """Returns each stage's 50th, 90th and 99th percentile, weighting batches by their calls."""
     if not samples:
         return dict.fromkeys(STAGES, Latency())
     calls, *columns = np.array(samples).T
     latency = {}
-    for stage, seconds in zip(STAGES, columns, strict=True):
+    for stage, seconds, total in zip(STAGES, columns, totals[1:], strict=True):
         order = seconds.argsort()
         places = calls[order].cumsum().searchsorted(np.array([0.5, 0.9, 0.99]) * calls.sum())
-        latency[stage] = Latency(*seconds[order][places].tolist())
+        p50, p90, p99 = seconds[order][places].tolist()
+        latency[stage] = Latency(p50, p90, p99, total, totals[0])
     return latency

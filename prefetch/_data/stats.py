@@ -6,20 +6,25 @@ STAGES = ("queue", "upload", "compute", "download", "total")
 
 
 class Latency(msgspec.Struct, frozen=True):
-    """How long calls have spent in one stage, over the last 2,048 batches.
+    """How long calls have spent in one stage. The percentiles are of the last 2,048 batches.
 
     Attributes:
         p50: The median, in seconds. Like the others, it is 0 before the first batch.
         p90: The 90th percentile, in seconds.
         p99: The 99th percentile, in seconds.
+        sum: The seconds of all calls since the engine started.
+        count: The number of those calls. One that is cut counts once for each of its batches.
     """
 
     p50: float = 0.0
     p90: float = 0.0
     p99: float = 0.0
+    sum: float = 0.0
+    count: int = 0
 
     def __repr__(self) -> str:
-        return f"Latency(p50={self.p50:.3g}, p90={self.p90:.3g}, p99={self.p99:.3g})"
+        percentiles = f"p50={self.p50:.3g}, p90={self.p90:.3g}, p99={self.p99:.3g}"
+        return f"Latency({percentiles}, sum={self.sum:.3g}, count={self.count})"
 
 
 class Stats(msgspec.Struct, frozen=True, kw_only=True):
