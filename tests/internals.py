@@ -16,6 +16,9 @@ _SETTINGS = {
     "sessions_per_connection": ["_transport.connection.MOST_SESSIONS"],
     "frozen_handles_per_connection": ["_transport.connection.MOST_FROZEN"],
     "bytes_in_a_frame": ["_transport.connection.LONGEST_FRAME"],
+    "bytes_in_a_frame_with_updates": ["_transport.connection.LONGEST_WITH_UPDATES"],
+    "bytes_in_a_frame_of_several_messages": ["_transport.frames.HUGE"],
+    "seconds_that_a_scrape_waits": ["prometheus._PATIENCE"],
     "seconds_for_a_handshake": ["_transport.sockets.PATIENCE"],
     "seconds_until_a_silent_client_is_forgotten": ["_transport.server._FORGOTTEN_AFTER"],
     "seconds_until_idle_memory_is_freed": ["_system.pool._SHRINK_EVERY"],
@@ -155,6 +158,11 @@ def record_frame_sizes(monkeypatch):
     return sizes
 
 
+def make_copies_traceable(monkeypatch):
+    """Large copies go to memory that `tracemalloc` sees."""
+    monkeypatch.setattr("prefetch._system.pool.Pool.take", lambda *_: None)
+
+
 def record_decoded_bytes(monkeypatch):
     """A list that gains whatever is taken from a socket to be decoded."""
     from prefetch._transport.frames import Splitter
@@ -191,3 +199,13 @@ def registry_pid(ray_engine):
 
     registry = ray_engine._channel._registry
     return ray.get(registry.__ray_call__.remote(lambda _: os.getpid()))
+
+
+def sessions_on_ray(ray_engine):
+    """How many sessions its replicas keep."""
+    import ray
+
+    def count(replica):
+        return len(replica._core._state._sessions._sessions)
+
+    return sum(ray.get([x.__ray_call__.remote(count) for x in ray_engine._actors.replicas]))

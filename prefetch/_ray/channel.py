@@ -20,7 +20,6 @@ import ray
 from prefetch._calls.channel import Channel
 from prefetch._data.errors import Fault, warn_from_thread
 from prefetch._data.messages import (
-    TOKEN_SIZE,
     Cancel,
     Command,
     Freeze,
@@ -34,12 +33,13 @@ from prefetch._data.messages import (
     ToEngine,
     Update,
 )
-from prefetch._ray.registry import LEASE, PROMISE, merge_replies
+from prefetch._ray.registry import PROMISE, merge_replies
 from prefetch._ray.router import Route, Router
 from prefetch._system.signals import Bell
 from prefetch._system.threads import Thread, let_a_waiting_thread_run
 from prefetch._transport import frames
 
+_MOST_EXCHANGES = 2  # in flight to one replica
 _OUTAGE_LIMIT = 60.0  # seconds with no replica up, before the engine counts as broken
 # Seconds that the registry always gets, or a reader that polls with `get(0)` would never succeed.
 _ROUND_TRIP = 1.0
@@ -80,7 +80,7 @@ class _Peer:
         self.actor, self.route = actor, route
         self.session = uuid.uuid4().hex
         self.exchanges = 0
-        self.sent = 0  # exchanges so far
+        self.sent = 0  # exchanges so far, under this session's name
         self.lost = False  # for good
 
 
@@ -98,8 +98,9 @@ class RayChannel(Channel):
         self.version_cell = self
         self._warned: set[str] = set()
         self._closing = False
-        self._tokens: set[bytes] = set()  # of this process's sessions and frozen handles
-        self._renewed = 0.0
+        self._name = uuid.uuid4().hex
+        self._lifeline: list[Any] = []  # boxed, so that Ray does not wait for it
+        self._frozen: set[bytes] = set()  # the tokens of this process's frozen handles
         # Once the replicas have ended every request. Their answers may still be on the way.
         self._drained = False
         self._verdict: Fault | None = None  # ends the loop
@@ -175,6 +176,8 @@ class RayChannel(Channel):
 
     def _run(self) -> None:
         try:
+            self._lifeline = [self._registry.lifeline.remote(self._name)]
+            self._registry.watch.remote(self._name, self._lifeline)
             self._watch_news(self._version)
             while not self._verdict:
                 self._turn()
@@ -188,15 +191,12 @@ class RayChannel(Channel):
             kill([self._registry, *(peer.actor for peer in self._peers)])
         elif ray.is_initialized():
             with contextlib.suppress(Exception):
-                self._registry.release.remote(list(self._tokens))
-            for peer in self._peers:
-                with contextlib.suppress(Exception):
-                    peer.actor.leave.remote(peer.session)
+                self._registry.leave.remote(self._name)
 
     def _turn(self) -> None:
         router = self._router
         # Ray runs no callback after `ray.shutdown()`, so a waiting call has to look for itself.
-        busy = router.open or self._commands or self._closing or self._tokens
+        busy = router.open or self._commands or self._closing
         self.calls.wake_at = [1]
         self._bell.wait(0 if self.calls.inbox else 1 if busy else None)
         for _, message, _ in self.calls.take(self.fault):
@@ -208,20 +208,18 @@ class RayChannel(Channel):
             return
         if self._deadline is not None and time.monotonic() > self._deadline:
             self._conclude(Fault.broken(f"no replica has been up for {_OUTAGE_LIMIT:.0f} s"))
-        if self._tokens and time.monotonic() > self._renewed + LEASE / 6:
-            self._renewed = time.monotonic()
-            self._registry.renew.remote(list(self._tokens))
         router.dispatch()
         for peer in self._peers:
-            route = peer.route
-            if (route.outbox and peer.exchanges < 2) or (route.shares and not peer.exchanges):
-                messages, route.outbox = bytes(frames.encode(route.outbox)), []
-                # A replica may have forgotten a caller that had no exchange in flight.
+            has_news = peer.route.outbox and peer.exchanges < _MOST_EXCHANGES
+            if has_news or (peer.route.shares and not peer.exchanges):
+                messages, peer.route.outbox = bytes(frames.encode(peer.route.outbox)), []
                 after = peer.sent if peer.exchanges else 0
+                # Any of the first exchanges may be the one that arrives first.
+                lifeline = self._lifeline if peer.sent < _MOST_EXCHANGES else None
                 peer.exchanges, peer.sent = peer.exchanges + 1, peer.sent + 1
                 answered = functools.partial(self._answered, peer, peer.session)
-                exchange = peer.actor.exchange.remote(peer.session, messages, peer.sent, after)
-                self._when(exchange, answered)
+                exchange = peer.actor.exchange.remote
+                self._when(exchange(peer.session, messages, peer.sent, after, lifeline), answered)
         if self._drained and not any(route.shares for route in router.routes):
             self._conclude(Fault.closed())
         ended, router.replies = router.replies, []
@@ -240,14 +238,14 @@ class RayChannel(Channel):
         if session != peer.session:
             return
         peer.exchanges -= 1
-        if done.exception() is None:
-            messages = _decode(done.result())
+        if not (error := done.exception()) and (answer := done.result()):
+            messages = _decode(answer)
             while messages and type(messages[-1]) is frames.Warned:
                 self._warn_once(messages.pop().text)
             self._router.answered(peer.route, messages)
             return
-        self._router.died(peer.route)
-        peer.session, peer.exchanges = uuid.uuid4().hex, 0
+        self._router.died(peer.route, had_them=error is not None)
+        peer.session, peer.exchanges, peer.sent = uuid.uuid4().hex, 0, 0
         if not any(route.up for route in self._router.routes):
             self._deadline = self._deadline or time.monotonic() + _OUTAGE_LIMIT
         # With retries, this call outlasts a restart, and fails only if there will be none.
@@ -285,9 +283,6 @@ class RayChannel(Channel):
     def _act_on(self, event: ToEngine | None) -> None:
         match event:
             case Request():
-                if event.step and event.initial and (token := event.step[:TOKEN_SIZE]):
-                    self._tokens.add(token)
-                    self._registry.renew.remote([token])
                 self._router.add(event)
             case Cancel(number):
                 self._router.cancel(number)
@@ -296,7 +291,7 @@ class RayChannel(Channel):
                 for number in numbers:
                     self._router.promote(number)
             case Release(tokens):
-                self._tokens.difference_update(tokens)
+                self._frozen.difference_update(tokens)
                 if frozen := self._router.release(tokens):
                     self._registry.release.remote(frozen)
             case Command(number, operation):
@@ -308,8 +303,9 @@ class RayChannel(Channel):
             reference = self._registry.update.remote([ray.put(op)])
             op = Update(op.strict, {})
         elif isinstance(op, Freeze):
-            self._tokens.add(op.token)
-            reference, op = self._registry.freeze.remote([ray.put(op)]), Freeze(op.token)
+            self._frozen.add(op.token)
+            reference = self._registry.freeze.remote([ray.put(op)], self._name, self._lifeline)
+            op = Freeze(op.token)
         else:
             reference = self._registry.perform.remote(op)
         self._commands += 1
@@ -318,6 +314,8 @@ class RayChannel(Channel):
     def _replied(self, number: int, op: Operation, done: Future) -> None:
         value = _GONE if done.exception() else done.result()
         self._commands -= 1
+        if isinstance(op, Freeze) and op.token not in self._frozen:
+            self._registry.release.remote([op.token])  # The first release may have overtaken it.
         if isinstance(value, Fault):
             self._router.replies.append(Reply(number, fault=value))
         elif isinstance(value, Reply):

@@ -3,12 +3,19 @@
 A replica joins before it answers anything, and gets the current state in the same step. From then
 on each update reaches it, or it is restarted. So no replica answers with weights that are older
 than the last update that returned.
+
+Ray does not tell an actor of a caller's death, but it does fail the references that the dead
+process made. So each client makes a *lifeline*: a call that returns only when that client leaves.
+Whoever keeps something for the client waits for that call's reference. This needs nothing of the
+client's Python threads, so one that only stands still loses nothing.
 """
 
 import asyncio
+import contextlib
 import itertools
 import json
 import time
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +42,12 @@ from prefetch._torch.model.pickling import PickledModel
 
 # Seconds for which a stream may rely on a version that it was told. No update returns before then.
 PROMISE = 0.025
-LEASE = 60.0  # seconds for which a session or a frozen handle lasts, unless it is renewed
+
+
+async def until_gone(lifeline: Any) -> None:
+    """Returns when the lifeline's client has left or died."""
+    with contextlib.suppress(ray.exceptions.RayError):
+        await lifeline
 
 
 class Registry:
@@ -51,7 +63,9 @@ class Registry:
         self._promised_until = 0.0
         self._replay: Replay | None = None  # the updates so far, for a replica that restarts
         self._warmups: list[Warmup] = []
-        self._leases = Leases()
+        self._frozen = FrozenHandles()
+        self._left: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)  # by client
+        self._watchers: dict[str, asyncio.Task[None]] = {}  # by client
         self._closed = False
         self._entries: dict[str, Entry] | None = None  # of the model's state, by name
         self._updating = asyncio.Lock()
@@ -60,7 +74,6 @@ class Registry:
     async def start(self, replicas: list[Any]) -> Info | Fault:
         """Waits until every replica is ready, and returns their settings or the first failure."""
         self._replicas = replicas
-        self._sweeper = asyncio.create_task(self._release_the_expired())
         answers: list[Info | Fault] = await asyncio.gather(*(r.ready.remote() for r in replicas))
         return next((answer for answer in answers if isinstance(answer, Fault)), answers[0])
 
@@ -77,7 +90,7 @@ class Registry:
     async def join(self, index: int) -> tuple[int, Update | None, list[Warmup], list[Freeze]]:
         """Makes a replica a target of updates, and returns what it has to catch up with."""
         self._members[index] = object()
-        frozen = self._leases.to_restore(self._newest)
+        frozen = self._frozen.to_restore(self._newest)
         return self._newest, self._replay, list(self._warmups), frozen
 
     async def version(self) -> int:
@@ -140,7 +153,7 @@ class Registry:
         covers = {*old.weights, *old.packed} <= {*new.weights, *new.packed}
         return covers and _detail(old) <= _detail(new)
 
-    async def freeze(self, boxed: list[Any]) -> Reply:
+    async def freeze(self, boxed: list[Any], client: str, lifeline: list[Any]) -> Reply:
         """Freezes weights on every replica, and keeps them for restarts. It is boxed as above."""
         freeze: Freeze = await boxed[0]
         async with self._updating:
@@ -151,27 +164,37 @@ class Registry:
                 weights = self._replay or Update(strict=False, weights={})
             if isinstance(weights, Fault):
                 return Reply(0, fault=weights)
-            await self.renew([freeze.token])
-            self._leases.freeze(freeze.token, freeze.name_at(self._version), weights)
+            self._frozen.add(freeze.token, client, freeze.name_at(self._version), weights)
+            await self.watch(client, lifeline)  # again, in case the client has gone meanwhile
             if isinstance(replies := await self.perform(boxed[0]), Fault):
                 await self.release([freeze.token])
                 return Reply(0, fault=replies)
             return Reply(0, version=self._version, value=_warnings_in(replies))
 
-    async def renew(self, tokens: list[bytes]) -> None:
-        self._leases.renew(tokens, time.monotonic())
-
     async def release(self, tokens: list[bytes]) -> None:
         if not tokens:
             return
-        self._leases.release(tokens)
+        self._frozen.release(tokens)
         for replica in self._replicas:
             replica.release.remote(tokens)
 
-    async def _release_the_expired(self) -> None:
-        while True:
-            await asyncio.sleep(LEASE / 6)
-            await self.release(self._leases.expired(time.monotonic()))
+    async def lifeline(self, client: str) -> None:
+        await self._left[client].wait()
+
+    async def leave(self, client: str) -> None:
+        self._left[client].set()
+
+    async def watch(self, client: str, lifeline: list[Any]) -> None:
+        """Sees to it that nothing of the client's outlasts its lifeline, which is boxed."""
+        if client not in self._watchers:
+            self._watchers[client] = asyncio.create_task(self._forget(client, lifeline[0]))
+
+    async def _forget(self, client: str, lifeline: Any) -> None:
+        await until_gone(lifeline)
+        await self.leave(client)  # a dead client's call would wait here for ever
+        async with self._updating:  # so that the release can't overtake a freeze
+            del self._left[client], self._watchers[client]
+            await self.release(self._frozen.held_by(client))
 
     async def _load(self, index: int, update: Any) -> Any:
         """Returns the replica's warnings or its refusal, or `None` if it is out of reach."""
@@ -208,37 +231,31 @@ def _detail(update: Update) -> int:
     return 2 if update.learner.code else 1
 
 
-# ---- Sessions and frozen handles
+# ---- Frozen handles
 
 
-class Leases:
-    """The cluster's sessions and frozen handles. It is plain state, and the time is passed in.
-
-    Ray does not tell an actor of a caller's death. So each process keeps renewing what it holds,
-    and whatever it stops renewing is freed.
-    """
+class FrozenHandles:
+    """The cluster's frozen handles, and their weights for a replica that restarts. Plain state."""
 
     def __init__(self) -> None:
-        self._ends: dict[bytes, float] = {}  # by token
-        self._names: dict[bytes, bytes] = {}  # of the frozen handles' weights, by token
+        self._clients: dict[bytes, str] = {}  # by token
+        self._names: dict[bytes, bytes] = {}  # of the handles' weights, by token
         self._weights: dict[bytes, Update] = {}  # by name, as a change of the first weights
 
-    def renew(self, tokens: list[bytes], now: float) -> None:
-        self._ends |= dict.fromkeys(tokens, now + LEASE)
-
-    def expired(self, now: float) -> list[bytes]:
-        return [token for token, end in self._ends.items() if end < now]
-
-    def freeze(self, token: bytes, name: bytes, weights: Update | None) -> None:
+    def add(self, token: bytes, client: str, name: bytes, weights: Update | None) -> None:
         """Ties a frozen handle to named weights. `weights` is used only if the name is new."""
+        self._clients[token] = client
         if weights:
             self._weights.setdefault(name, weights)
         if name in self._weights:
             self._names[token] = name
 
+    def held_by(self, client: str) -> list[bytes]:
+        return [token for token, holder in self._clients.items() if holder == client]
+
     def release(self, tokens: list[bytes]) -> None:
         for token in tokens:
-            self._ends.pop(token, None)
+            self._clients.pop(token, None)
             self._names.pop(token, None)
         self._weights = {name: self._weights[name] for name in self._names.values()}
 
@@ -287,7 +304,9 @@ def _summed_stats(replicas: list[Stats]) -> Stats:
     totals: dict[str, Any] = {name: sum(getattr(s, name) for s in replicas) for name in counters}
     latency = {}
     for stage in STAGES:
-        rows = [astuple(stats.latency[stage]) for stats in replicas]
-        latency[stage] = Latency(*map(max, zip(*rows, strict=True)))
+        p50, p90, p99, seconds, calls = zip(
+            *[astuple(stats.latency[stage]) for stats in replicas], strict=True
+        )
+        latency[stage] = Latency(max(p50), max(p90), max(p99), sum(seconds), sum(calls))
     totals["running_for"] = max(stats.running_for for stats in replicas)
     return Stats(**totals, version=min(stats.version for stats in replicas), latency=latency)

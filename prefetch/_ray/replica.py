@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import os
 import tempfile
-import time
 import uuid
 from collections import deque
 from pathlib import Path
@@ -33,13 +32,12 @@ from prefetch._data.messages import (
 )
 from prefetch._data.options import on_gpu
 from prefetch._ray.channel import Actors, kill, require_cluster
-from prefetch._ray.registry import Registry
+from prefetch._ray.registry import Registry, until_gone
 from prefetch._torch.model.pickling import PickledModel, loading, unpack
 from prefetch._transport import frames
 from prefetch._transport.frames import Messages
 
-_FORGOTTEN_AFTER = 600  # seconds without an exchange, as when a caller's process died
-_WAITING_CALLS = 100_000  # every client keeps a call or two waiting on each actor
+_WAITING_CALLS = 100_000  # every client keeps a few calls waiting on each actor
 _DEFAULTS = {"max_restarts": -1, "max_concurrency": _WAITING_CALLS, "scheduling_strategy": "SPREAD"}
 
 _decode = frames.decoder(frames.TO_ENGINE)
@@ -49,7 +47,6 @@ class _Caller:
     """One calling process. Its replies wait here until an exchange fetches them."""
 
     def __init__(self, core: Core) -> None:
-        self.last_seen: float | None = None  # `None` while an exchange waits
         self._core = core
         self._posted = 0  # the number of the last exchange whose messages were posted
         self._turns = asyncio.Condition()
@@ -83,7 +80,6 @@ class _Caller:
             self._turns.notify_all()  # whoever this wakes runs only once these are posted
         self.end_exchange()
         self._waiting = mine = asyncio.Event()
-        self.last_seen = None
         for message in messages:
             if type(message) is Request and (hit := self._core.answer(message)):
                 self._replies.append(hit)
@@ -91,8 +87,6 @@ class _Caller:
                 self._core.post(self, message)
         if not self._replies:
             await mine.wait()
-        if self._waiting is mine:
-            self.last_seen = time.monotonic()
         return [self._replies.popleft() for _ in range(len(self._replies))]
 
 
@@ -105,6 +99,7 @@ class Replica:
         self._registry = ray.get_actor(registry)
         self._index = index
         self._callers: dict[str, _Caller] = {}
+        self._watchers: dict[str, asyncio.Task[None]] = {}  # by caller
         self._warnings: deque[frames.Warned] = deque()  # for whoever calls next
         self._starting: asyncio.Task[Info | Fault] | None = None
 
@@ -167,12 +162,20 @@ class Replica:
         if isinstance(outcome := await self.ready(), Fault):
             raise outcome.exception()
 
-    async def exchange(self, caller: str, messages: bytes, number: int, after: int) -> bytes:
-        """Takes a process's encoded messages, and returns its encoded replies and any warnings."""
+    async def exchange(
+        self, caller: str, messages: bytes, number: int, after: int, lifeline: list[Any] | None
+    ) -> bytes | None:
+        """Takes a process's encoded messages, and returns its encoded replies and any warnings.
+
+        A caller's first exchanges bring its lifeline, boxed. If a later one finds it unknown, this
+        replica has restarted since. It then takes nothing, and returns `None`.
+        """
         await self._require_ready()
         if caller not in self._callers:
-            self._forget_silent_callers()
+            if not lifeline:
+                return None
             self._callers[caller] = _Caller(self._core)
+            self._watchers[caller] = asyncio.create_task(self._forget(caller, lifeline[0]))
         replies = await self._callers[caller].exchange(_decode(messages), number, after)
         warnings = [self._warnings.popleft() for _ in range(len(self._warnings))]
         try:
@@ -180,20 +183,16 @@ class Replica:
         except msgspec.EncodeError:
             return bytes(frames.encode([*map(frames.sendable, replies), *warnings]))
 
-    async def leave(self, caller: str) -> None:
-        if known := self._callers.pop(caller, None):
-            self._core.post(known, None)
-            known.end_exchange()
+    async def _forget(self, caller: str, lifeline: Any) -> None:
+        """Drops the caller's requests and sessions, once it has left or died."""
+        await until_gone(lifeline)
+        del self._watchers[caller]
+        self._core.post(known := self._callers.pop(caller), None)
+        known.end_exchange()
 
     async def release(self, tokens: list[bytes]) -> None:
         await self._require_ready()
         self._core.post(_Caller(self._core), Release(tokens))
-
-    def _forget_silent_callers(self) -> None:
-        long_ago = time.monotonic() - _FORGOTTEN_AFTER
-        for name, caller in list(self._callers.items()):
-            if caller.last_seen is not None and caller.last_seen < long_ago:
-                del self._callers[name]  # its sessions and frozen handles end with their leases
 
     async def load(self, update: Update, version: int) -> list[str] | Fault:
         """Loads the update that makes `version`. Returns warnings, or why it does not fit."""

@@ -160,12 +160,13 @@ class Router:
                 self._unassign(route, share)
                 self._record(share, reply)
 
-    def died(self, route: Route) -> None:
+    def died(self, route: Route, had_them: bool = True) -> None:
+        """Without `had_them`, it died before the shares in flight came, so none is to blame."""
         route.up, route.reserved, route.outbox, route.sessions = False, False, [], 0
         self._sessions = {token: x for token, x in self._sessions.items() if x is not route}
         for share in list(route.shares.values()):
             self._unassign(route, share)
-            share.deaths += 1
+            share.deaths += had_them
             if share.call.request.step and not share.call.request.initial:
                 self._record(share, Reply(share.id, fault=Fault.lost_session()))
             elif share.deaths >= _GUILTY_AFTER:

@@ -1,4 +1,5 @@
 import concurrent.futures
+import ctypes
 import itertools
 import os
 import signal
@@ -10,8 +11,8 @@ import pytest
 
 import prefetch
 from tests import zoo
-from tests.internals import registry_pid
-from tests.support import DIE, PATIENCE, RAISE, Counted, Probe, rows, sample, until, weights
+from tests.internals import registry_pid, sessions_on_ray
+from tests.support import DIE, PATIENCE, RAISE, Counted, Probe, rows, sample, slow, until, weights
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(300)]
 
@@ -113,21 +114,99 @@ def test_infer_many_names_a_failure_among_keys_of_two_homes(engine_on):
     assert [y[0] for y in engine.infer_many(rows(*range(30)))] == list(range(30))
 
 
-def test_a_killed_actors_frozen_copy_is_freed_when_its_lease_ends(engine_on, gate):
+class Summing(Counted):
+    def add(self, x, state):
+        return (self(x) + state,) * 2
+
+
+class Holder:
+    """Keeps a session and a frozen handle, as an actor."""
+
+    def __init__(self, client):
+        self.client = client
+        self.frozen = client.frozen({"scale": np.float32(2), "shift": np.float32(0)})
+        self.start_over()
+
+    def start_over(self):
+        self.session = self.client.method("add").session(np.zeros(2, np.float32))
+
+    def use(self):
+        x = np.ones(2, np.float32)
+        return self.session.step(x)[0], self.frozen.infer(x)[0]
+
+    def pid(self):
+        return os.getpid()
+
+    def hold_the_gil(self, seconds):
+        ctypes.PyDLL(None).sleep(seconds)
+
+    def close(self):
+        self.client.close()
+
+
+@pytest.fixture
+def holding(engine_on, gate):
+    """Starts an engine, and a `Holder` on it that has taken one step."""
     import ray
 
-    @ray.remote(num_cpus=0)
-    class Actor:
-        def freeze(self, client):
-            self.frozen = client.frozen({"scale": np.float32(2), "shift": np.float32(0)})
+    def start(**options):
+        engine = engine_on(Summing(gate), methods=["copies", "add"])
+        holder = ray.remote(num_cpus=0, **options)(Holder).remote(engine.client())
+        assert ray.get(holder.use.remote()) == (1, 2)
+        return engine, holder
 
-    engine = engine_on(Counted(gate), methods=["copies"])
-    own, actor = engine.frozen(weights(3)), Actor.remote()
-    ray.get(actor.freeze.remote(engine.client()))
-    assert engine.proxy().copies([0]) == 3
-    ray.kill(actor)
-    until(lambda: engine.proxy().copies([0]) == 2, patience=120)
-    assert own.infer(sample(1))[0] == 3
+    return start
+
+
+@pytest.mark.parametrize("end", ["closes", "is killed", "loses its node"])
+def test_a_clients_sessions_and_frozen_weights_are_freed_when_it(cluster, holding, end):
+    import ray
+
+    def held():
+        return engine.proxy().copies([0]), sessions_on_ray(engine)
+
+    node = cluster.add_node(num_cpus=0, resources={"own": 1}) if end == "loses its node" else None
+    engine, holder = holding(resources={"own": 1} if node else {})
+    own, session = engine.frozen(weights(3)), engine.method("add").session(sample(0))
+    session.step(sample(1))
+    assert held() == (3, 2)
+    if node:
+        cluster.remove_node(node, allow_graceful=False)
+    elif end == "closes":
+        ray.get(holder.close.remote())
+    else:
+        os.kill(ray.get(holder.pid.remote()), signal.SIGKILL)
+    until(lambda: held() == (2, 1), patience=120 if node else PATIENCE)
+    assert (own.infer(sample(1))[0], session.step(sample(1))[0]) == (3, 2)
+
+
+# Nothing announces that no timer will run out, so the long case waits out any of a minute.
+@pytest.mark.parametrize("seconds", [2, slow(80)])
+def test_a_client_that_stands_still_loses_nothing(holding, seconds):
+    import ray
+
+    (_, busy), (_, stopped) = holding(), holding()
+    os.kill(pid := ray.get(stopped.pid.remote()), signal.SIGSTOP)
+    try:
+        ray.get(busy.hold_the_gil.remote(seconds))
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert ray.get([busy.use.remote(), stopped.use.remote()]) == [(2, 2), (2, 2)]
+
+
+def test_a_replica_that_restarted_unnoticed_still_frees_a_dead_clients_session(holding, gate):
+    import ray
+
+    engine, holder = holding()
+    ray.get([holder.use.remote() for _ in range(3)])
+    os.kill(gate.pid, signal.SIGKILL)
+    assert engine.infer(sample(1))[0] == 1
+    with pytest.raises(prefetch.BrokenError, match="state was lost"):
+        ray.get(holder.use.remote())
+    ray.get(holder.start_over.remote())
+    assert (ray.get(holder.use.remote()), sessions_on_ray(engine)) == ((1, 2), 1)
+    ray.kill(holder)
+    until(lambda: not sessions_on_ray(engine))
 
 
 def test_a_sample_that_kills_replicas_fails_alone(engine_on):
@@ -174,6 +253,27 @@ def test_a_client_works_in_tasks_and_actors(engine_on):
     engine.close()
     with pytest.raises(prefetch.ClosedError):
         ray.get(task.remote(client, 1.0))
+
+
+def test_a_scrape_adds_up_the_replicas_and_outlasts_a_stuck_one(engine_on, gate):
+    import prometheus_client
+
+    from prefetch.prometheus import Collector
+
+    engine, registry = engine_on(Probe(gate), replicas=2), prometheus_client.CollectorRegistry()
+    registry.register(Collector(engine))
+    gate.shut()
+    futures = [engine.submit(sample(value)) for value in range(2)]
+    gate.wait_for_pass(2)
+    gate.open()
+    concurrent.futures.wait(futures)
+    assert until(lambda: registry.get_sample_value("prefetch_call_latency_seconds_count")) == 2
+    os.kill(gate.pid, signal.SIGSTOP)
+    try:
+        assert registry.get_sample_value("prefetch_up") == 0
+    finally:
+        os.kill(gate.pid, signal.SIGCONT)
+    until(lambda: registry.get_sample_value("prefetch_up"))
 
 
 def test_bad_arguments(engine_on):

@@ -44,18 +44,17 @@ def test_a_peers_end_releases_its_own_and_names_the_frozen():
     assert table.release([b"mine", b"theirs"]) == [b"theirs"]
 
 
-def test_weights_are_kept_for_a_restart_until_their_last_lease_ends():
+def test_weights_are_kept_for_a_restart_until_their_last_handle_is_released():
     pytest.importorskip("ray")
-    from prefetch._ray.registry import LEASE, Leases
+    from prefetch._ray.registry import FrozenHandles
 
-    leases, first, second = Leases(), Update(False, {}), Update(True, {})
+    handles, first, second = FrozenHandles(), Update(False, {}), Update(True, {})
     name = Freeze.name_of_version(3)
-    for now, token, weights in (0, b"a", first), (10, b"b", second):
-        leases.renew([token], now)
-        leases.freeze(token, name, weights)
-    assert leases.to_restore(3) == [Freeze(b"a", name), Freeze(b"b", name)]
-    leases.release(leases.expired(LEASE + 5))
-    assert leases.to_restore(4) == [Freeze(b"b", name, first)]
-    leases.release([b"b"])
-    leases.freeze(b"c", name, None)
-    assert leases.to_restore(4) == []
+    handles.add(b"a", "one client", name, first)
+    handles.add(b"b", "another", name, second)
+    assert handles.to_restore(3) == [Freeze(b"a", name), Freeze(b"b", name)]
+    handles.release(handles.held_by("one client"))
+    assert handles.to_restore(4) == [Freeze(b"b", name, first)]
+    handles.release([b"b"])
+    handles.add(b"c", "another", name, None)
+    assert handles.to_restore(4) == []
