@@ -1,8 +1,11 @@
 """An engine's `stats()` for Prometheus. Needs the `prometheus` extra."""
 
-import contextlib
+import itertools
+import logging
 import math
-import sys
+import threading
+import time
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Protocol
 
@@ -15,10 +18,13 @@ except ImportError as _error:
         'pip install ".[prometheus]" in a clone of torch-prefetch'
     ) from _error
 
-from prefetch._data.errors import BrokenError, ClosedError
-from prefetch._data.stats import Stats
+from prefetch._data.stats import STAGES, Latency, Stats
+from prefetch._system.threads import Thread
 
 __all__ = ["Collector"]
+
+_PATIENCE = 2.0  # seconds for which a scrape waits, well within Prometheus's default of 10
+_log = logging.getLogger("prefetch")
 
 # By field of `Stats`: the metric's name and its help.
 _COUNTERS = {
@@ -50,8 +56,9 @@ class Collector(_registry.Collector):
 
         prometheus_client.REGISTRY.register(Collector(engine, labels={"model": "policy"}))
 
-    Each scrape asks the engine anew. One that is closed, broken or out of reach gives no samples,
-    and the rest of the scrape goes on. Collectors with different labels can share a registry.
+    Each scrape asks the engine anew, and waits at most 2 s. For one that is stuck, closed, broken
+    or out of reach, `prefetch_up` is 0 and its stats are left out. Collectors with different labels
+    can share a registry.
 
     Args:
         engine: An engine, a client, or anything else whose `stats()` returns a `Stats`.
@@ -66,59 +73,141 @@ class Collector(_registry.Collector):
             raise TypeError(f"expected an engine or a client, got {type(engine).__name__}")
         self._engine = engine
         self._labels = dict(labels or {})
+        self._question: _Question | None = None
+        self._asking = threading.Lock()
 
     def describe(self) -> list[_core.Metric]:
-        """Returns the metrics whose names this collector claims in a registry.
-
-        A registry refuses a name that is claimed already. So only its first collector claims the
-        real names, and each claims a name made of its labels, which makes equal labels collide.
-        """
-        own = _core.Metric("prefetch", "", "unknown")
-        own.name += str(sorted(self._labels.items()))
-        return [own] if _registered() else [own, *self._metrics_of(Stats())]
+        """Returns the names that this collector claims in a registry. It never asks the engine."""
+        registration = _Registration(self)
+        metrics = self._metrics_of(Stats(latency=dict.fromkeys(STAGES, Latency())), 0.0)
+        names = {sample.name for metric in metrics for sample in metric.samples}
+        return [_core.Metric(_Claim(name, registration), "", "unknown") for name in sorted(names)]
 
     def collect(self) -> Iterator[_core.Metric]:
         """Returns the metrics as they stand now.
 
         A metric may appear only once in a scrape, so a registry's first collector speaks for all.
         """
-        everyone = collectors if self in (collectors := _registered()) else [self]
+        everyone = _neighbours_of(self)
         if self is not everyone[0]:
             return iter(())
-        merged: dict[str, _core.Metric] = {}
-        for collector in everyone:
-            # Where one can't be asked, the others' metrics should still be served.
-            with contextlib.suppress(ClosedError, BrokenError):
-                for metric in collector._metrics_of(collector._engine.stats()):
-                    if (first := merged.setdefault(metric.name, metric)) is not metric:
-                        first.samples += metric.samples
+        start, merged = time.monotonic(), dict[str, _core.Metric]()
+        questions = {collector: collector._ask() for collector in everyone}
+        for collector, question in questions.items():
+            question.join(max(0, start + _PATIENCE - time.monotonic()))
+            seconds = (question.ended or time.monotonic()) - start
+            for metric in collector._metrics_of(question.stats, max(0, seconds)):
+                if (first := merged.setdefault(metric.name, metric)) is not metric:
+                    first.samples += metric.samples
         return iter(merged.values())
 
-    def _metrics_of(self, stats: Stats) -> Iterator[_core.Metric]:
-        for table, kind, suffix in (_COUNTERS, "counter", "_total"), (_GAUGES, "gauge", ""):
+    def _ask(self) -> "_Question":
+        """Scrapes share a question that is still open, so a stuck engine costs just one thread."""
+        with self._asking:
+            if not (self._question and self._question.is_alive()):
+                self._question = _Question(self._engine)
+                self._question.start()
+            return self._question
+
+    def _metrics_of(self, stats: Stats | None, seconds: float) -> Iterator[_core.Metric]:
+        yield self._metric("up", "Whether the engine answered.", "gauge", stats is not None)
+        yield self._metric("scrape_duration_seconds", "Wait for its answer.", "gauge", seconds)
+        if stats is None:
+            return
+        for table, kind in (_COUNTERS, "counter"), (_GAUGES, "gauge"):
             for field, (name, text) in table.items():
-                metric = _core.Metric(f"prefetch_{name}", text, kind)
-                metric.add_sample(metric.name + suffix, self._labels, getattr(stats, field))
-                yield metric
-        metric = _core.Metric("prefetch_latency_seconds", "Recent time in each stage.", "summary")
+                yield self._metric(name, text, kind, getattr(stats, field))
+        # The total has a metric of its own, or a sum over the stages would count it twice.
+        stages = _core.Metric("prefetch_latency_seconds", "Calls' time in each stage.", "summary")
+        whole = _core.Metric("prefetch_call_latency_seconds", "Calls' whole time.", "summary")
         for stage, latency in stats.latency.items():
+            metric = whole if stage == "total" else stages
+            labels = self._labels if stage == "total" else self._labels | {"stage": stage}
             quantiles = {"0.5": latency.p50, "0.9": latency.p90, "0.99": latency.p99}
             for quantile, value in quantiles.items():
-                labels = self._labels | {"stage": stage, "quantile": quantile}
-                metric.add_sample(metric.name, labels, value if stats.batches else math.nan)
-        yield metric
+                known = value if stats.batches else math.nan
+                metric.add_sample(metric.name, labels | {"quantile": quantile}, known)
+            metric.add_sample(f"{metric.name}_sum", labels, latency.sum)
+            metric.add_sample(f"{metric.name}_count", labels, latency.count)
+        yield from (stages, whole)
+
+    def _metric(self, name: str, text: str, kind: str, value: float) -> _core.Metric:
+        metric = _core.Metric(f"prefetch_{name}", text, kind)
+        suffix = "_total" if kind == "counter" else ""
+        metric.add_sample(metric.name + suffix, self._labels, float(value))
+        return metric
 
 
-def _registered() -> list[Collector]:
-    """Returns our collectors in the registry that has called `describe` or `collect`.
+class _Question(Thread):
+    """One call of `stats`, on a thread of its own, since it takes no time-out."""
 
-    A registry does not tell a collector who is asking, so it is looked for on the stack: as `self`
-    in one of the two nearest frames, or behind a view that filters by name.
-    """
-    frame = sys._getframe(1).f_back
-    for _ in range(2):
-        caller = frame and frame.f_locals.get("self")
-        if table := getattr(getattr(caller, "_registry", caller), "_collector_to_names", None):
-            return [each for each in table.copy() if isinstance(each, Collector)]
-        frame = frame and frame.f_back
-    return []
+    def __init__(self, engine: _HasStats) -> None:
+        super().__init__("prefetch-helper", lambda: self._put_to(engine), inside=None)
+        self.stats: Stats | None = None
+        self.ended: float | None = None
+
+    def _put_to(self, engine: _HasStats) -> None:
+        try:
+            self.stats = engine.stats()
+        except Exception as error:  # The rest of the scrape must go on, whatever the cause.
+            _log.warning("a scrape got no stats: %r", error)
+        self.ended = time.monotonic()
+
+
+# ---- Several collectors in one registry
+#
+# A registry refuses a name that it has already, and never tells a collector who is asking. But it
+# does compare each new name with those that it has, and keeps it until it is unregistered. So the
+# names themselves can let other collectors in, and note that they have met.
+
+
+_numbers = itertools.count()
+_registrations: "weakref.WeakValueDictionary[int, _Registration]" = weakref.WeakValueDictionary()
+
+
+class _Registration:
+    """A collector's place in one registry. It lasts as long as that registry keeps its claims."""
+
+    def __init__(self, collector: Collector) -> None:
+        self.collector = collector
+        self.number = next(_numbers)
+        self.registry = self.number  # is known by the lowest number that has been in it
+        _registrations[self.number] = self
+
+    def clashes_with(self, other: "_Registration") -> bool:
+        """Notes that the two share a registry, unless that must refuse the newer for its labels."""
+        if self.collector._labels == other.collector._labels:
+            _registrations.pop(max(self.number, other.number), None)
+            return True
+        self.registry = other.registry = min(self.registry, other.registry)
+        return False
+
+
+def _neighbours_of(collector: Collector) -> list[Collector]:
+    """Returns it and the others that are in just the same registries, the oldest first."""
+    registries: dict[Collector, set[int]] = {}
+    for reference in _registrations.valuerefs():
+        if each := reference():
+            registries.setdefault(each.collector, set()).add(each.registry)
+    own = registries.get(collector)
+    return [each for each in registries if registries[each] == own] or [collector]
+
+
+class _Claim(str):
+    """A metric's name. Two collectors' claims to it are equal only if their labels are too."""
+
+    registration: _Registration
+
+    def __new__(cls, name: str, registration: _Registration) -> "_Claim":
+        claim = super().__new__(cls, name)
+        claim.registration = registration
+        return claim
+
+    def __eq__(self, other: object) -> bool:
+        if str.__eq__(self, other) is not True:
+            return False
+        if isinstance(other, _Claim) and other.registration is not self.registration:
+            return self.registration.clashes_with(other.registration)
+        return True
+
+    __hash__ = str.__hash__
