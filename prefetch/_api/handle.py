@@ -281,15 +281,16 @@ class Handle(abc.ABC):
         binding = self._binding or self._connect()
         binding.check()
         channel, older = binding.channel, self._weights
-        lease = Lease(channel)
+        lease = Lease(channel, channel.frozen)
         (token,) = lease.tokens
-        if weights is not None:
-            freeze = Freeze(token, token, updates.snapshot(channel, weights, True, self._ownership))
-        elif older:
-            freeze = Freeze(token, older.name)
-        else:  # An adopted module can change with no update, so its version is no name for it.
-            freeze = Freeze(token, token if binding.info.adopted else b"")
         try:
+            if weights is not None:
+                update = updates.snapshot(channel, weights, True, self._ownership)
+                freeze = Freeze(token, token, update)
+            elif older:
+                freeze = Freeze(token, older.name)
+            else:  # An adopted module can change with no update, so its version is no name for it.
+                freeze = Freeze(token, token if binding.info.adopted else b"")
             version = updates.version_from(channel.command(freeze).wait(), stacklevel=3)
         except BaseException:
             lease.end()

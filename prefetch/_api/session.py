@@ -44,6 +44,7 @@ class Session(ClosedByWith):
         self, binding: Binding, owner: object, state: Any, batched: bool, axis: int
     ) -> None:
         binding.check()
+        binding.channel.sessions.check()  # before the state is copied
         self._binding, self._owner = binding, owner  # which keeps the engine open
         self._batched = validate.flag("batched", batched)
         self._axis = validate.count("axis", axis, least=0)
@@ -143,22 +144,38 @@ class Session(ClosedByWith):
     def _prepared(self, x: Any, reset: Any, serial: int) -> tuple[list[Request], ResultFormat]:
         initial, shards = self._check(), self._shards
         if shards is None:
+            self._binding.channel.sessions.check()  # before the sample is copied
             require_rows(rows := self._binding.encode(x, self._batched)[0])
             shards = self._shards = self._cut(initial, rows.count)
         rows, form = shards.encode(x, self._batched)
         if rows.count != shards.bounds[-1] or rows.layout.whole:
             require_rows(rows)
             raise InputError(f"sample has {rows.count} rows, but the state has {shards.bounds[-1]}")
+        if not self._base:
+            self._check_first_step(shards, rows)
         mask = b"" if reset is None or reset is False else self._mask(reset, rows.count)
         return self._requests(shards, rows, self._base, serial, mask), form
 
     def _cut(self, initial: InitialState, count: int) -> _Shards:
         binding, longest = self._binding, self._binding.info.max_batch
+        starts = range(0, count, longest)
+        binding.channel.sessions.check(len(starts))  # before the state is copied into shards
         digest, states = initial.cut(count, longest)
         target = msgspec.structs.replace(binding.target, state=digest, axis=self._axis)
         encode = binding.channel.encoder.for_target(target).encode
-        lease = Lease(binding.channel, len(states))
-        return _Shards([*range(0, count, longest), count], states, lease, target, encode)
+        lease = Lease(binding.channel, binding.channel.sessions, len(states))
+        return _Shards([*starts, count], states, lease, target, encode)
+
+    def _check_first_step(self, shards: _Shards, rows: Rows) -> None:
+        """Until a step has returned, each shard's state travels in one message with its rows."""
+        limit, pool = self._binding.info.largest_message, self._binding.channel.pool
+        size = shards.initial[0].layout.row_bytes
+        if not (pool and pool.shared):
+            # The first shard is the longest, and each of several also takes the first row along.
+            size += (shards.bounds[1] + (len(shards.initial) > 1)) * rows.layout.row_bytes
+        if 0 < limit < size:
+            why = trees.too_large_to_serve(size, limit)
+            raise InputError(f"a first step, with its session's state, {why}")
 
     def _mask(self, reset: Any, count: int) -> bytes:
         if reset is True:

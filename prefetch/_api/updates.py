@@ -9,19 +9,25 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 import xxhash
+from msgspec.structs import replace
 
 from prefetch._calls.channel import Channel
-from prefetch._data import validate
+from prefetch._data import leaves, validate
 from prefetch._data import weights as state_dicts
+from prefetch._data.errors import InputError
 from prefetch._data.messages import Learner, Reply, Update
 from prefetch._data.options import Options
 from prefetch._data.rows import to_msgpack
+from prefetch._data.tree import too_large_to_serve
 from prefetch._data.weights import pack_state, seal_pickle
 from prefetch._torch.model import program
 
 if TYPE_CHECKING:
     from prefetch._torch.model.description import Description
     from prefetch._torch.model.pickling import PickledModel
+
+_LONGEST_BUFFER = 2**32 - 1  # bytes; MessagePack has no room for a greater length
+_HEADER = 128  # bytes for the dtype and the shape of a weight in a message
 
 
 class Owner:
@@ -70,28 +76,55 @@ def snapshot(channel: Channel, weights: Any, strict: bool, owner: Owner | None) 
     """Copies a module or a state dict, so that the learner may go on training at once."""
     strict, state = validate.flag("strict", strict), state_dicts.named(weights)
     channel.check()
+    channel.snapshot({})  # A connection that takes no weights says so before any work is done.
     dense = {name: x for name, x in state.items() if state_dicts.is_dense(name, x)}
     key = owner.key if owner else None
     packed = {name: pack_state(name, x, key) for name, x in state.items() if name not in dense}
     is_a_module = state_dicts.module_of(weights) is weights and not hasattr(weights, "flatten_keys")
-    learner = _learner(channel, weights, owner) if is_a_module else None
+    learner, tensors = _learner(channel, weights, owner) if is_a_module else (None, {})
+    if channel.pool and not (owner and owner.is_local):  # It will cross a socket.
+        sizes = {name: len(entry.data) for name, entry in packed.items()}
+        if learner:
+            sizes["the module's attributes"] = len(learner.nodes)
+            sizes["the module's code"] = len(learner.code.data) if learner.code else 0
+        if not channel.pool.shared:  # Otherwise the large weights are no part of the message.
+            sizes |= {name: leaves.least_size(x, None) for name, x in (dense | tensors).items()}
+        _check_sizes(sizes, channel.info.largest_message)
+    if learner:
+        learner = replace(learner, tensors=channel.snapshot(tensors))
     return Update(strict, channel.snapshot(dense), packed, learner)
 
 
-def _learner(channel: Channel, module: Any, owner: Owner | None) -> Learner:
-    """All that a module holds beyond its state dict, as far as this sender may pass it on."""
+def _check_sizes(sizes: dict[str, int], limit: int) -> None:
+    """Raises `InputError` unless buffers of these bytes fit in one message."""
+    for name, size in sizes.items():
+        if size > _LONGEST_BUFFER:
+            raise InputError(
+                f"{name!r} has {size:,} bytes, but a socket carries at most {_LONGEST_BUFFER:,} "
+                "in one piece; split it"
+            )
+    total = sum(len(name.encode()) + _HEADER + size for name, size in sizes.items())
+    if 0 < limit < total:
+        raise InputError(f"this update {too_large_to_serve(total, limit)}")
+
+
+def _learner(channel: Channel, module: Any, owner: Owner | None) -> tuple[Learner, dict[str, Any]]:
+    """All that a module holds beyond its state dict, as far as this sender may pass it on.
+
+    Its tensors come apart from the rest, and are not copied yet.
+    """
     from prefetch._torch.model.description import Description
     from prefetch._torch.model.update import digest_globals, local_learner
 
     description = Description(module, channel.info.entry_names)
-    nodes = bytes(to_msgpack(description.nodes))
-    tensors = channel.snapshot(description.tensors)
+    nodes, tensors = bytes(to_msgpack(description.nodes)), description.tensors
     if owner is None:
-        return Learner(nodes, tensors, ambient=digest_globals(description))
+        return Learner(nodes, {}, ambient=digest_globals(description)), tensors
     if owner.is_local:
-        return Learner(nodes, tensors, objects=local_learner(description))
+        return Learner(nodes, {}, objects=local_learner(description)), tensors
     code = seal_pickle(owner.code_of(description), owner.key)
-    return Learner(nodes, tensors, code, seal_pickle(pickle.dumps(program.settings()), owner.key))
+    settings = seal_pickle(pickle.dumps(program.settings()), owner.key)
+    return Learner(nodes, {}, code, settings), tensors
 
 
 def version_from(reply: Reply, stacklevel: int = 3) -> int:

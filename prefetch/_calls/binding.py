@@ -10,6 +10,7 @@ from prefetch._calls.channel import Channel
 from prefetch._data.decode import ResultFormat
 from prefetch._data.errors import BrokenError, Fault
 from prefetch._data.layout import Target
+from prefetch._data.limits import Quota
 from prefetch._data.messages import TOKEN_SIZE, Reply, Request
 from prefetch._data.rows import Keys, Rows, cache_keys
 from prefetch._system.service import Task
@@ -18,12 +19,14 @@ from prefetch._system.service import Task
 class Lease:
     """Has the engine keep sessions or frozen weights until it ends, or nothing refers to it."""
 
-    def __init__(self, channel: Channel, count: int = 1) -> None:
+    def __init__(self, channel: Channel, quota: Quota, count: int = 1) -> None:
+        """Raises `RuntimeError` if the connection may not hold so many more."""
         self.tokens = [os.urandom(TOKEN_SIZE) for _ in range(count)]
         self.channel = channel
         self._cancel_finalizer: Task | None = channel.when_collected(
             self, partial(channel.release, self.tokens)
         )
+        quota.add(self.tokens)
 
     def end(self) -> None:
         if cancel_finalizer := self._cancel_finalizer:

@@ -30,6 +30,7 @@ from prefetch._data import classes
 from prefetch._data import weights as state_dicts
 from prefetch._data.encode import Encoder
 from prefetch._data.errors import BrokenError, ClosedError, Fault
+from prefetch._data.limits import Quota
 from prefetch._data.messages import (
     Cancel,
     Command,
@@ -102,6 +103,8 @@ class Channel(abc.ABC):
         self.info, self.pool = info, pool
         self.calls = calls or OpenCalls(info.max_pending, info.pending_bytes)
         self.encoder = Encoder(info, pool)
+        self.sessions = Quota("sessions", info.most_sessions)
+        self.frozen = Quota("frozen handles", info.most_frozen)
         self.next_id = itertools.count().__next__
         self.service = service
         self.fault: Fault | None = None  # Once it is set, no request is accepted.
@@ -229,6 +232,8 @@ class Channel(abc.ABC):
         """Frees sessions and frozen weights."""
         if not self.fault:
             self.post(Release(tokens))
+        for quota in self.sessions, self.frozen:  # Only now, so that the engine has room first.
+            quota.tokens.difference_update(tokens)
 
     # ---- Posting and waiting
 

@@ -18,7 +18,7 @@ from prefetch._data import tree as trees
 from prefetch._data.decode import AS_TENSOR, AS_TENSORS, BATCHED, SINGLE, ResultFormat, present
 from prefetch._data.errors import InputError
 from prefetch._data.layout import Array, KeyOrder, Layout, Leaf, Target, clear_if_full, layout_of
-from prefetch._data.messages import Info
+from prefetch._data.messages import KEY_BYTES, Info
 from prefetch._data.rows import Rows, copy_of
 from prefetch._data.tree import CONSTANTS, MAX_ROWS, Args, UnsupportedValue, check_size
 from prefetch._system.pool import LARGE, Pool
@@ -43,6 +43,8 @@ class Encoder:
         self._info = info
         self._pool = pool
         self._target = target
+        # Large leaves in shared memory are no part of a message.
+        self._limit = 0 if pool and pool.shared else info.largest_message
         self._numbers = _NumberWatch()
         self._others: dict[Target, Encoder] = {}
         # The engine orders keys too, but on Ray each replica could settle on another order.
@@ -164,9 +166,10 @@ class Encoder:
         info = self._info
         tree, values = trees.flatten(x, sample=True)
         # Reading a leaf may copy it, so a sample that is too large is refused first. A single leaf
-        # is left to `inspect`, whose error names it.
-        if len(values) > 1:
-            check_size(sum([leaves.least_size(value, info.floats) for value in values]))
+        # is left to `inspect`, whose error names it, but which knows no served engine's limit.
+        if len(values) > 1 or self._limit:
+            least = sum([leaves.least_size(value, info.floats) for value in values])
+            check_size(least, self._limit)
         dtypes: list[str] = []
         arrays: list[Array] = []
         try:
@@ -202,6 +205,8 @@ class Encoder:
                 f"engine is {info.largest_layout:,}"
             )
         check_size(size := max(count, 1) * layout.row_bytes)
+        if 0 < self._limit < (with_keys := size + info.cached * count * KEY_BYTES):
+            raise trees.TooLarge(trees.too_large_to_serve(with_keys, self._limit))
 
         if any(map(leaves.is_tensor, values)):
             result_format = AS_TENSORS if batched else AS_TENSOR

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from prefetch._data.layout import STORAGE, Array
-from prefetch._data.tree import MAX_BYTES, UnsupportedValue
+from prefetch._data.tree import MAX_BYTES, TooLarge, UnsupportedValue
 from prefetch._system.signals import reraise_interruption
 
 _NAMES = {dtype: name for name, dtype in STORAGE.items() if name != "bfloat16"}
@@ -95,7 +95,7 @@ def widen(bits: Array) -> Array:
 
 def _check_size(size: int, limit: int) -> None:
     if size > limit:
-        raise UnsupportedValue(f"has {size:,} bytes; the limit is {limit:,}")
+        raise TooLarge(f"has {size:,} bytes; the limit is {limit:,}")
 
 
 def _as_array(value: Any) -> Array:

@@ -12,7 +12,7 @@ from prefetch._data.errors import Fault
 from prefetch._data.layout import Layout
 from prefetch._data.rows import Rows, at_one_width
 from prefetch._data.stats import Stats
-from prefetch._data.tree import RAGGED
+from prefetch._data.tree import MAX_BYTES, RAGGED
 from prefetch._data.weights import Packed, Weight
 from prefetch._system.pool import LARGE, Pool
 
@@ -22,6 +22,7 @@ STREAM: Final = 1
 HINT: Final = 2
 
 TOKEN_SIZE: Final = 16  # random bytes that name a session or a frozen handle
+KEY_BYTES: Final = 200  # no cache key takes more in a message
 # A session's token, the serial of the step whose state to start from (or 0), and this step's.
 STEP: Final = struct.Struct(f"<{TOKEN_SIZE}sQQ")
 
@@ -50,6 +51,11 @@ class Info(msgspec.Struct, frozen=True):
     # Keeps this connection's cache keys apart, since other programs number their samples too.
     key_scope: bytes = b""
     entry_names: tuple[str, ...] = ()  # the attributes that `forward` and `methods` name
+    # A served engine's limits for one connection. With 0 there is none, or the engine is of a
+    # release that does not tell them.
+    largest_message: int = 0  # the bytes of a call's values and keys, or of an update
+    most_sessions: int = 0
+    most_frozen: int = 0
 
     def room_for(self, layout: Layout) -> int:
         return room_for(layout, self.max_pending, self.pending_bytes)
@@ -59,7 +65,10 @@ class Info(msgspec.Struct, frozen=True):
 
         Large ones go singly. The engine gathers them anyway, so joining would only add a copy.
         """
-        return self.room_for(layout) if layout.row_bytes < LARGE else 1
+        if layout.row_bytes >= LARGE:
+            return 1
+        most_bytes = min(self.largest_message or MAX_BYTES, MAX_BYTES)
+        return min(self.room_for(layout), most_bytes // (layout.row_bytes + KEY_BYTES))
 
 
 def room_for(layout: Layout, max_pending: int, pending_bytes: int) -> int:

@@ -93,9 +93,23 @@ class UnsupportedValue(Exception):
         return f"{spell(root, self.path)} {self.reason}"
 
 
-def check_size(size: int) -> None:
+class TooLarge(UnsupportedValue):
+    """The value is past a limit on bytes, so nobody should copy it."""
+
+
+def check_size(size: int, served_limit: int = 0) -> None:
+    """Raises `TooLarge` beyond the limit for any call, or beyond a served engine's, unless 0."""
+    if 0 < served_limit < min(size, MAX_BYTES):
+        raise TooLarge(too_large_to_serve(size, served_limit))
     if size > MAX_BYTES:
-        raise UnsupportedValue(f"has {size:,} bytes; the limit for a call is {MAX_BYTES:,}")
+        raise TooLarge(f"has {size:,} bytes; the limit for a call is {MAX_BYTES:,}")
+
+
+def too_large_to_serve(size: int, limit: int) -> str:
+    return (
+        f"needs {size:,} bytes, and so is larger than the {limit:,} that a served engine takes at "
+        "once; send it in parts"
+    )
 
 
 def spell(root: str, path: Path) -> str:

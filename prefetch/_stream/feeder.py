@@ -24,6 +24,7 @@ from prefetch._data.decode import ResultFormat
 from prefetch._data.encode import Encoder
 from prefetch._data.errors import ClosedError, Fault
 from prefetch._data.rows import Rows
+from prefetch._data.tree import TooLarge
 from prefetch._stream import sources
 from prefetch._stream.batcher import Batcher, Outcome
 from prefetch._stream.buffer import Buffer
@@ -180,6 +181,8 @@ class Feeder:
             outcome = self._outcome_of(element)
             if type(outcome) is tuple and self._is_its_own_sample(element, *outcome):
                 return self.batcher.add(SAME_AS_ITS_ROW if self._copies else element, outcome)
+            if isinstance(outcome, BaseException) and type(outcome.__context__) is TooLarge:
+                return self.batcher.add(element, outcome)
         try:
             element = sources.snapshot(element) if self._copies else element
         except Exception as error:

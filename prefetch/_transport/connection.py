@@ -18,6 +18,7 @@ from prefetch._core.core import Core
 from prefetch._data.classes import UNTRUSTED, Identity
 from prefetch._data.errors import Fault
 from prefetch._data.layout import Layout, layout_of
+from prefetch._data.limits import Quota
 from prefetch._data.messages import (
     TOKEN_SIZE,
     Command,
@@ -47,9 +48,11 @@ Notify = Callable[["Connection"], None]
 LONGEST_FRAME, LONGEST_WITH_UPDATES = 1 << 30, 64 << 30  # bytes
 LARGEST_LAYOUT = 256 << 10  # bytes of a sample's structure, names and constants
 MOST_SESSIONS, MOST_FROZEN = 16_384, 1024
+# The bytes of a frame that a client leaves for all but a call's values and keys. That is mainly
+# layouts, of which a session's step has up to three.
+_ENVELOPE = 4 * LARGEST_LAYOUT
 
 _OWNERS_ONLY = Fault("PermissionError", "only the engine's owner may ask for that")
-_FULL = "a connection may hold at most {:,} {}; close those that you are done with"
 
 
 class Guest:
@@ -57,8 +60,8 @@ class Guest:
         self, allow_update: bool, allowed_classes: Callable[[], frozenset[Identity]]
     ) -> None:
         self._allow_update, self._allowed_classes = allow_update, allowed_classes
-        self._sessions: set[bytes] = set()
-        self._frozen: set[bytes] = set()
+        self._sessions = Quota("sessions", MOST_SESSIONS)
+        self._frozen = Quota("frozen handles", MOST_FROZEN)
 
     def screened(self, message: Any) -> Any:
         """What to post in its place; or a `Reply` that refuses it."""
@@ -68,23 +71,22 @@ class Guest:
             return message
         match message:
             case Request(number, rows, step=step, initial=initial, first=first):
-                if initial and not _enter(self._sessions, step, MOST_SESSIONS):
-                    return Reply(number, fault=_full(MOST_SESSIONS, "sessions"))
+                if initial and (fault := _enter(self._sessions, (step or b"")[:TOKEN_SIZE])):
+                    return Reply(number, fault=fault)
                 safe = self._safe
                 return replace(message, rows=safe(rows), initial=safe(initial), first=safe(first))
             case Command(number, Update() | Freeze(update=Update())) if not self._allow_update:
                 return Reply(number, fault=frames.NO_UPDATES)
             case Command(number, Freeze(token)):
-                if len(token) != TOKEN_SIZE or not _enter(self._frozen, token, MOST_FROZEN):
-                    return Reply(number, fault=_full(MOST_FROZEN, "frozen handles"))
+                if fault := _enter(self._frozen, token):
+                    return Reply(number, fault=fault)
             case Command(number, operation) if type(operation) not in (GetStats, Update):
                 return Reply(number, fault=_OWNERS_ONLY)
             case Release(tokens):
-                own = [
-                    token for token in tokens if token in self._sessions or token in self._frozen
-                ]
-                self._sessions.difference_update(own)
-                self._frozen.difference_update(own)
+                sessions, frozen = self._sessions.tokens, self._frozen.tokens
+                own = [token for token in tokens if token in sessions or token in frozen]
+                sessions.difference_update(own)
+                frozen.difference_update(own)
                 return Release(own)
         return message
 
@@ -94,16 +96,15 @@ class Guest:
         return Rows(_distrusted(rows.layout, allowed_classes), rows.count, rows.leaves)
 
 
-def _enter(tokens: set[bytes], start: bytes | None, most: int) -> bool:
-    """Whether there is room for the token."""
-    token = (start or b"")[:TOKEN_SIZE]
-    if len(tokens) < most:
-        tokens.add(token)
-    return token in tokens
-
-
-def _full(most: int, what: str) -> Fault:
-    return Fault("RuntimeError", _FULL.format(most, what))
+def _enter(quota: Quota, token: bytes) -> Fault | None:
+    """Counts the token, or returns why it is refused."""
+    if len(token) != TOKEN_SIZE:
+        return Fault("RuntimeError", f"a token must have {TOKEN_SIZE} bytes")
+    try:
+        quota.add([token])
+    except RuntimeError as error:
+        return Fault.of(error)
+    return None
 
 
 @functools.lru_cache(1024)
@@ -138,12 +139,12 @@ class Connection:
         self.wants_updates, self.wants_logs = True, False
         self.heard = self._answered = monotonic()  # kept up for guests only
         self._guest: Guest | None = None
-        longest_frame = self._largest_layout = frames.MAX_FRAME
+        self._longest_frame = self._largest_layout = frames.MAX_FRAME
         if config.guests:
             self._guest = Guest(config.allow_update, lambda: core.allowed_classes)
-            self._largest_layout, longest_frame = LARGEST_LAYOUT, LONGEST_FRAME
+            self._largest_layout, self._longest_frame = LARGEST_LAYOUT, LONGEST_FRAME
             if config.allow_update:
-                longest_frame = LONGEST_WITH_UPDATES
+                self._longest_frame = LONGEST_WITH_UPDATES
         # Each connection has a pool of its own, since a client can write to all of it.
         self._pool = Pool(shared=config.local, first_segment=_FIRST_SEGMENT)
         self.endpoint = Endpoint(
@@ -152,14 +153,20 @@ class Connection:
             on_backlog=lambda: on_backlog(self),
             on_return=lambda _: on_return(self),
             on_lane=self._take_a_lane,
-            longest_frame=longest_frame,
+            longest_frame=self._longest_frame,
             largest_layout=self._largest_layout,
         )
 
     def welcome(self) -> None:
         """Under the lock of the version, and before any news."""
         if self._guest:
-            info = replace(self._core.info, largest_layout=LARGEST_LAYOUT)
+            info = replace(
+                self._core.info,
+                largest_layout=LARGEST_LAYOUT,
+                largest_message=self._longest_frame - _ENVELOPE,
+                most_sessions=MOST_SESSIONS,
+                most_frozen=MOST_FROZEN,
+            )
             self.tell(frames.Welcome(info, self._core.version, self.config.allow_update))
 
     @property
