@@ -15,7 +15,7 @@ import contextlib
 import itertools
 import json
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,8 @@ class Registry:
         self._replicas: list[Any] = []
         self._members: dict[int, object] = {}  # by index, a token of the process that joined
         self._ranks: dict[int, tuple[str, int]] = {}  # by index, its node and its rank there
+        self._starts: Counter[int] = Counter()  # by index
+        self._last_stats: dict[tuple[int, int], Stats] = {}  # by index and start
         self._version = 0  # that every replica has
         self._newest = 0  # one ahead while an update is on its way to them
         self._promised_until = 0.0
@@ -90,6 +92,7 @@ class Registry:
     async def join(self, index: int) -> tuple[int, Update | None, list[Warmup], list[Freeze]]:
         """Makes a replica a target of updates, and returns what it has to catch up with."""
         self._members[index] = object()
+        self._starts[index] += 1
         frozen = self._frozen.to_restore(self._newest)
         return self._newest, self._replay, list(self._warmups), frozen
 
@@ -206,13 +209,25 @@ class Registry:
     async def perform(self, op: Operation) -> list[Any] | Fault:
         """Returns the replies of the replicas that are up, or the first fault among them."""
         calls = [replica.perform.remote(op) for replica in self._replicas]
-        replies = await asyncio.gather(*calls, return_exceptions=True)
-        replies = [reply for reply in replies if not isinstance(reply, BaseException)]
+        outcomes = await asyncio.gather(*calls, return_exceptions=True)
+        replies = [reply for reply in outcomes if not isinstance(reply, BaseException)]
         if fault := next((reply for reply in replies if isinstance(reply, Fault)), None):
             return fault
         if isinstance(op, Warmup):
             self._warmups.append(op)
+        if isinstance(op, GetStats) and replies:
+            replies += self._stats_of_the_dead(outcomes)
         return replies or Fault("RuntimeError", "no replica is up at the moment")
+
+    def _stats_of_the_dead(self, outcomes: list[Any]) -> list[Stats]:
+        """Notes these stats, and returns the last counts of the processes that are not among them.
+
+        Without those the sums would fall, which a monitoring system takes for a start from zero.
+        """
+        alive = {(n, self._starts[n]): x for n, x in enumerate(outcomes) if isinstance(x, Stats)}
+        self._last_stats |= alive
+        dead = [stats for run, stats in self._last_stats.items() if run not in alive]
+        return [_counters_of(stats, self._version) for stats in dead]
 
     async def close(self) -> None:
         await asyncio.gather(*(r.close.remote() for r in self._replicas), return_exceptions=True)
@@ -296,6 +311,12 @@ def _warnings_in(replies: list[Any]) -> list[str]:
     """Returns each warning once, though every replica gives it."""
     lists = [reply for reply in replies if isinstance(reply, list)]
     return list(dict.fromkeys(itertools.chain.from_iterable(lists)))
+
+
+def _counters_of(stats: Stats, version: int) -> Stats:
+    """Leaves out all that describes the present."""
+    latency = {stage: Latency(sum=x.sum, count=x.count) for stage, x in stats.latency.items()}
+    return replace(stats, pending=0, cache_bytes=0, running_for=0, version=version, latency=latency)
 
 
 def _summed_stats(replicas: list[Stats]) -> Stats:

@@ -276,6 +276,18 @@ def test_a_scrape_adds_up_the_replicas_and_outlasts_a_stuck_one(engine_on, gate)
     until(lambda: registry.get_sample_value("prefetch_up"))
 
 
+def test_counters_do_not_fall_when_a_replica_restarts(engine_on, gate):
+    engine = engine_on(Probe(gate), cache="1MiB")
+    engine.infer(rows(1, 2, 3), batched=True)
+    before = engine.stats()
+    os.kill(gate.pid, signal.SIGKILL)
+    engine.infer(sample(1))
+    engine.update(weights(2))
+    after = engine.stats()
+    assert (after.rows, after.latency["total"].count) == (4, before.latency["total"].count + 1)
+    assert after.version == 1 and after.cache_bytes < before.cache_bytes
+
+
 def test_bad_arguments(engine_on):
     with pytest.raises(TypeError, match="max_bacth"):
         engine_on(Probe(), max_bacth=3)
