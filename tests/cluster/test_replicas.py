@@ -158,7 +158,7 @@ def holding(engine_on, gate):
     return start
 
 
-@pytest.mark.parametrize("end", ["closes", "is killed", "loses its node"])
+@pytest.mark.parametrize("end", ["closes", "is killed", slow("loses its node")])
 def test_a_clients_sessions_and_frozen_weights_are_freed_when_it(cluster, holding, end):
     import ray
 
