@@ -36,6 +36,7 @@ _COUNTERS = {
     "hints_used": ("hints_used", "Rows computed for a hint, and later hit."),
     "batches": ("batches", "Batches computed."),
     "failed_passes": ("failed_passes", "Passes in which the model raised."),
+    "refused": ("refused", "Rows refused because they would have been late."),
     "recompiles": ("recompiles", "Compilations outside warm-up."),
 }
 _GAUGES = {
@@ -117,19 +118,16 @@ class Collector(_registry.Collector):
         for table, kind in (_COUNTERS, "counter"), (_GAUGES, "gauge"):
             for field, (name, text) in table.items():
                 yield self._metric(name, text, kind, getattr(stats, field))
-        # The total has a metric of its own, or a sum over the stages would count it twice.
-        stages = _core.Metric("prefetch_latency_seconds", "Calls' time in each stage.", "summary")
-        whole = _core.Metric("prefetch_call_latency_seconds", "Calls' whole time.", "summary")
+        metric = _core.Metric("prefetch_latency_seconds", "Calls' time in each stage.", "summary")
         for stage, latency in stats.latency.items():
-            metric = whole if stage == "total" else stages
-            labels = self._labels if stage == "total" else self._labels | {"stage": stage}
+            labels = self._labels | {"stage": stage}
             quantiles = {"0.5": latency.p50, "0.9": latency.p90, "0.99": latency.p99}
             for quantile, value in quantiles.items():
                 known = value if stats.batches else math.nan
                 metric.add_sample(metric.name, labels | {"quantile": quantile}, known)
             metric.add_sample(f"{metric.name}_sum", labels, latency.sum)
             metric.add_sample(f"{metric.name}_count", labels, latency.count)
-        yield from (stages, whole)
+        yield metric
 
     def _metric(self, name: str, text: str, kind: str, value: float) -> _core.Metric:
         metric = _core.Metric(f"prefetch_{name}", text, kind)

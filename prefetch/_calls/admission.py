@@ -69,7 +69,8 @@ class OpenCalls:
         # those that time out on an engine that has stopped would pile up without bound.
         self._withdrawn: dict[int, int] = {}
         self._withdrawn_load = 0
-        self._patience = Patience()  # of the callers that are held
+        self._patience = Patience()  # of the callers that have had to wait for room
+        self._once_held: dict[int, float] = {}  # when those that are open were posted, by id
         self._unheld = 0  # calls that have found room after a wait
         self._any_order = False  # whether the engine has said that its model allows that
         self._lock = threading.Lock()
@@ -147,9 +148,9 @@ class OpenCalls:
                     waiter.reply = reply
                 else:
                     self._withdrawn_load -= self._withdrawn.pop(reply.id, 0)
-                    if reply.any_order is not None:
-                        self._any_order = reply.any_order
             self.load -= freed
+            if self.held or self._once_held:
+                self._learn_from(replies)
         if waits := self.waits:
             waits.end(reply.id for reply in replies)
         if len(waiters) == 1:
@@ -195,10 +196,9 @@ class OpenCalls:
             case Command(number) if waiter:
                 self._open[number] = waiter, 0
             case Cancel(number, refused):
-                if held := self.held.get(number):
-                    now = perf_counter()
-                    self._patience.gave_up(now - held.posted, now, self._unheld)
-                    self._stop_holding(number)
+                held = self.held.get(number)
+                self._note_a_loss(held.posted if held else self._once_held.pop(number, None))
+                self._stop_holding(number)
                 if not (call := self._open.pop(number, None)):
                     return refused > 0
                 self._withdrawn[number] = weight = call[1]
@@ -211,6 +211,20 @@ class OpenCalls:
                 woken += [message.seen] if held else _answered(message)
                 return False
         return True
+
+    def _learn_from(self, replies: list[Reply]) -> None:
+        for reply in replies:
+            posted = self._once_held.pop(reply.id, None)
+            if reply.any_order is not None:
+                self._any_order = reply.any_order
+            if reply.fault and reply.fault.is_refusal:
+                self._note_a_loss(posted)
+
+    def _note_a_loss(self, posted: float | None) -> None:
+        """A call has been given up, or refused. It was `posted` then if it had waited for room."""
+        if posted is not None:
+            now = perf_counter()
+            self._patience.gave_up(now - posted, now, self._unheld)
 
     def _stop_holding(self, number: int) -> None:
         if held := self.held.pop(number, None):
@@ -231,6 +245,7 @@ class OpenCalls:
             else:
                 self._open[number] = held.waiter, held.weight
                 self.load += held.weight
+                self._once_held[number] = held.posted
                 self._unheld += 1
                 request = msgspec.structs.replace(held.request, waited=now - held.posted)
                 admitted.append((self, request, now))

@@ -456,7 +456,7 @@ class _CallGroup:
         """Raises as soon as one is refused, since the others' passes would then be wasted."""
         if self._timeout is not None:
             for reply in [ticket.reply for ticket in self._open]:
-                if reply and reply.fault and reply.fault.type == "OverloadedError":
+                if reply and reply.fault and reply.fault.is_refusal:
                     raise reply.fault.exception()
         while self._open and self._open[-1].reply:
             self._open.pop()

@@ -27,12 +27,16 @@ class Patience:
         been cancelled, as the tasks of a group are, and that says nothing of those who stay.
         """
         since = now - self._noted_at
-        is_repeated = since < self.longest and (turn != self._turn or now < self.runs_out_until)
+        is_repeated = self.remembers(now) and (turn != self._turn or now < self.runs_out_until)
         # An old record fades, or one long wait would set the bar for ever.
         self.longest = max(waited, self.longest - since / 2)
         self._noted_at, self._turn = now, turn
         if is_repeated:
             self.runs_out_until = now + self.longest
+
+    def remembers(self, now: float) -> bool:
+        """Whether a caller has given up lately."""
+        return now - self._noted_at < self.longest
 
     def has_outlasted(self, waited: float) -> bool:
         """Whether a call has waited so long that its caller is not one of those who give up."""

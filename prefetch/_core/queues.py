@@ -20,7 +20,7 @@ import msgspec
 
 from prefetch._calls.patience import Patience
 from prefetch._core.sessions import SessionStep
-from prefetch._data.layout import Layout
+from prefetch._data.layout import Layout, clear_if_full
 from prefetch._data.messages import DIRECT, Part, Reply, Request
 from prefetch._data.rows import Rows
 
@@ -160,7 +160,6 @@ class Line(msgspec.Struct, eq=False):
     # The times of its last few turns, each with the rows that it then gave to the batch.
     turns: tuple[tuple[float, int], ...] = ()
     has_refused: bool = False  # whether a call was refused for the wait in this line
-    was_left: bool = False  # whether a caller has given up in this line
 
 
 class ReadyQueues:
@@ -172,6 +171,8 @@ class ReadyQueues:
         self.rows = 0
         self.item_count = 0
         self.patience = Patience()
+        # The hashes of the flows whose callers are giving up. Other flows keep their order.
+        self._impatient: set[int] = set()
         self.last_taken: tuple[Layout | None, int] = None, 0  # a batch's layout and rows
         self._max_batch = max_batch
         self._flows: list[dict[Flow, dict[Layout | None, Line]]] = [{}, {}, {}]  # by priority
@@ -214,6 +215,14 @@ class ReadyQueues:
             item.priority, item.flow = priority, flow
             if waited:
                 self.add([item])
+
+    def note_giving_up(self, flow: Flow, waited: float, now: float, batches: int) -> None:
+        """Notes that a direct call's caller has left. `batches` counts those that have run."""
+        if not self.patience.remembers(now):
+            self._impatient.clear()
+        clear_if_full(self._impatient, most=1 << 16)
+        self._impatient.add(hash(flow))
+        self.patience.gave_up(waited, now, batches)
 
     def take(self, divide: Divide, now: float) -> list[BatchItem]:
         """Returns the next batch, whose layout is that of the line whose turn it is.
@@ -292,9 +301,11 @@ class ReadyQueues:
         Returns the number of their rows.
         """
         items, rows, served = line.items, 0, line.served
+        is_impatient = now < self.patience.runs_out_until and hash(line.flow) in self._impatient
         while items:
             item, is_newest = next(iter(items)), False
-            if line.was_left and self.patience.prefers_the_newest(now - item.sent, now, served):
+            may_jump = is_impatient and item.priority == DIRECT
+            if may_jump and self.patience.prefers_the_newest(now - item.sent, now, served):
                 item, is_newest = next(reversed(items)), True
             if rows + item.rows.count <= room:
                 del items[item]

@@ -204,9 +204,7 @@ class Scheduler:
         """Forgets a request whose caller has given up, and learns how long that caller waited."""
         if record := self._open.get(request_key):
             if record.priority == DIRECT and not self.in_order:
-                self.queues.patience.gave_up(now - record.sent, now, self._batches)
-                if line := self.line_of(request_key):
-                    line.was_left = True
+                self.queues.note_giving_up(record.flow, now - record.sent, now, self._batches)
             self._retire(request_key)
         elif request_key[0] in self._paused:
             self._paused[request_key[0]].pop(request_key[1], None)
@@ -248,7 +246,7 @@ class Scheduler:
     def refuse(self, request_key: RequestKey, fault: Fault) -> None:
         request = self.request_of(request_key)
         self._refused += request.rows.count if request else 0
-        self._end(request_key, Reply(request_key[1], fault=fault))
+        self._end(request_key, Reply(request_key[1], fault=fault, any_order=self.takes_any_order))
 
     def count_refused(self, rows: int) -> None:
         """Counts rows whose time ran out in their own process, while they waited for room."""

@@ -204,10 +204,15 @@ class Fault(msgspec.Struct, frozen=True, array_like=True):
         """Whether no later call on the same handle or session can succeed."""
         return self.ends_engine or self.type in ("Released", "Lost")
 
+    @property
+    def is_refusal(self) -> bool:
+        """Whether the engine has refused the call for overload."""
+        return self.type == "OverloadedError"
+
     def exception(self) -> Exception:
         if self.type == "ModelError":
             return ModelError(self.kind, self.message, self.traceback)
-        if self.type == "OverloadedError":
+        if self.is_refusal:
             return OverloadedError(self.message, self.retry_after)
         return _TYPES.get(self.type, RuntimeError)(self.message)
 

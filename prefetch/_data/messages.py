@@ -267,7 +267,7 @@ class Reply(Message, frozen=True):
     fault: Fault | None = None
     parts: tuple[Part, ...] = ()  # in order, for independent rows that fared differently
     value: Stats | list[str] | None = None
-    # In the reply to a `Cancel`: whether the model is known to take calls in any order.
+    # In a refusal, or the reply to a `Cancel`: whether the model is known to allow any order.
     any_order: bool | None = None
 
     @staticmethod

@@ -283,9 +283,8 @@ class RayChannel(Channel):
         match event:
             case Request():
                 self._router.add(event)
-            case Cancel(number):
-                self._router.cancel(number)
-                self._router.replies.append(Reply(number))
+            case Cancel():
+                self._router.withdraw(event)
             case Promote(numbers):
                 for number in numbers:
                     self._router.promote(number)

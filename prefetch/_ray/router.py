@@ -78,6 +78,7 @@ class Router:
         self.open: dict[int, _Call] = {}  # by the request's id
         self._max_batch = max_batch
         self._ids = itertools.count()
+        self._any_order: bool | None = None  # what a replica last said of its model
         self._waiting: deque[_Share] = deque()
         self._suspects: deque[_Share] = deque()
         self._sessions: dict[bytes, Route] = {}  # by token
@@ -110,6 +111,13 @@ class Router:
                 if route := share.route:
                     self._unassign(route, share)
                     route.outbox.append(Cancel(share.id))
+
+    def withdraw(self, cancel: Cancel) -> None:
+        """Acts on a caller's `Cancel`, and replies to it as a replica would."""
+        self.cancel(cancel.id)
+        self.replies.append(Reply(cancel.id, any_order=self._any_order))
+        if cancel.refused and (route := next((each for each in self.routes if each.up), None)):
+            route.outbox.append(Cancel(next(self._ids), cancel.refused))
 
     def promote(self, number: int) -> None:
         if call := self.open.get(number):
@@ -159,6 +167,8 @@ class Router:
             if share := route.shares.get(reply.id):
                 self._unassign(route, share)
                 self._record(share, reply)
+            if reply.any_order is not None:
+                self._any_order = reply.any_order
 
     def died(self, route: Route, had_them: bool = True) -> None:
         """Without `had_them`, it died before the shares in flight came, so none is to blame."""
@@ -208,7 +218,8 @@ class Router:
         if reply.fault == NOT_IN_PARTS and request.keys:
             self._add_again_whole(request)
             return
-        fails_all = reply.fault and (reply.fault.ends_handle or not request.independent)
+        fault = reply.fault
+        fails_all = fault and (fault.ends_handle or fault.is_refusal or not request.independent)
         if fails_all or len(indices) == request.rows.count:
             self._end(msgspec.structs.replace(reply, id=request.id))
             return

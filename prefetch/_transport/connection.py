@@ -137,7 +137,7 @@ class Connection:
     ) -> None:
         self.config, self._core, self._on_lane = config, core, on_lane
         self.wants_updates, self.wants_logs = True, False
-        self.heard = self._answered = monotonic()  # kept up for guests only
+        self._answered = monotonic()  # when it last pinged a guest
         self._guest: Guest | None = None
         self._longest_frame = self._largest_layout = frames.MAX_FRAME
         if config.guests:
@@ -185,7 +185,7 @@ class Connection:
         """Hits and refusals are answered at once. Raises `Disconnected` or `ProtocolError`."""
         core, guest = self._core, self._guest
         if guest:
-            self.heard = now = monotonic()
+            now = monotonic()
             # It pings only when it has heard from the client, which then notices a link that has
             # lost either direction. Any bytes count, since a ping may be behind a long frame.
             if now - self._answered > frames.PING_EVERY / 2:

@@ -267,7 +267,8 @@ def test_a_scrape_adds_up_the_replicas_and_outlasts_a_stuck_one(engine_on, gate)
     gate.wait_for_pass(2)
     gate.open()
     concurrent.futures.wait(futures)
-    assert until(lambda: registry.get_sample_value("prefetch_call_latency_seconds_count")) == 2
+    calls = "prefetch_latency_seconds_count", {"stage": "total"}
+    assert until(lambda: registry.get_sample_value(*calls)) == 2
     os.kill(gate.pid, signal.SIGSTOP)
     try:
         assert registry.get_sample_value("prefetch_up") == 0

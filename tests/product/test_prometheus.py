@@ -48,8 +48,8 @@ def test_a_scrape_shows_the_stats(registry, scrape):
     assert found["prefetch_cache_bytes", "probe"] == stats.cache_bytes > 0
     assert found["prefetch_up", "probe"] == 1
     whole, queue = stats.latency["total"], stats.latency["queue"]
-    assert found["prefetch_call_latency_seconds", "probe", "0.99"] == whole.p99
-    assert found["prefetch_call_latency_seconds_sum", "probe"] == whole.sum > queue.sum > 0
+    assert found["prefetch_latency_seconds", "probe", "0.99", "total"] == whole.p99
+    assert found["prefetch_latency_seconds_sum", "probe", "total"] == whole.sum > queue.sum > 0
     assert found["prefetch_latency_seconds", "probe", "0.99", "queue"] == queue.p99
     assert found["prefetch_latency_seconds_sum", "probe", "queue"] == queue.sum
     assert found["prefetch_latency_seconds_count", "probe", "queue"] == 2
