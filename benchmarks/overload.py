@@ -22,7 +22,8 @@ from harness import Contest, Outcome
 
 import prefetch
 
-Call = Callable[[prefetch.Handle, int, float], Awaitable[Any]]
+FEATURES = 4
+Call = Callable[[prefetch.Handle, Any, float], Awaitable[Any]]
 
 
 class Setting(NamedTuple):
@@ -42,15 +43,15 @@ class Setting(NamedTuple):
         return x
 
 
-def with_timeout(engine: prefetch.Handle, x: int, seconds: float) -> Awaitable[Any]:
+def with_timeout(engine: prefetch.Handle, x: Any, seconds: float) -> Awaitable[Any]:
     return engine.ainfer(x, timeout=seconds)
 
 
-def with_wait_for(engine: prefetch.Handle, x: int, seconds: float) -> Awaitable[Any]:
+def with_wait_for(engine: prefetch.Handle, x: Any, seconds: float) -> Awaitable[Any]:
     return asyncio.wait_for(engine.ainfer(x), seconds)
 
 
-async def in_a_cancel_scope(engine: prefetch.Handle, x: int, seconds: float) -> Any:
+async def in_a_cancel_scope(engine: prefetch.Handle, x: Any, seconds: float) -> Any:
     with anyio.fail_after(seconds):
         return await engine.ainfer(x)
 
@@ -64,7 +65,7 @@ def handles_for(setting: Setting) -> Iterator[list[prefetch.Handle]]:
         )
         stack.enter_context(engine)
         # The checks run at the first batch. This is over by the time that a service is overloaded.
-        engine.infer_many([0, 1])
+        engine.infer_many(np.eye(2, FEATURES, dtype=np.float32))
         if not setting.clients:
             yield [engine]
             return
@@ -79,15 +80,18 @@ async def offer(
     capacity = setting.max_batch / setting.pass_time(setting.max_batch)
     random = np.random.default_rng(0)
     arrivals = np.sort(random.uniform(0, seconds, round(setting.load * capacity * seconds)))
+    timeouts = random.choice(setting.timeouts, len(arrivals)).tolist()
+    senders = random.integers(len(handles), size=len(arrivals)).tolist()
+    samples = np.arange(len(arrivals), dtype=np.float32)[:, None].repeat(FEATURES, axis=1)
     in_time: Counter[float] = Counter()
     refusals: list[float] = []
     late = 0
 
     async def request(number: int, due: float) -> None:
         nonlocal late
-        timeout = setting.timeouts[random.integers(len(setting.timeouts))]
+        timeout = timeouts[number]
         try:
-            if await call(handles[random.integers(len(handles))], number, timeout) != number:
+            if (await call(handles[senders[number]], samples[number], timeout))[0] != number:
                 raise AssertionError("a wrong answer")
         except prefetch.OverloadedError:
             refusals.append(time.monotonic() - due)

@@ -8,18 +8,16 @@ It refuses what it can't answer in time, and has /health and /metrics. Its worke
 
 import argparse
 import contextlib
+import math
 import os
 import tempfile
-import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
-import anyio
 import numpy as np
 import prometheus_client
 import uvicorn
-from admission import Admission, Overloaded
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -28,66 +26,53 @@ from starlette.routing import Route
 import prefetch
 from prefetch.prometheus import Collector
 
-FEATURES, MAX_BATCH = 4, 64
+FEATURES = 4
+LABELS = {"model": "scorer"}
 DEADLINE = 1.0  # seconds for a request
-HUNG_AFTER = float(os.environ.get("HUNG_AFTER", 5))  # seconds in one pass, or without an answer
+HUNG_AFTER = float(os.environ.get("HUNG_AFTER", 5))  # seconds in one pass
 
 
 async def score(request: Request) -> Response:
     try:
         features = np.asarray(await request.json(), np.float32)
-        scores = await request.state.admission.infer(features)
+        scores = await request.state.engine.ainfer(features, timeout=DEADLINE)
     except (ValueError, TypeError, prefetch.InputError, prefetch.ModelError) as error:
         return JSONResponse({"error": str(error)}, 400)
-    except (Overloaded, prefetch.BrokenError):
-        return JSONResponse({"error": "try again later"}, 503, {"Retry-After": "1"})
-    except TimeoutError:
-        return JSONResponse({"error": "no answer in time"}, 504)
+    except prefetch.OverloadedError as error:
+        return try_again_in(error.retry_after)
+    except (TimeoutError, prefetch.BrokenError):  # A pass has hung, or the engine is out of reach.
+        return try_again_in(1)
     return JSONResponse({"label": int(scores.argmax())})
 
 
-def trouble_with(admission: Admission) -> str | None:
-    if time.monotonic() - admission.heard > min(HUNG_AFTER, 1):
-        return "the engine does not answer"
-    return "a pass has hung" if admission.stats.running_for > HUNG_AFTER else None
+def try_again_in(seconds: float) -> Response:
+    return JSONResponse({"error": "try again later"}, 503, {"Retry-After": str(math.ceil(seconds))})
 
 
-async def health(request: Request) -> Response:
-    """It waits for nothing, so it answers whatever the engine does."""
-    trouble = trouble_with(request.state.admission)
+# These two ask the engine, which may take up to 2 s. Starlette runs plain functions on threads.
+
+
+def health(request: Request) -> Response:
+    trouble = None
+    running_for = request.state.registry.get_sample_value("prefetch_running_seconds", LABELS)
+    if running_for is None:
+        trouble = "the engine does not answer"
+    elif running_for > HUNG_AFTER:
+        trouble = "a pass has hung"
     return JSONResponse({"trouble": trouble, "worker": os.getpid()}, 503 if trouble else 200)
 
 
-async def metrics(request: Request) -> Response:
+def metrics(request: Request) -> Response:
     text = prometheus_client.generate_latest(request.state.registry)
     return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
 
-class LastStats:
-    """For the collector, so that a scrape does not hold the event loop."""
-
-    def __init__(self, admission: Admission) -> None:
-        self.admission = admission
-
-    def stats(self) -> prefetch.Stats:
-        if time.monotonic() - self.admission.heard > 1:
-            raise prefetch.BrokenError("the engine does not answer")
-        return self.admission.stats
-
-
 @contextlib.asynccontextmanager
 async def lifespan(_: Starlette) -> AsyncIterator[dict[str, Any]]:
-    client = prefetch.connect(os.environ["ENGINE_ADDRESS"], wait=60)
-    admission, registry = (
-        Admission(client, DEADLINE, MAX_BATCH),
-        prometheus_client.CollectorRegistry(),
-    )
-    admission.stats, admission.heard = client.stats(), time.monotonic()
-    registry.register(Collector(LastStats(admission), labels={"model": "scorer"}))
-    async with client, anyio.create_task_group() as tasks:
-        tasks.start_soon(admission.watch)
-        yield {"admission": admission, "registry": registry}
-        tasks.cancel_scope.cancel()
+    async with prefetch.connect(os.environ["ENGINE_ADDRESS"], wait=60) as engine:
+        registry = prometheus_client.CollectorRegistry()
+        registry.register(Collector(engine, labels=LABELS))
+        yield {"engine": engine, "registry": registry}
 
 
 app = Starlette(
@@ -117,7 +102,7 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         if (address := given.engine) is None:
             model, example = scorer()
-            engine = prefetch.Engine(model, example=example, max_batch=MAX_BATCH, isolate=True)
+            engine = prefetch.Engine(model, example=example, isolate=True)
             stack.callback(engine.close, timeout=5)
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             address = engine.serve(Path(folder, "engine")).address

@@ -10,13 +10,13 @@ from tests.support import Probe, sample
 
 HANDLE = {
     "infer_many": "(samples, *, keys=None, timeout=None)",
-    "ainfer_many": "(samples, *, keys=None)",
+    "ainfer_many": "(samples, *, keys=None, timeout=None)",
     "session": "(state, *, batched=False, axis=0)",
     "proxy": "(*, batched=False)",
     "method": "(name)",
     "frozen": "(weights=None)",
     "infer": "(x, *, batched=False, key=None, timeout=None)",
-    "ainfer": "(x, *, batched=False, key=None)",
+    "ainfer": "(x, *, batched=False, key=None, timeout=None)",
     "submit": "(x, *, batched=False, key=None, timeout=None)",
     "prefetch": "(x, *, batched=False, key=None)",
     "stream": "(source, *, capacity=None, batched=False, prepare=None, max_staleness=0, "
@@ -40,7 +40,7 @@ MEMBERS = {
     "Server": {"address": None, "close": "()"},
     "Client": SHARED,
     "Handle": HANDLE,
-    "Session": {"step": "(x, *, reset=None, timeout=None)", "astep": "(x, *, reset=None)"}
+    "Session": dict.fromkeys(["step", "astep"], "(x, *, reset=None, timeout=None)")
     | {"close": "()", "state": None, "version": None},
     "Stream": {"get": "(timeout=None)", "aget": "()", "items": "()", "close": "()"}
     | dict.fromkeys(["ready", "waits", "wait_time"]),
@@ -48,6 +48,7 @@ MEMBERS = {
     | dict.fromkeys(["remaining", "version", "waits"]),
 }
 ERRORS = ["BrokenError", "ClosedError", "EndOfStream", "Error", "InputError", "ModelError"]
+ERRORS += ["OverloadedError"]
 
 
 def spelling(function):
@@ -72,7 +73,7 @@ def test_names():
     assert prefetch.Stats.__struct_fields__ == (
         *("requests", "rows", "hits", "joined", "hints", "hints_used", "pending", "batches"),
         *("cache_bytes", "version", "recompiles", "latency"),
-        *("waiting", "running_for", "failed_passes"),
+        *("waiting", "running_for", "failed_passes", "refused"),
     )
 
 

@@ -14,6 +14,8 @@ import ssl
 import subprocess
 import sys
 import textwrap
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import trustme
@@ -172,7 +174,10 @@ def service(*flags):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=30)) as link:
             try:
                 link.request("POST" if body else "GET", route, body)
-                return (response := link.getresponse()).status, response.read().decode()
+                response = link.getresponse()
+                return response.status, response.getheader(
+                    "Retry-After"
+                ) or response.read().decode()
             except ConnectionError:
                 return None, ""
 
@@ -194,11 +199,30 @@ def test_the_service_has_several_workers_on_one_engine():
 
 
 @pytest.mark.slow
-def test_the_service_notices_a_hung_pass_and_refuses_at_once(engine, gate, path):
+def test_the_service_notices_a_hung_pass(engine, gate, path):
     with engine.serve(path), service("--workers", 1, "--engine", path) as ask:
         gate.occupy(engine)
         until(lambda: "hung" in ask("/health")[1])
-        assert (ask("/health")[0], ask("/score", "[1, 2]")[0]) == (503, 503)
+        assert (ask("/health")[0], ask("/score", "[1, 2]")) == (503, (503, "1"))
         gate.open()
         until(lambda: ask("/health")[0] == 200)
         assert ask("/score", "[1, 2]") == (200, '{"label":1}')
+
+
+@pytest.mark.slow
+def test_the_service_says_when_to_come_back_while_it_is_overloaded(path):
+    def model(x):
+        time.sleep(0.3)
+        return x
+
+    with (
+        prefetch.Engine(model, max_batch=1, device="cpu") as engine,
+        engine.serve(path),
+        service("--workers", 1, "--engine", path) as ask,
+        ThreadPoolExecutor(20) as pool,
+    ):
+        engine.infer_many([1.0, 2.0])
+        answers = list(pool.map(ask, ["/score"] * 20, ["[1, 2]"] * 20))
+        assert engine.stats().refused > 0
+    assert {status for status, _ in answers} == {200, 503}
+    assert all(int(seconds) >= 1 for status, seconds in answers if status == 503)
