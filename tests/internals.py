@@ -18,6 +18,7 @@ _SETTINGS = {
     "bytes_in_a_frame": ["_transport.connection.LONGEST_FRAME"],
     "bytes_in_a_frame_with_updates": ["_transport.connection.LONGEST_WITH_UPDATES"],
     "bytes_in_a_frame_of_several_messages": ["_transport.frames.HUGE"],
+    "bytes_of_unread_replies": [f"_transport.{x}.MOST_UNREAD" for x in ("backlog", "connection")],
     "seconds_that_a_scrape_waits": ["prometheus._PATIENCE"],
     "seconds_for_a_handshake": ["_transport.sockets.PATIENCE"],
     "keep_alive": ["_transport.sockets._KEEP_ALIVE"],

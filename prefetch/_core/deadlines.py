@@ -64,7 +64,7 @@ class Deadlines:
             if line.has_refused and turns >= 2 and isinstance(line.flow, TimedFlow):
                 limit = sent + line.flow.shortest / 2
             if done > limit:
-                return self._refuse(key, line, timeout, wait)
+                return self._refuse(key, line, timeout, wait, now)
         entry = due, next(self._numbers), key, timeout, is_idle
         heapq.heappush(self.waiting.setdefault(line.layout, []), entry)
 
@@ -83,14 +83,15 @@ class Deadlines:
                     if now + seconds <= due:
                         break
                     if not came_when_idle:
-                        self._refuse(key, line, timeout, self._wait_in(line)[1] + seconds)
+                        self._refuse(key, line, timeout, self._wait_in(line)[1] + seconds, now)
                 heapq.heappop(heap)
             if not heap:
                 del self.waiting[layout]
         return go_by
 
-    def _refuse(self, key: RequestKey, line: Line, timeout: float, wait: float) -> None:
-        line.has_refused = True
+    def _refuse(self, key: RequestKey, line: Line, timeout: float, wait: float, now: float) -> None:
+        queues, line.has_refused = self._scheduler.queues, True
+        queues.refuses_until = max(queues.refuses_until, now + timeout)
         self._scheduler.refuse(key, Fault.overloaded(timeout, max(wait, _LEAST_RETRY)))
 
     def _wait_in(self, line: Line) -> tuple[int, float]:

@@ -11,8 +11,8 @@ peer's calls with about the same time-out.
 
 import itertools
 import math
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Protocol
 
@@ -26,7 +26,7 @@ from prefetch._data.rows import Rows
 
 _ROWS = attrgetter("rows")
 _TURNS_KEPT = 4
-_FRESH = 0.25  # of the callers' patience; a call that has waited less has time for its pass
+_FRESH = 0.25  # of a caller's patience; a call that has waited less has time for its pass
 
 
 class Peer(Protocol):
@@ -173,6 +173,7 @@ class ReadyQueues:
         self.patience = Patience()
         # The hashes of the flows whose callers are giving up. Other flows keep their order.
         self._impatient: set[int] = set()
+        self.refuses_until = -math.inf  # Until this time, it counts as refusing calls.
         self.last_taken: tuple[Layout | None, int] = None, 0  # a batch's layout and rows
         self._max_batch = max_batch
         self._flows: list[dict[Flow, dict[Layout | None, Line]]] = [{}, {}, {}]  # by priority
@@ -269,12 +270,17 @@ class ReadyQueues:
     def _share_out(
         self, lines: list[Line], room: int, batch: list[BatchItem], divide: Divide, now: float
     ) -> dict[Line, int]:
-        """Fills the room evenly from lines that don't all fit. Returns the rows that each gave."""
+        """Fills the room from lines that don't all fit, and returns the rows that each gave.
+
+        Each length of time-out gets an equal share, which its lines divide evenly.
+        """
         shares: dict[Line, int] = {}
         while lines and room:
-            share, hungry = room // len(lines), []
-            for line in lines:
-                served = line.served
+            timeouts = [getattr(line.flow, "shortest", None) for line in lines]
+            counts = Counter(timeouts) if any(timeouts) else {timeouts[0]: len(lines)}
+            for_each_timeout, hungry = room // len(counts), []
+            for line, timeout in zip(lines, timeouts, strict=True):
+                served, share = line.served, for_each_timeout // counts.get(timeout, len(lines))
                 rows = self._take_from(line, share, room, batch, divide, now)
                 if line.served > served:
                     shares[line] = shares.get(line, 0) + rows
@@ -330,21 +336,27 @@ class ReadyQueues:
     def arrange(self, now: float) -> None:
         """Reorders the direct flows, for when there are more than a batch can serve.
 
-        Each length of time-out then gets as many turns, however many peers use another. And while
-        callers are giving up, a flow goes last if it has only calls that are likely to be left.
+        Each length of time-out then gets as many turns, however many peers use another. And under
+        overload, a flow goes last if its next call is likely to be lost anyway. Otherwise many
+        flows of one call each would form a queue that serves the oldest first.
         """
-        flows, patience = self._flows[DIRECT], self.patience
+        flows = self._flows[DIRECT]
         if len(flows) < 2 or self.rows <= self._max_batch:
             return
-        places: defaultdict[float | None, int] = defaultdict(int)
-        keys = {}
-        for flow, lines in flows.items():
-            staleness, items = 0.0, next(iter(lines.values())).items
-            if now < patience.runs_out_until:
-                oldest, newest = now - next(iter(items)).sent, now - next(reversed(items)).sent
-                if newest > _FRESH * patience.longest and not patience.has_outlasted(oldest):
-                    staleness = newest
-            timeout = flow.shortest if type(flow) is TimedFlow else None
-            places[timeout] += not staleness
-            keys[flow] = staleness, places[timeout]
-        self._flows[DIRECT] = {flow: flows[flow] for flow in sorted(flows, key=keys.__getitem__)}
+        staleness = {x: self._staleness(next(iter(own.values())), now) for x, own in flows.items()}
+        counters: defaultdict[float | None, Iterator[int]] = defaultdict(itertools.count)
+        places = {  # among the flows of the same time-out
+            flow: next(counters[getattr(flow, "shortest", None)])
+            for flow in sorted(flows, key=staleness.__getitem__)
+        }
+        self._flows[DIRECT] = {flow: flows[flow] for flow in sorted(flows, key=places.__getitem__)}
+
+    def _staleness(self, line: Line, now: float) -> float:
+        """Returns how long the line's next call has waited if that is too long, and otherwise 0."""
+        oldest, patience = now - next(iter(line.items)).sent, self.patience
+        if now < self.refuses_until and isinstance(line.flow, TimedFlow):
+            return oldest if oldest > _FRESH * line.flow.shortest else 0.0
+        if now < patience.runs_out_until and not patience.has_outlasted(oldest):
+            newest = now - next(reversed(line.items)).sent
+            return newest if newest > _FRESH * patience.longest else 0.0
+        return 0.0

@@ -316,6 +316,16 @@ def _stacked_arrays(arrays: Any) -> Array | None:
 # ---- A session's initial state
 
 
+def _most_rows(state: Any, axis: int) -> int:
+    """Returns how many rows a batched state has at most, without reading it."""
+    try:
+        values = trees.flatten(state, sample=True)[1]
+    except trees.UnsupportedValue:  # Encoding it will say why.
+        return 1
+    shapes = [getattr(value, "shape", ()) for value in values]
+    return max([1, *(size for shape in shapes for size in (*shape[:1], *shape[axis : axis + 1]))])
+
+
 class InitialState:
     """A copy of the state that a session starts from, which `cut` prepares for its requests.
 
@@ -323,7 +333,10 @@ class InitialState:
     """
 
     def __init__(self, state: Any, batched: bool, axis: int, info: Info) -> None:
-        encoder = Encoder(msgspec.structs.replace(info, pad=None))
+        limit = info.largest_message
+        if batched and limit:  # A served engine's limit is on each batch's worth of the state.
+            limit *= -(-_most_rows(state, axis) // info.max_batch)
+        encoder = Encoder(msgspec.structs.replace(info, pad=None, largest_message=limit))
         try:
             rows, given_as = encoder.encode(state, batched=False)
         except InputError as error:

@@ -24,6 +24,7 @@ from prefetch._data.messages import (
     Freeze,
     Info,
     Operation,
+    Pause,
     Release,
     Reply,
     Request,
@@ -35,6 +36,7 @@ from prefetch._ray.channel import Actors, kill, require_cluster
 from prefetch._ray.registry import Registry, until_gone
 from prefetch._torch.model.pickling import PickledModel, loading, unpack
 from prefetch._transport import frames
+from prefetch._transport.backlog import MOST_UNREAD, bytes_in
 from prefetch._transport.frames import Messages
 
 _WAITING_CALLS = 100_000  # every client keeps a few calls waiting on each actor
@@ -53,15 +55,20 @@ class _Caller:
         self._loop = asyncio.get_running_loop()
         self._replies: deque[Reply] = deque()
         self._waiting = asyncio.Event()
+        self._unread = 0  # bytes of results that have come since the last exchange returned
 
     def deliver(self, replies: list[Reply]) -> None:
         """Called on one of the core's threads. The other methods run on the event loop."""
         self._replies.extend(replies)
-        self._loop.call_soon_threadsafe(self._wake)
+        self._loop.call_soon_threadsafe(self._wake, bytes_in(replies))
 
-    def _wake(self) -> None:
+    def _wake(self, size: int) -> None:
         if self._replies:
             self._waiting.set()
+            # A caller that has stalled fetches nothing, and its results would pile up here.
+            if self._unread < MOST_UNREAD <= self._unread + size:
+                self._core.post(self, Pause(True))
+            self._unread += size
 
     def end_exchange(self) -> None:
         """Lets the exchange that is waiting return, even with no replies."""
@@ -87,6 +94,9 @@ class _Caller:
                 self._core.post(self, message)
         if not self._replies:
             await mine.wait()
+        if self._unread >= MOST_UNREAD:
+            self._core.post(self, Pause(False))
+        self._unread = 0
         return [self._replies.popleft() for _ in range(len(self._replies))]
 
 

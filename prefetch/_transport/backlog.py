@@ -20,7 +20,8 @@ from prefetch._transport.endpoint import Endpoint
 MOST_UNREAD = 64 << 20  # bytes
 
 
-def _bytes_in(messages: list[Any]) -> int:
+def bytes_in(messages: list[Any]) -> int:
+    """Returns the bytes of the results in these messages."""
     size = 0
     for message in messages:
         if type(message) is Reply:
@@ -53,7 +54,7 @@ class Backlog:
     def send(self, messages: list[Any], peer: Peer) -> None:
         """Sends them after all earlier ones. If the client is behind, it pauses the peer."""
         endpoint = self._endpoint
-        at_most = endpoint.unsent + endpoint.lately_lent + _bytes_in(messages)
+        at_most = endpoint.unsent + endpoint.lately_lent + bytes_in(messages)
         if at_most < MOST_UNREAD and not self.paused:
             return self._send_now(messages)
         with self._lock:
@@ -90,7 +91,7 @@ class Backlog:
             frame, size = [], 0
             while self._waiting and size < min(MOST_UNREAD - unread, MOST_UNREAD // 8):
                 frame.append(self._waiting.popleft())
-                size += _bytes_in(frame[-1:])
+                size += bytes_in(frame[-1:])
             self._send_now(frame)
         return unread
 

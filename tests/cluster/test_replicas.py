@@ -194,6 +194,36 @@ def test_a_client_that_stands_still_loses_nothing(holding, seconds):
     assert ray.get([busy.use.remote(), stopped.use.remote()]) == [(2, 2), (2, 2)]
 
 
+def test_the_results_of_a_client_that_stands_still_do_not_pile_up(engine_on, gate):
+    import ray
+
+    @ray.remote(num_cpus=0)
+    class Sleeper:
+        def ask(self, client):
+            self.futures = [client.submit(sample(value)) for value in range(200)]
+            return os.getpid()
+
+        def answers(self):
+            return [future.result()[0] for future in self.futures]
+
+    def widen(model, x):  # to 1 MiB a row
+        return model(x)[:, :1].expand(-1, 1 << 18) + 0
+
+    engine, sleeper = engine_on(Probe(gate), forward=widen, max_batch=2), Sleeper.remote()
+    gate.occupy(engine)
+    pid = ray.get(sleeper.ask.remote(engine.client()))
+    until(lambda: engine.stats().pending == 201)
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        gate.open()
+        for _ in range(100):  # as many passes as the sleeper's calls would take
+            engine.infer(sample(1000))
+        assert len(set(gate.seen)) < 100
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert ray.get(sleeper.answers.remote()) == list(range(200))
+
+
 def test_a_replica_that_restarted_unnoticed_still_frees_a_dead_clients_session(holding, gate):
     import ray
 

@@ -14,6 +14,7 @@ FAULT = Fault("ModelError", "poison")
 VALUES = st.lists(st.integers(0, 11), max_size=10)
 ENTRY = cost(17, ANSWER)
 PEER = "peer"
+PEERS = [PEER, "second", "third"]
 
 
 def samples_in(rows):
@@ -26,6 +27,8 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.scheduler = Scheduler(MAX_BATCH, 16, entries * ENTRY)
         self.scheduler.window = window
         self.open = {}  # by id, the request and the version at its admission
+        self.peers = {}  # by id
+        self.now = 0.0
         self.hinted = set()
         self.flights = []
         self.requested = 0
@@ -39,18 +42,22 @@ class SchedulerMachine(RuleBasedStateMachine):
         layout=st.sampled_from(LAYOUTS),
         kind=st.sampled_from(["plain", "keyed", "keyed", "independent"]),
         priority=st.sampled_from([DIRECT, STREAM]),
+        peer=st.sampled_from(PEERS),
+        timeout=st.sampled_from([None, None, 1.0, 5.0]),
     )
-    def submit(self, values, layout, kind, priority):
+    def submit(self, values, layout, kind, priority, peer, timeout):
         request = request_for(
             values, layout, kind == "keyed", priority=priority, independent=kind == "independent"
         )
+        request = request.within(timeout) if timeout else request
+        self.peers[request.id] = peer
         self.requested += len(values)
         self.open[request.id] = request, self.version
         if request.keys and (rows := self.scheduler.cache.peek(request.keys)):
             self.scheduler.count_hits(request.keys)
             self.check(Reply(request.id, rows, self.version))
         else:
-            self.scheduler.admit(PEER, request, 0.0)
+            self.scheduler.admit(peer, request, self.now)
 
     @rule(values=VALUES, layout=st.sampled_from(LAYOUTS))
     def hint(self, values, layout):
@@ -62,17 +69,24 @@ class SchedulerMachine(RuleBasedStateMachine):
     def cancel(self, data):
         number = data.draw(st.sampled_from(list(self.open)))
         del self.open[number]
-        self.scheduler.cancel((PEER, number))
+        self.scheduler.cancel((self.peers[number], number), self.now)
 
     @precondition(lambda self: self.open)
     @rule(data=st.data())
     def promote(self, data):
-        self.scheduler.promote((PEER, data.draw(st.sampled_from(list(self.open)))))
+        number = data.draw(st.sampled_from(list(self.open)))
+        self.scheduler.promote((self.peers[number], number))
+
+    @rule(peer=st.sampled_from(PEERS), pause=st.booleans())
+    def pause_or_resume(self, peer, pause):
+        (self.scheduler.pause if pause else self.scheduler.resume)(peer)
 
     @precondition(lambda self: len(self.flights) < 3)
     @rule()
     def launch(self):
-        if not (batch := self.scheduler.plan()):
+        self.now += 0.1
+        self.scheduler.queues.arrange(self.now)
+        if not (batch := self.scheduler.plan(self.now)):
             return
         self.flights.append(batch)
         assert sum(item.rows.count for item in batch) <= MAX_BATCH
@@ -105,13 +119,19 @@ class SchedulerMachine(RuleBasedStateMachine):
         while self.flights:
             self.scheduler.abort(self.flights.pop(), closed)
         self.scheduler.abort_waiting(closed)
-        replies = self.scheduler.replies.pop(PEER, [])
-        assert {reply.fault for reply in replies} <= {closed}
-        assert sorted(reply.id for reply in replies) == sorted(self.open)
-        self.open = {}
+        for reply in self.take_replies():
+            if reply.fault == closed:
+                del self.open[reply.id]
+            else:  # a paused request, whose rows had come into the cache
+                assert self.open[reply.id][0].keys
+                self.check(reply)
+        assert not self.open
+
+    def take_replies(self):
+        return [reply for peer in PEERS for reply in self.scheduler.replies.pop(peer, [])]
 
     def collect(self):
-        for reply in self.scheduler.replies.pop(PEER, []):
+        for reply in self.take_replies():
             self.check(reply)
 
     def check(self, reply):
@@ -141,6 +161,9 @@ class SchedulerMachine(RuleBasedStateMachine):
             assert values_in(entry) == [key[-1], stats.version]
 
     def teardown(self):
+        for peer in PEERS:
+            self.scheduler.resume(peer)
+        self.collect()
         for _ in range(1000):
             self.launch()
             if not self.flights:
@@ -190,3 +213,23 @@ def test_layouts_take_turns():
     for value, layout in (1, 0), (2, 0), (3, 0), (11, 1), (12, 1):
         scheduler.admit(PEER, request_for([value], LAYOUTS[layout]), 0.0)
     assert [next_batch(scheduler) for _ in range(5)] == [[1], [11], [2], [12], [3]]
+
+
+def test_a_paused_peers_requests_take_no_pass_and_keep_their_order():
+    scheduler = Scheduler(1, 16, 0)
+    for peer, value in (PEER, 1), ("other", 11), (PEER, 2):
+        scheduler.admit(peer, request_for([value]), 0.0)
+    scheduler.pause(PEER)
+    scheduler.admit(PEER, request_for([3]), 0.0)
+    assert next_batch(scheduler) == [11] and not scheduler.plan()
+    assert scheduler.stats().pending == 3
+    scheduler.resume(PEER)
+    assert [next_batch(scheduler) for _ in range(3)] == [[1], [2], [3]]
+
+
+def test_a_row_that_two_peers_want_does_not_wait_behind_the_flood_of_one():
+    scheduler = Scheduler(1, 64, 100 * ENTRY)
+    for value in range(1, 20):
+        scheduler.admit(PEER, request_for([value], keyed=True), 0.0)
+    scheduler.admit("other", request_for([19], keyed=True), 0.0)
+    assert [19] in [next_batch(scheduler) for _ in range(2)]

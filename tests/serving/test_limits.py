@@ -1,7 +1,8 @@
-"""A client refuses what is past its connection's limits, before it copies or sends any of it."""
+"""A connection's limits. A client refuses what is past them before it copies or sends any of it."""
 
 import contextlib
 import gc
+import signal
 import tracemalloc
 
 import numpy as np
@@ -16,7 +17,7 @@ from tests.internals import (
     record_sent_requests,
 )
 from tests.serving import wire
-from tests.support import SECRET, Probe, linux_only, sample, until, weights
+from tests.support import SECRET, Probe, linux_only, output_of, python, sample, until, weights
 
 MIB = 1 << 20
 
@@ -146,6 +147,12 @@ def test_shared_memory_takes_no_room_in_a_frame(connected, path):
     assert client.update(weights(2) | {"other": view(4 * MIB)}, strict=False) == 1
 
 
+def test_a_batched_state_may_be_larger_than_one_call(connected):
+    limits = {"bytes_in_a_frame": 2 * MIB, "bytes_in_a_frame_of_several_messages": MIB}
+    steps = connected(max_batch=2, limits=limits).method("step")
+    assert steps.session(view(3 * MIB, 8), batched=True).step(view(32, 8)).shape == (8, 1)
+
+
 def learner_with(table):
     learner = Summing()
     learner.register_buffer("reshape", table, persistent=False)  # a name that `forward` has
@@ -214,3 +221,39 @@ def test_the_engine_holds_other_clients_to_the_counts(server, monkeypatch):
                 sock.sendall(wire.frame(message(name + bytes(15))))
                 fault = wire.next_reply(sock)[4]
                 assert ("at most 1" in str(fault)) == (name == b"b")
+
+
+SLEEPER = """
+import sys, numpy as np, prefetch
+client, values = prefetch.connect(sys.argv[1], secret=sys.argv[2]), eval(sys.argv[3])
+futures = [client.submit(np.full(2, value, np.float32)) for value in values]
+print(all((future.result() == value).all() for value, future in zip(values, futures)))
+"""
+
+
+@pytest.mark.parametrize("values", ["range(400)", "[7] * 400"], ids=["distinct", "joined"])
+@pytest.mark.parametrize("is_tcp", [True, False], ids=["tcp", "path"])
+def test_a_client_that_stops_reading_costs_no_more_than_its_limit(
+    monkeypatch, gate, path, is_tcp, values
+):
+    """Its results would take 100 MiB. Up to 8 MiB may fit in a socket, beside the limit."""
+    override(monkeypatch, bytes_of_unread_replies=4 * MIB)
+    frames = record_frame_sizes(monkeypatch)
+
+    def widen(model, x):
+        return model(x)[:, :1].expand(-1, MIB // 16) + 0
+
+    with prefetch.Engine(Probe(gate), forward=widen, max_batch=4, cache="1MiB") as engine:
+        server = engine.serve("tcp://127.0.0.1:0" if is_tcp else path, secret=SECRET)
+        gate.occupy(engine)
+        with python(SLEEPER, server.address, SECRET, values) as sleeper:
+            try:
+                until(lambda: engine.stats().pending == 401)
+                sleeper.send_signal(signal.SIGSTOP)
+                gate.open()
+                for value in range(2000, 2100):  # as many passes as the sleeper's calls would take
+                    assert engine.infer(sample(value))[0] == value
+                assert len(gate.seen) - 101 < 80 and sum(frames) < 20 * MIB
+            finally:
+                sleeper.send_signal(signal.SIGCONT)
+            assert output_of(sleeper) == "True\n"
