@@ -19,6 +19,7 @@ import harness
 import numpy as np
 import torch
 from harness import Contest, Outcome
+from relay import Relay
 
 import prefetch
 
@@ -34,6 +35,7 @@ class Setting(NamedTuple):
     max_pending: int = 4096
     seconds_a_pass: float = 0.02
     seconds_a_row: float = 0.005
+    round_trip: float = 0.0  # seconds that a relay adds
 
     def pass_time(self, rows: int) -> float:
         return self.seconds_a_pass + self.seconds_a_row * rows
@@ -70,6 +72,8 @@ def handles_for(setting: Setting) -> Iterator[list[prefetch.Handle]]:
             yield [engine]
             return
         address = engine.serve("tcp://127.0.0.1:0", secret=(secret := secrets.token_hex())).address
+        if setting.round_trip:
+            address = stack.enter_context(Relay(address, setting.round_trip / 2)).address
         connect = partial(prefetch.connect, address, secret=secret)
         yield [stack.enter_context(connect()) for _ in range(setting.clients)]
 
@@ -128,6 +132,7 @@ SETTINGS = {
     "2x, TCP": Setting(2, clients=1),
     "5x, TCP": Setting(5, clients=1),
     "5x, 100 clients": Setting(5, clients=100),
+    "5x, a slow link": Setting(5, clients=1, round_trip=0.12),
     "5x, two time-outs": Setting(5, timeouts=(0.2, 2.0), clients=1),
     "5x, max_pending=16": Setting(5, clients=1, max_pending=16),
     "2x, a quick model": Setting(2, (0.1,), 1, 32, seconds_a_pass=0.005, seconds_a_row=1e-4),

@@ -33,7 +33,7 @@ class Relay:
             answers, asks = await asyncio.open_connection("127.0.0.1", urlsplit(self.to).port)
             link.writers.append(asks)
             await asyncio.gather(
-                self._carry(reader, asks, link.sent, lambda: link.loses_requests),
+                self._carry(reader, asks, link.sent, lambda: link.loses_requests, link),
                 self._carry(answers, writer, link.received, lambda: link.loses_replies),
             )
         link.cut()
@@ -44,6 +44,7 @@ class Relay:
         writer: asyncio.StreamWriter,
         log: bytearray,
         lost: Callable[[], bool],
+        may_hold: "Link | None" = None,
     ) -> None:
         on_the_way: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue()
 
@@ -58,6 +59,8 @@ class Relay:
         async def give() -> None:
             while (parcel := await on_the_way.get())[1]:
                 await asyncio.sleep(parcel[0] - time.monotonic())
+                while may_hold and may_hold.holds_requests:
+                    await asyncio.sleep(0.005)
                 writer.write(parcel[1])
             if not (self.pulled or lost()):
                 writer.close()
@@ -86,7 +89,7 @@ class Link:
     def __init__(self, writers: list[asyncio.StreamWriter]) -> None:
         self.writers = writers
         self.sent, self.received = bytearray(), bytearray()
-        self.loses_requests = self.loses_replies = False
+        self.loses_requests = self.loses_replies = self.holds_requests = False
 
     def cut(self) -> None:
         for writer in self.writers:

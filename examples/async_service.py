@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import math
 import os
+import ssl
 import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -36,7 +37,13 @@ async def score(request: Request) -> Response:
     try:
         features = np.asarray(await request.json(), np.float32)
         scores = await request.state.engine.ainfer(features, timeout=DEADLINE)
-    except (ValueError, TypeError, prefetch.InputError, prefetch.ModelError) as error:
+    except (
+        ValueError,
+        TypeError,
+        OverflowError,
+        prefetch.InputError,
+        prefetch.ModelError,
+    ) as error:
         return JSONResponse({"error": str(error)}, 400)
     except prefetch.OverloadedError as error:
         return try_again_in(error.retry_after)
@@ -69,7 +76,9 @@ def metrics(request: Request) -> Response:
 
 @contextlib.asynccontextmanager
 async def lifespan(_: Starlette) -> AsyncIterator[dict[str, Any]]:
-    async with prefetch.connect(os.environ["ENGINE_ADDRESS"], wait=60) as engine:
+    certificate = os.environ.get("ENGINE_CERTIFICATE")
+    tls = ssl.create_default_context(cafile=certificate) if certificate else None
+    async with prefetch.connect(os.environ["ENGINE_ADDRESS"], ssl=tls, wait=60) as engine:
         registry = prometheus_client.CollectorRegistry()
         registry.register(Collector(engine, labels=LABELS))
         yield {"engine": engine, "registry": registry}
@@ -98,6 +107,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=4)
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--engine", metavar="ADDRESS", help="use one that `prefetch serve` runs")
+    parser.add_argument("--cert", default="", help="its certificate, if it is on another machine")
     given = parser.parse_args()
     with contextlib.ExitStack() as stack:
         if (address := given.engine) is None:
@@ -106,7 +116,7 @@ def main() -> None:
             stack.callback(engine.close, timeout=5)
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             address = engine.serve(Path(folder, "engine")).address
-        os.environ["ENGINE_ADDRESS"] = address
+        os.environ.update(ENGINE_ADDRESS=address, ENGINE_CERTIFICATE=given.cert)
         uvicorn.run("async_service:app", port=given.port, workers=given.workers, access_log=False)
 
 

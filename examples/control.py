@@ -12,6 +12,7 @@ For a policy in another program:
 
 import argparse
 import dataclasses
+import ssl
 import time
 from collections.abc import Callable
 from functools import partial
@@ -121,14 +122,20 @@ def own(latency: float) -> prefetch.Engine:
     return prefetch.Engine(policy, example=np.zeros(3), device="cpu", threads=1, isolate=True)
 
 
+def served(address: str, certificate: str | None) -> prefetch.Client:
+    tls = ssl.create_default_context(cafile=certificate) if certificate else None
+    return prefetch.connect(address, ssl=tls, wait=60)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ticks", type=int, default=750)
     parser.add_argument("--latency", type=float, default=0.1, help="seconds for each chunk")
     parser.add_argument("--png", type=Path, default=Path("control.png"))
     parser.add_argument("--connect", metavar="ADDRESS", help="play against a served engine")
+    parser.add_argument("--cert", help="its certificate, if it is on another machine")
     given = parser.parse_args()
-    with prefetch.connect(given.connect, wait=60) if given.connect else own(given.latency) as e:
+    with served(given.connect, given.cert) if given.connect else own(given.latency) as e:
         runs = {"blocking": control(partial(Blocking, e), given.ticks)}
         runs["prefetched"] = control(e.chunks, given.ticks)
     for name, run in runs.items():

@@ -18,6 +18,7 @@ except ImportError as _error:
         'pip install ".[prometheus]" in a clone of torch-prefetch'
     ) from _error
 
+from prefetch._api.handle import Handle
 from prefetch._data.stats import STAGES, Latency, Stats
 from prefetch._system.threads import Thread
 
@@ -146,7 +147,11 @@ class _Question(Thread):
 
     def _put_to(self, engine: _HasStats) -> None:
         try:
-            self.stats = engine.stats()
+            stats = engine.stats()
+            # An engine that has closed or broken still gives its owner its last stats.
+            if isinstance(engine, Handle) and (binding := engine._root._binding):
+                binding.check()
+            self.stats = stats
         except Exception as error:  # The rest of the scrape must go on, whatever the cause.
             _log.warning("a scrape got no stats: %r", error)
         self.ended = time.monotonic()

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import math
 import os
 import threading
@@ -68,6 +69,7 @@ class Client(RootHandle):
         self._channel = self._binding = None
         # Those before it too. One that was only silent may come back, for the sessions that it has.
         self._channels: process.WeakGroup[Channel] = process.WeakGroup()
+        self._origins = zip(itertools.repeat(os.urandom(16)), itertools.count())
         self._absence: Fault | None = None  # why the last try to connect has failed
         self._cancel_finalizer: Task = bool
         process.fork_aware.add(self)
@@ -104,16 +106,19 @@ class Client(RootHandle):
     def _dial(self, *patience: float) -> None:
         """Only a named address takes a `patience`, in seconds."""
         channel = self._to.connect(*patience)
+        channel.origin = next(self._origins)
         channel.open()
+        if (older := self._channel) and not older.fault:  # It has been heard from meanwhile.
+            channel.close(Fault.closed("client"))
+            return
         self._cancel_finalizer()
         self._cancel_finalizer = channel.when_collected(self, channel.stop)
         has_its_weights = self._updated_run in (None, channel.info.identity)
         binding = Binding(channel) if has_its_weights else None
         self._channels.add(channel)
-        older: Any = self._channel
         self._info, self._channel, self._binding = channel.info, channel, binding
         if older:
-            older.is_replaced = True
+            older.replace()
         self._redialer = _Redialer(self)
         channel.watch(self._redialer)
         if self._closed:  # That came meanwhile.

@@ -5,47 +5,29 @@ plain state that belongs to the channel's own threads. They `take` what has been
 `deliver` the replies. The lock is among those threads, and no caller ever takes it.
 
 `max_pending` bounds the weight of the calls that are with the engine, in rows or in bytes. A call
-that finds no room is held here: in order, unless callers are giving up (see `patience.py`). One
-that is larger than the limit is admitted alone. Streams keep to the limit by themselves, each on
-its own, so that they never take a call's room.
+that finds no room is held in the `WaitingRoom`. One that is larger than the limit is admitted
+alone. Streams keep to the limit by themselves, each on its own, so they never take a call's room.
 """
 
 import sys
 import threading
-from collections import OrderedDict, deque
+from collections import deque
 from time import perf_counter
 from typing import Any
 
 import msgspec
 
-from prefetch._calls.patience import Patience
 from prefetch._calls.trace import Waits
-from prefetch._calls.waiters import ThreadWaiter, Waiter, wake
+from prefetch._calls.waiters import Waiter, wake
+from prefetch._calls.waiting_room import Held, RoomQuery, WaitingRoom
 from prefetch._data.errors import Fault
+from prefetch._data.layout import Layout
 from prefetch._data.messages import Cancel, Command, Pause, Reply, Request, ToEngine
 
 NEVER = sys.maxsize  # as `wake_at`
 
 # A message on its way to the engine, with who gets its reply, and the time at which it was posted.
 Posted = tuple[Any, ToEngine | Pause | None, float]
-
-
-class RoomQuery(msgspec.Struct, eq=False):
-    """Asks whether a request that was posted just before has found room."""
-
-    id: int
-    withdraws: bool  # whether the request is to be dropped if it has not
-    is_held: bool = True
-    seen: ThreadWaiter = msgspec.field(default_factory=ThreadWaiter)  # rung once `is_held` is known
-    left: ThreadWaiter = msgspec.field(default_factory=ThreadWaiter)  # rung when it stops waiting
-
-
-class _Held(msgspec.Struct):
-    waiter: Waiter
-    request: Request
-    posted: float
-    weight: int
-    query: RoomQuery | None = None
 
 
 class OpenCalls:
@@ -60,19 +42,16 @@ class OpenCalls:
         self.waits: Waits | None = None  # while profiling
         self.limit = pending_bytes or max_pending
         self.load = 0  # the weight of the calls that are with the engine
-        self.held: OrderedDict[int, _Held] = OrderedDict()
-        self.held_rows = 0
+        self.room = WaitingRoom()
+        self.held = self.room.held
         self.final_fault: Fault | None = None  # why no more replies will come
         self.by_bytes = pending_bytes > 0
-        self._open: dict[int, tuple[Waiter, int]] = {}  # with their weights, by id
+        # By id, with their weights, and the layouts of those that are requests.
+        self._open: dict[int, tuple[Waiter, int, Layout | None]] = {}
         # Cancelled calls count until the engine confirms that it has let go of them. Otherwise
         # those that time out on an engine that has stopped would pile up without bound.
         self._withdrawn: dict[int, int] = {}
         self._withdrawn_load = 0
-        self._patience = Patience()  # of the callers that have had to wait for room
-        self._once_held: dict[int, float] = {}  # when those that are open were posted, by id
-        self._unheld = 0  # calls that have found room after a wait
-        self._any_order = False  # whether the engine has said that its model allows that
         self._lock = threading.Lock()
 
     # ---- For callers, who only read
@@ -118,12 +97,11 @@ class OpenCalls:
                     weight = self.weight_of(message) if self.by_bytes else rows.count or 1
                     is_crowded = self.held or self._withdrawn or self.reserved
                     if is_crowded or fault or self.load + weight > self.limit:
-                        self.held[message.id] = _Held(waiter, message, posted, weight)
-                        self.held_rows += rows.count
+                        self.room.add(Held(waiter, message, posted, weight))
                         self._admit_held(fault, admitted, woken)
                         continue
                     self.load += weight
-                calls[message.id] = waiter, weight
+                calls[message.id] = waiter, weight, rows.layout
                 admitted.append((self, message, posted))
             if self.held:
                 self._admit_held(fault, admitted, woken)
@@ -140,17 +118,18 @@ class OpenCalls:
         """Hands each reply to its waiter. The owner must `take` again if any call is held."""
         pop, waiters, freed = self._open.pop, [], 0
         with self._lock:
+            now = perf_counter() if self.held or self.room.let_in else None
             for reply in replies:
                 if call := pop(reply.id, None):
-                    waiter, weight = call
+                    waiter, weight, layout = call
+                    if now:
+                        self.room.learn_from(reply, layout, now)
                     waiters.append(waiter)
                     freed += weight
                     waiter.reply = reply
                 else:
                     self._withdrawn_load -= self._withdrawn.pop(reply.id, 0)
             self.load -= freed
-            if self.held or self._once_held:
-                self._learn_from(replies)
         if waits := self.waits:
             waits.end(reply.id for reply in replies)
         if len(waiters) == 1:
@@ -194,11 +173,9 @@ class OpenCalls:
         """For anything but a call's request. Returns whether the engine has to hear of it."""
         match message:
             case Command(number) if waiter:
-                self._open[number] = waiter, 0
+                self._open[number] = waiter, 0, None
             case Cancel(number, refused):
-                held = self.held.get(number)
-                self._note_a_loss(held.posted if held else self._once_held.pop(number, None))
-                self._stop_holding(number)
+                self.room.give_up(number, perf_counter())
                 if not (call := self._open.pop(number, None)):
                     return refused > 0
                 self._withdrawn[number] = weight = call[1]
@@ -207,49 +184,27 @@ class OpenCalls:
                 if held := self.held.get(number):
                     held.query = message
                     if message.withdraws:
-                        self._stop_holding(number)
+                        self.room.remove(number)
                 woken += [message.seen] if held else _answered(message)
                 return False
         return True
 
-    def _learn_from(self, replies: list[Reply]) -> None:
-        for reply in replies:
-            posted = self._once_held.pop(reply.id, None)
-            if reply.any_order is not None:
-                self._any_order = reply.any_order
-            if reply.fault and reply.fault.is_refusal:
-                self._note_a_loss(posted)
-
-    def _note_a_loss(self, posted: float | None) -> None:
-        """A call has been given up, or refused. It was `posted` then if it had waited for room."""
-        if posted is not None:
-            now = perf_counter()
-            self._patience.gave_up(now - posted, now, self._unheld)
-
-    def _stop_holding(self, number: int) -> None:
-        if held := self.held.pop(number, None):
-            self.held_rows -= held.request.rows.count
-
     def _admit_held(self, fault: Fault | None, admitted: list[Posted], woken: list[Waiter]) -> None:
         while self.held:
-            (number, held), now = next(iter(self.held.items())), perf_counter()
-            waited = now - held.posted
-            if self._any_order and self._patience.prefers_the_newest(waited, now, self._unheld):
-                number, held = next(reversed(self.held.items()))
-            load = self.load + self.reserved
+            held = self.room.next_call(now := perf_counter())
+            request, load = held.request, self.load + self.reserved
             if fault:
-                held.waiter.reply = Reply(number, fault=fault)
+                held.waiter.reply = Reply(request.id, fault=fault)
                 woken.append(held.waiter)
+                self.room.remove(request.id)
             elif self._withdrawn_load > self.limit or (load and load + held.weight > self.limit):
                 return
             else:
-                self._open[number] = held.waiter, held.weight
+                self._open[request.id] = held.waiter, held.weight, request.rows.layout
                 self.load += held.weight
-                self._once_held[number] = held.posted
-                self._unheld += 1
-                request = msgspec.structs.replace(held.request, waited=now - held.posted)
-                admitted.append((self, request, now))
-            self._stop_holding(number)
+                self.room.admit(held)
+                waited = now - held.posted
+                admitted.append((self, msgspec.structs.replace(request, waited=waited), now))
             if held.query:
                 woken += _answered(held.query)
 

@@ -11,13 +11,14 @@ import itertools
 import math
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from threading import get_ident
 from time import perf_counter
 from typing import Any, Protocol
 
 import msgspec
 
-from prefetch._calls.admission import NEVER, OpenCalls, RoomQuery
+from prefetch._calls.admission import NEVER, OpenCalls
 from prefetch._calls.waiters import (
     Notifier,
     RelayedWaiter,
@@ -26,6 +27,7 @@ from prefetch._calls.waiters import (
     Waiter,
     checkpoint,
 )
+from prefetch._calls.waiting_room import RoomQuery
 from prefetch._data import classes
 from prefetch._data import weights as state_dicts
 from prefetch._data.encode import Encoder
@@ -97,6 +99,9 @@ class Channel(abc.ABC):
     shares_the_gil = False  # with the model
     launches: Launches | None = None  # of a model on a GPU that shares the GIL
     silence: Fault | None = None  # the one `fault` that passes, if the engine is heard again
+    origin: tuple[bytes, int] | None = None  # as in `Command`, for a client that may reconnect
+    # Whether its client has a newer connection, so that this stays only for its `users`.
+    is_replaced = False
 
     def __init__(self, info: Info, pool: Pool | None, calls: OpenCalls | None = None) -> None:
         """`pool` is where callers put large samples."""
@@ -340,7 +345,7 @@ class Channel(abc.ABC):
         """Starts an operation, which the engine performs between two batches."""
         self.check()
         ticket = Ticket(self.next_id(), Notifier())
-        self.post(Command(ticket.id, operation), ticket)
+        self.post(Command(ticket.id, operation, self.origin), ticket)
         return ticket
 
     def stats(self) -> Stats:
@@ -353,7 +358,7 @@ class Channel(abc.ABC):
             self._wait_for_the_channel(waiter)
         reply = waiter.reply or Reply(0, fault=self.fault or Fault.closed())
         stats: Stats = (reply.fault and self.last_stats) or reply.outcome()
-        return msgspec.structs.replace(stats, waiting=self.calls.held_rows)
+        return msgspec.structs.replace(stats, waiting=self.calls.room.rows)
 
     def version(self) -> int:
         if (version := self.fresh_version()) is not None:
@@ -381,6 +386,12 @@ class Channel(abc.ABC):
     def updated(self) -> None:
         for watcher in self._watchers.members():
             watcher.updated()
+
+    def replace(self) -> None:
+        """Its client has a newer connection, of whose updates the streams here would hear late."""
+        self.is_replaced = True
+        for watcher in self._watchers.members():
+            watcher.ended()
 
     def ended(self, fault: Fault) -> None:
         """No more replies will come."""
@@ -437,7 +448,8 @@ class _CallGroup:
         self._channel, self._timeout = channel, timeout
         self._requests = [each for each in messages if isinstance(each, Request)]
         if timeout is not None:
-            self._requests = [request.within(timeout) for request in self._requests]
+            timed = partial(msgspec.structs.replace, timeout=timeout, made_at=perf_counter())
+            self._requests = list(map(timed, self._requests))
         self._tickets = [
             Ticket(each.id, self.arrived, each if isinstance(each, Reply) else None)
             for each in messages

@@ -13,6 +13,11 @@ import math
 _OUTLASTED = 1.25  # times the longest wait of a caller that gave up
 
 
+def rounded_down(timeout: float | None) -> float | None:
+    """Returns one value for time-outs that count as alike, since they differ by under 42%."""
+    return timeout and 2 ** (math.floor(2 * math.log2(timeout)) / 2)
+
+
 class Patience:
     def __init__(self) -> None:
         self.longest = 0.0  # the longest that a caller has lately waited before it gave up

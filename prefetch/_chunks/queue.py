@@ -322,7 +322,8 @@ class ActionQueue:
         The actions in hand stay good during an outage.
         """
         handle = self._handle
-        if self._binding.channel.fault and handle._reconnects:
+        channel = self._binding.channel
+        if (channel.fault or channel.is_replaced) and handle._reconnects:
             self._binding = handle._binding or handle._connect()
             return self._binding.channel.fault
         self._binding.check()

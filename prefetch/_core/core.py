@@ -360,7 +360,8 @@ class Core:
             wake_at[0] = NEVER
         if needs_control or self._fault:
             self.call_control()
-            if self.last_stats:
+            # A `Pause` is posted under a lock that delivering a refusal would need.
+            if self.last_stats and type(message) is not Pause:
                 self._refuse_late()
 
     def is_in_a_long_pass(self, timeout: float) -> bool:
@@ -484,7 +485,7 @@ class Core:
             if self._inbox or self._hits or self.calls.inbox or self._lanes:
                 self._receive(started if self.replicas == 1 else None)
             self._last_pass, first = now - started, batch[0]
-            timing = first.rows.layout, first.alone, output.rows.count, now - started
+            timing = first.rows.layout, first.alone, output.rows.count, started, now
             state.deadlines.passes.append(timing)
             self._latencies.append((calls, *stages))
             count, queue, upload, compute, download, total = self._latency_totals

@@ -11,16 +11,21 @@ import itertools
 import math
 from collections import deque
 
-from prefetch._core.queues import Line, RequestKey, TimedFlow
+from prefetch._core.queues import Line, RequestKey
 from prefetch._core.scheduler import Scheduler
 from prefetch._data.errors import Fault
 from prefetch._data.layout import Layout, clear_if_full
 from prefetch._data.messages import Request
 
 _USABLE = 0.9  # of a time-out. The rest is for the reply to reach its caller.
-_PASSES_KEPT = 3  # for each layout
+_PASSES_KEPT = 3  # for each shape
+# Seconds after which a pass's time is forgotten. Refused calls are not timed, so an estimate that
+# is too high would otherwise stand for ever.
+_FORGOTTEN_AFTER = 10.0
 _LEAST_RETRY = 1e-3  # seconds
 
+# Passes that take about as long for as many rows: their layout, and whether they run alone.
+_Shape = tuple[Layout, bool]
 # The time by which a pass must end, a number that breaks ties, the request and its time-out, and
 # whether it came to an idle engine.
 _Waiting = tuple[float, int, RequestKey, float, bool]
@@ -28,14 +33,15 @@ _Waiting = tuple[float, int, RequestKey, float, bool]
 
 class Deadlines:
     def __init__(self, scheduler: Scheduler, max_batch: int) -> None:
-        # The core appends each finished pass: its layout, whether it ran alone, rows and seconds.
-        # They are looked at only once a call has a time-out, so that others pay nothing more.
-        self.passes: deque[tuple[Layout, bool, int, float]] = deque(maxlen=64)
-        # A heap for each line's layout. The entry of a call that has left stays until it is on top.
-        self.waiting: dict[Layout | None, list[_Waiting]] = {}
+        # The core appends each finished pass: its layout, whether it ran alone, its rows, and its
+        # start and end. They are looked at only once a call has a time-out.
+        self.passes: deque[tuple[Layout, bool, int, float, float]] = deque(maxlen=64)
+        # A heap for each shape. The entry of a call that has left stays until it is on top.
+        self.waiting: dict[_Shape, list[_Waiting]] = {}
         self._scheduler, self._max_batch = scheduler, max_batch
-        self._recent: dict[Layout | None, deque[tuple[int, float]]] = {}  # rows and seconds
+        self._recent: dict[_Shape, deque[tuple[int, float, float]]] = {}  # rows, seconds and end
         self._numbers = itertools.count()
+        self._came_when_idle = 0.0  # the `made_at` of the last call that did
 
     def judge(
         self, key: RequestKey, request: Request, sent: float, now: float, busy_since: float | None
@@ -44,49 +50,58 @@ class Deadlines:
 
         `busy_since` is the start of the running pass, or `None` if a replica is free.
         """
-        scheduler, timeout = self._scheduler, request.timeout or 0.0
+        scheduler, timeout, rows = self._scheduler, request.timeout or 0.0, request.rows
         if (line := scheduler.line_of(key)) is None:
             return
-        due = sent + _USABLE * timeout
-        is_idle = not busy_since and scheduler.queues.rows <= max(
-            self._max_batch, request.rows.count
-        )
+        queues, shape = scheduler.queues, self._shape_of(rows.layout, alone=not line.layout)
+        due = sent + _USABLE * timeout - request.round_trip
+        is_idle = not busy_since and queues.rows <= max(self._max_batch, rows.count)
+        if is_idle := is_idle or 0 < request.made_at == self._came_when_idle:
+            self._came_when_idle = request.made_at
         # A call that has joined another's row is not at the back, so the line says nothing of it.
-        if not is_idle and next(reversed(line.items)).request is scheduler.request_of(key):
-            layout, rows = scheduler.queues.last_taken
-            running = busy_since + self._pass_time(layout, rows) - now if busy_since else 0.0
-            turns, wait = self._wait_in(line)
-            wait += max(0.0, running) if scheduler.window == 1 else 0.0
-            done = now + wait + self._pass_time(line.layout, self._next_rows(line))
+        elif (last := scheduler.last_item_of(key)) is next(reversed(line.items)):
+            turns, wait = self._wait_in(line, shape, now)
+            if busy_since and queues.last_taken and scheduler.window == 1:
+                layout, alone, count = queues.last_taken
+                seconds = self._pass_time(self._shape_of(layout, alone), count, now)
+                wait += max(0.0, busy_since + seconds - now)
+            count = min(line.rows, self._max_batch) if line.layout else last.rows.count
             # A line that stays full serves no more calls for being long. It only leaves each less
             # time to spare. So once it has overflowed it is kept short, until it next empties.
             limit = due
-            if line.has_refused and turns >= 2 and isinstance(line.flow, TimedFlow):
-                limit = sent + line.flow.shortest / 2
-            if done > limit:
+            if line.has_refused and line.grade.timeout and turns > scheduler.passes_left(key):
+                limit = sent + (line.grade.timeout - request.round_trip) / 2
+            if now + wait + self._own_pass(shape, count, timeout, now) > min(due, limit):
                 return self._refuse(key, line, timeout, wait, now)
         entry = due, next(self._numbers), key, timeout, is_idle
-        heapq.heappush(self.waiting.setdefault(line.layout, []), entry)
+        heapq.heappush(self.waiting.setdefault(shape, []), entry)
 
     def drop_the_late(self, now: float) -> float:
-        """Refuses the calls that a pass from now on would answer too late.
+        """Refuses the calls that would be answered too late, even if their passes began now.
 
         Returns the time beyond which a partial batch must not wait for more callers.
         """
         scheduler, go_by = self._scheduler, math.inf
-        for layout, heap in list(self.waiting.items()):
+        for shape, heap in list(self.waiting.items()):
+            rows = None
             while heap:
                 due, _, key, timeout, came_when_idle = heap[0]
                 if line := scheduler.line_of(key):
-                    seconds = self._pass_time(layout, self._next_rows(line))
+                    if not line.layout:
+                        rows = scheduler.last_item_of(key).rows.count
+                    elif rows is None:
+                        rows = min(scheduler.queues.rows_like(line), self._max_batch)
+                    seconds = self._own_pass(shape, rows, timeout, now)
+                    seconds *= max(1, scheduler.passes_left(key) // scheduler.window)
                     go_by = min(go_by, due - 2 * seconds)
                     if now + seconds <= due:
                         break
                     if not came_when_idle:
-                        self._refuse(key, line, timeout, self._wait_in(line)[1] + seconds, now)
+                        wait = self._wait_in(line, shape, now)[1] + seconds
+                        self._refuse(key, line, timeout, wait, now)
                 heapq.heappop(heap)
             if not heap:
-                del self.waiting[layout]
+                del self.waiting[shape]
         return go_by
 
     def _refuse(self, key: RequestKey, line: Line, timeout: float, wait: float, now: float) -> None:
@@ -94,27 +109,39 @@ class Deadlines:
         queues.refuses_until = max(queues.refuses_until, now + timeout)
         self._scheduler.refuse(key, Fault.overloaded(timeout, max(wait, _LEAST_RETRY)))
 
-    def _wait_in(self, line: Line) -> tuple[int, float]:
-        """Returns how many turns the line needs before its last row's, and for how many seconds.
+    # ---- Estimates
 
-        Its own last turns show how fast it moves, with all that it has to share the engine with.
-        """
+    def _wait_in(self, line: Line, shape: _Shape, now: float) -> tuple[int, float]:
+        """Returns how many turns the line needs before its last row's, and for how many seconds."""
+        window = self._scheduler.window
+        if not line.layout:  # Its items may be of any shape that runs alone, and of any size.
+            self._learn()
+            times = [self._pass_time(x, line.rows // len(line.items), now) for x in self._alone()]
+            turns = len(line.items) - 1
+            return turns, turns * min(filter(None, times), default=0.0) / window
+        rows = min(line.rows, self._max_batch)
+        seconds = self._pass_time(shape, rows, now) / window
         if len(line.turns) > 2:
+            # Its own turns show how fast it moves, with all that it has to share the engine with.
             rows = max([rows for _, rows in line.turns])
             seconds = min([end - start for (start, _), (end, _) in itertools.pairwise(line.turns)])
-        else:
-            rows = self._next_rows(line)
-            seconds = self._pass_time(line.layout, rows) / self._scheduler.window
-        turns = max(0, line.rows - 1) // max(1, rows) if line.layout else len(line.items) - 1
+        turns = max(0, line.rows - 1) // max(1, rows)
         return turns, turns * seconds
 
-    def _next_rows(self, line: Line) -> int:
-        """Returns about how many rows the batch will have that serves this line."""
-        if line.layout is None:
-            return line.rows // len(line.items)
-        return min(self._scheduler.queues.rows, self._max_batch)
+    def _alone(self) -> list[_Shape]:
+        """Returns the last few shapes that have run alone."""
+        return [shape for shape in itertools.islice(reversed(self._recent), 8) if shape[1]]
 
-    def _pass_time(self, layout: Layout | None, rows: int) -> float:
+    def _own_pass(self, shape: _Shape, rows: int, timeout: float, now: float) -> float:
+        """Returns the seconds to allow for a call's own pass.
+
+        If that alone would make it late, the queue is not to blame. So it is tried, as it would be
+        on an idle engine, which also shows whether the model is still that slow.
+        """
+        seconds = self._pass_time(shape, rows, now)
+        return seconds if seconds < _USABLE * timeout else 0.0
+
+    def _pass_time(self, shape: _Shape, rows: int, now: float) -> float:
         """Returns the fewest seconds that such a pass is likely to take.
 
         More rows are never quicker, and fewer are at best quicker in proportion. One pass shows
@@ -122,14 +149,21 @@ class Deadlines:
         """
         if self.passes:
             self._learn()
-        if len(recent := self._recent.get(layout, ())) < 2:
+        recent = self._recent.get(shape)
+        if not recent or len(recent) < 2:
             return 0.0
-        return min([seconds * rows / max(rows, had, 1) for had, seconds in recent])
+        if now > recent[-1][2] + max(_FORGOTTEN_AFTER, 2 * recent[-1][1]):
+            return 0.0
+        return min([seconds * rows / max(rows, had, 1) for had, seconds, _ in recent])
 
     def _learn(self) -> None:
-        group = self._scheduler.queues.group
         clear_if_full(self._recent)
         while self.passes:
-            layout, alone, rows, seconds = self.passes.popleft()
-            key = None if alone else group(layout) if group else layout
-            self._recent.setdefault(key, deque(maxlen=_PASSES_KEPT)).append((rows, seconds))
+            layout, alone, rows, start, end = self.passes.popleft()
+            shape = self._shape_of(layout, alone)
+            self._recent[shape] = recent = self._recent.pop(shape, deque(maxlen=_PASSES_KEPT))
+            recent.append((rows, end - start, end))
+
+    def _shape_of(self, layout: Layout, alone: bool) -> _Shape:
+        group = self._scheduler.queues.group
+        return group(layout) if group and not alone else layout, alone

@@ -6,7 +6,7 @@ items. `RowMapping`s then say which rows of an item belong to which request. Req
 key share a row, so one item may serve many. All this is plain state under the core's lock.
 
 Items belong to **flows**, which take turns, so that no flood holds up the others. A flow is one
-peer's calls with about the same time-out.
+peer's calls with about the same time-out, and about the same number of passes each.
 """
 
 import itertools
@@ -14,7 +14,7 @@ import math
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import msgspec
 
@@ -24,7 +24,7 @@ from prefetch._data.layout import Layout, clear_if_full
 from prefetch._data.messages import DIRECT, Part, Reply, Request
 from prefetch._data.rows import Rows
 
-_ROWS = attrgetter("rows")
+_ROWS, _GRADE = attrgetter("rows"), attrgetter("grade")
 _TURNS_KEPT = 4
 _FRESH = 0.25  # of a caller's patience; a call that has waited less has time for its pass
 
@@ -40,22 +40,24 @@ class Peer(Protocol):
 RequestKey = tuple[Peer, int]
 
 
-class TimedFlow(msgspec.Struct, frozen=True, gc=False):
-    """Names a flow of calls with a time-out. A peer's other calls are named by the peer itself."""
+class Grade(NamedTuple):
+    """What the calls of one flow have in common. Under overload, grades share the engine evenly."""
+
+    timeout: float | None = None  # rounded down
+    size: int = 0  # the bits in the number of passes that a call needs after its first
+
+
+class GradedFlow(NamedTuple):
+    """Names a flow. One of the usual grade is named by its peer alone, which is quicker."""
 
     peer: Peer
-    # The time-outs in a flow lie between this many seconds and 1.41 times as many.
-    shortest: float
-    is_large: bool  # whether its calls take several batches each
+    grade: Grade
 
-    @staticmethod
-    def of(peer: Peer, timeout: float, is_large: bool) -> "TimedFlow":
-        shortest = 2 ** (math.floor(2 * math.log2(timeout)) / 2) if timeout else 0.0
-        return TimedFlow(peer, shortest, is_large)
 
+_USUAL = Grade()
 
 # `None` is the flow of hints, of rows that several flows want, and of a model that keeps state.
-Flow = Peer | TimedFlow | None
+Flow = Peer | GradedFlow | None
 
 
 class RequestProgress(msgspec.Struct, eq=False):
@@ -71,6 +73,7 @@ class RequestProgress(msgspec.Struct, eq=False):
     fed: int = 0  # rows handed to items so far
     done: int = 0
     open: bool = True
+    has_run: bool = False  # whether a pass has been spent on it
     one_by_one: bool = False  # each of its rows has a pass of its own
 
 
@@ -118,6 +121,10 @@ class BatchItem(msgspec.Struct, eq=False, gc=False):
             taken += own
         return taken
 
+    def is_begun(self) -> bool:
+        """Whether it continues a large request, whose earlier passes would be wasted without it."""
+        return bool(self.mappings) and next(iter(self.mappings or ())).has_run
+
     def unwanted_keys(self) -> list[bytes]:
         """Returns the keys of the rows that no request wants."""
         keys = self.keys or []
@@ -155,6 +162,7 @@ class Line(msgspec.Struct, eq=False):
     flow: Flow
     layout: Layout | None  # `None` for the items that must run alone
     items: OrderedDict[BatchItem, None]
+    grade: Grade
     rows: int = 0
     served: int = 0  # items so far
     # The times of its last few turns, each with the rows that it then gave to the batch.
@@ -174,7 +182,8 @@ class ReadyQueues:
         # The hashes of the flows whose callers are giving up. Other flows keep their order.
         self._impatient: set[int] = set()
         self.refuses_until = -math.inf  # Until this time, it counts as refusing calls.
-        self.last_taken: tuple[Layout | None, int] = None, 0  # a batch's layout and rows
+        # The last batch's layout, whether it ran alone, and its rows.
+        self.last_taken: tuple[Layout, bool, int] | None = None
         self._max_batch = max_batch
         self._flows: list[dict[Flow, dict[Layout | None, Line]]] = [{}, {}, {}]  # by priority
 
@@ -186,7 +195,8 @@ class ReadyQueues:
             if (lines := flows.get(item.flow)) is None:
                 lines = flows[item.flow] = {}
             if (line := lines.get(layout)) is None:
-                line = lines[layout] = Line(item.flow, layout, OrderedDict())
+                grade = item.flow.grade if type(item.flow) is GradedFlow else _USUAL
+                line = lines[layout] = Line(item.flow, layout, OrderedDict(), grade)
             item.line, line.items[item] = line, None
             line.rows += rows.count
             count += rows.count
@@ -217,12 +227,17 @@ class ReadyQueues:
             if waited:
                 self.add([item])
 
-    def note_giving_up(self, flow: Flow, waited: float, now: float, batches: int) -> None:
+    def rows_like(self, line: Line) -> int:
+        """Returns the rows of all the direct calls that could share a batch with the line's."""
+        lines = map(dict.get, self._flows[DIRECT].values(), itertools.repeat(line.layout))
+        return sum(map(_ROWS, filter(None, lines)))
+
+    def note_giving_up(self, flows: list[Flow], waited: float, now: float, batches: int) -> None:
         """Notes that a direct call's caller has left. `batches` counts those that have run."""
         if not self.patience.remembers(now):
             self._impatient.clear()
         clear_if_full(self._impatient, most=1 << 16)
-        self._impatient.add(hash(flow))
+        self._impatient.update(map(hash, flows))
         self.patience.gave_up(waited, now, batches)
 
     def take(self, divide: Divide, now: float) -> list[BatchItem]:
@@ -240,7 +255,6 @@ class ReadyQueues:
             lines = [*filter(None, map(dict.get, flows.values(), itertools.repeat(layout)))]
             if layout is None:
                 lines, rows = [first], self._take_from(first, 0, math.inf, batch, divide, now)
-                first.turns = (*first.turns[1 - _TURNS_KEPT :], (now, rows))
             elif (rows := sum(map(_ROWS, lines))) <= room:
                 for line in lines:
                     batch += line.items
@@ -262,7 +276,7 @@ class ReadyQueues:
                         flows[line.flow] = own
         for item in batch:
             item.line = None
-        self.last_taken = layout, self._max_batch - room
+        self.last_taken = batch[0].rows.layout, not layout, self._max_batch - room
         self.rows -= self._max_batch - room
         self.item_count -= len(batch)
         return batch
@@ -272,15 +286,14 @@ class ReadyQueues:
     ) -> dict[Line, int]:
         """Fills the room from lines that don't all fit, and returns the rows that each gave.
 
-        Each length of time-out gets an equal share, which its lines divide evenly.
+        Each grade gets an equal share, which its lines divide evenly.
         """
         shares: dict[Line, int] = {}
         while lines and room:
-            timeouts = [getattr(line.flow, "shortest", None) for line in lines]
-            counts = Counter(timeouts) if any(timeouts) else {timeouts[0]: len(lines)}
-            for_each_timeout, hungry = room // len(counts), []
-            for line, timeout in zip(lines, timeouts, strict=True):
-                served, share = line.served, for_each_timeout // counts.get(timeout, len(lines))
+            counts = Counter(map(_GRADE, lines)) if len(lines) > 1 else {lines[0].grade: 1}
+            for_each_grade, hungry = room // len(counts), []
+            for line in lines:
+                served, share = line.served, for_each_grade // counts[line.grade]
                 rows = self._take_from(line, share, room, batch, divide, now)
                 if line.served > served:
                     shares[line] = shares.get(line, 0) + rows
@@ -310,7 +323,7 @@ class ReadyQueues:
         is_impatient = now < self.patience.runs_out_until and hash(line.flow) in self._impatient
         while items:
             item, is_newest = next(iter(items)), False
-            may_jump = is_impatient and item.priority == DIRECT
+            may_jump = is_impatient and item.priority == DIRECT and not item.is_begun()
             if may_jump and self.patience.prefers_the_newest(now - item.sent, now, served):
                 item, is_newest = next(reversed(items)), True
             if rows + item.rows.count <= room:
@@ -336,27 +349,35 @@ class ReadyQueues:
     def arrange(self, now: float) -> None:
         """Reorders the direct flows, for when there are more than a batch can serve.
 
-        Each length of time-out then gets as many turns, however many peers use another. And under
-        overload, a flow goes last if its next call is likely to be lost anyway. Otherwise many
-        flows of one call each would form a queue that serves the oldest first.
+        Each grade then gets as many turns, however many peers use another. And under overload, a
+        flow goes last if its next call is likely to be lost anyway. Otherwise many flows of one
+        call each would form a queue that serves the oldest first.
         """
         flows = self._flows[DIRECT]
         if len(flows) < 2 or self.rows <= self._max_batch:
             return
-        staleness = {x: self._staleness(next(iter(own.values())), now) for x, own in flows.items()}
-        counters: defaultdict[float | None, Iterator[int]] = defaultdict(itertools.count)
-        places = {  # among the flows of the same time-out
-            flow: next(counters[getattr(flow, "shortest", None)])
-            for flow in sorted(flows, key=staleness.__getitem__)
+        next_lines = [next(iter(lines.values())) for lines in flows.values()]
+        counters: defaultdict[Grade, Iterator[int]] = defaultdict(itertools.count)
+        places = {  # among the flows of the same grade
+            line.flow: next(counters[line.grade])
+            for line in sorted(next_lines, key=lambda line: self._staleness(line, now))
         }
         self._flows[DIRECT] = {flow: flows[flow] for flow in sorted(flows, key=places.__getitem__)}
 
     def _staleness(self, line: Line, now: float) -> float:
-        """Returns how long the line's next call has waited if that is too long, and otherwise 0."""
-        oldest, patience = now - next(iter(line.items)).sent, self.patience
-        if now < self.refuses_until and isinstance(line.flow, TimedFlow):
-            return oldest if oldest > _FRESH * line.flow.shortest else 0.0
-        if now < patience.runs_out_until and not patience.has_outlasted(oldest):
+        """Returns how long the line's next call has waited if that is too long, and otherwise 0.
+
+        A large call that has begun gets less than that. If such calls took turns pass by pass, they
+        would all end late.
+        """
+        first, patience, timeout = next(iter(line.items)), self.patience, line.grade.timeout
+        oldest, is_impatient = now - first.sent, hash(line.flow) in self._impatient
+        if timeout is not None and now < self.refuses_until:
+            return -oldest if first.is_begun() else oldest if oldest > _FRESH * timeout else 0.0
+        # A peer's first call may be given up too, though that peer is not yet known to give up.
+        may_be_left = is_impatient or (timeout is None and len(line.items) == 1 and not line.served)
+        if may_be_left and now < patience.runs_out_until and not patience.has_outlasted(oldest):
             newest = now - next(reversed(line.items)).sent
-            return newest if newest > _FRESH * patience.longest else 0.0
+            is_stale = newest > _FRESH * patience.longest
+            return -oldest if first.is_begun() else newest if is_stale else 0.0
         return 0.0

@@ -21,17 +21,19 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
+from prefetch._calls.patience import rounded_down
 from prefetch._core.cache import Cache
 from prefetch._core.queues import (
     BatchItem,
     Flow,
+    Grade,
+    GradedFlow,
     Line,
     Peer,
     ReadyQueues,
     RequestKey,
     RequestProgress,
     RowMapping,
-    TimedFlow,
 )
 from prefetch._core.sessions import SessionStep
 from prefetch._data.errors import Fault
@@ -157,22 +159,24 @@ class Scheduler:
         if self._paused and peer in self._paused:
             self._paused[peer][request.id] = request, sent, step
             return
-        flow: Flow = peer
-        if request.timeout is not None:
-            flow = TimedFlow.of(peer, request.timeout, rows.count > self._max_batch)
         if rules is not FREE:
             if refusal := self._refusal(request, rules):
                 self.replies[peer].append(Reply(request.id, fault=refusal))
                 return
             if request.keys and not rules.shares_results:
                 request = replace(request, keys=None)
-            if rules.stateful:  # No call may overtake another.
-                priority, flow = DIRECT, None
             alone = not rules.shares_batches
         self._pending += rows.count
         one_by_one = alone and rows.count > 1 and not step
         one_by_one = one_by_one and (request.independent or not rules.alone)
-        if request.keys or one_by_one or (rows.count > self._max_batch and not alone):
+        passes = rows.count if one_by_one else 1 if alone else -(-rows.count // self._max_batch)
+        flow: Flow = peer
+        if rules.stateful:  # No call may overtake another.
+            priority, flow = DIRECT, None
+        elif passes > 1 or request.timeout is not None:
+            size = max(0, passes - 1).bit_length()
+            flow = GradedFlow(peer, Grade(rounded_down(request.timeout), size))
+        if request.keys or passes > 1:
             self._open[request_key] = progress = RequestProgress(
                 request_key, request, priority, sent, flow
             )
@@ -204,7 +208,10 @@ class Scheduler:
         """Forgets a request whose caller has given up, and learns how long that caller waited."""
         if record := self._open.get(request_key):
             if record.priority == DIRECT and not self.in_order:
-                self.queues.note_giving_up(record.flow, now - record.sent, now, self._batches)
+                # A row that it shares with others waits in a flow that is not the request's own.
+                items = record.items if isinstance(record, RequestProgress) else ()
+                flows = [record.flow, *(item.flow for item in items)]
+                self.queues.note_giving_up(flows, now - record.sent, now, self._batches)
             self._retire(request_key)
         elif request_key[0] in self._paused:
             self._paused[request_key[0]].pop(request_key[1], None)
@@ -228,25 +235,26 @@ class Scheduler:
 
     # ---- Overload
 
-    @property
-    def takes_any_order(self) -> bool:
-        """Whether the model has run, and has not turned out to keep state."""
-        return self._batches > 0 and not self.in_order
-
     def line_of(self, request_key: RequestKey) -> Line | None:
         """Returns the line in which the request's last rows wait, if they do."""
-        record = self._open.get(request_key)
-        if type(record) is RequestProgress:
-            record = next(reversed(record.items), None)
-        return record.line if type(record) is BatchItem else None
+        return self.last_item_of(request_key).line if request_key in self._open else None
 
-    def request_of(self, request_key: RequestKey) -> Request | None:
-        return self._open[request_key].request
+    def last_item_of(self, request_key: RequestKey) -> BatchItem:
+        record = self._open[request_key]
+        return record if isinstance(record, BatchItem) else next(reversed(record.items))
+
+    def passes_left(self, request_key: RequestKey) -> int:
+        """Returns the fewest passes that a request still needs."""
+        record = self._open[request_key]
+        if isinstance(record, BatchItem):
+            return 1
+        rows = record.request.rows.count - record.done
+        return rows if record.one_by_one else -(-rows // self._max_batch)
 
     def refuse(self, request_key: RequestKey, fault: Fault) -> None:
-        request = self.request_of(request_key)
+        request = self._open[request_key].request
         self._refused += request.rows.count if request else 0
-        self._end(request_key, Reply(request_key[1], fault=fault, any_order=self.takes_any_order))
+        self._end(request_key, Reply(request_key[1], fault=fault))
 
     def count_refused(self, rows: int) -> None:
         """Counts rows whose time ran out in their own process, while they waited for room."""
@@ -259,7 +267,7 @@ class Scheduler:
         for request_key, record in list(self._open.items()):
             if request_key[0] is peer and (request := record.request):
                 items = record.items if isinstance(record, RequestProgress) else [record]
-                has_begun = isinstance(record, RequestProgress) and record.done
+                has_begun = isinstance(record, RequestProgress) and record.has_run
                 if not has_begun and all(item.line for item in items):
                     step = record.session_step if isinstance(record, BatchItem) else None
                     self._retire(request_key)
@@ -311,6 +319,9 @@ class Scheduler:
                 self._finish_mappings(item, rows)
         self._rows += batch[0].rows.count if len(batch) == 1 else output.count
         self._batches += 1
+        if self.in_order:
+            for own in replies.values():
+                own[:] = [replace(reply, in_order=True) for reply in own]
 
     def fail(self, batch: list[BatchItem], fault: Fault) -> None:
         """Retries a failed batch in halves, until the sample at fault fails alone."""
@@ -474,6 +485,7 @@ class Scheduler:
                 singles = rows.split(range(mapping.start, mapping.start + len(places) + 1))
                 progress.parts += map(Part, places, singles, itertools.repeat(version))
             progress.done += len(places)
+            progress.has_run = progress.flow == item.flow
             self._advance(progress)
 
     # ---- Keyed rows
@@ -543,13 +555,15 @@ class Scheduler:
     def _advance(self, progress: RequestProgress) -> None:
         """Queues more of a request's rows, or replies if all of them are done.
 
-        Only `window` batches' worth are queued at a time, so that other requests get their turns.
+        Only `window` batches' worth are queued at a time, which keeps a huge request cheap. Later
+        ones go to the front of their line, so that a flow's large requests run one after another.
+        Side by side, they would all hold their partial results at once.
         """
         request = progress.request
         size = 1 if progress.one_by_one else self._max_batch
         rows, ahead = request.rows, (self.window - 1) * size
-        # No later call may come between its rows if the model keeps state. Nor may one in a flow
-        # with deadlines, where calls that advanced side by side would all be late.
+        # No later call may come between its rows if the model keeps state. And a deadline is judged
+        # by the rows that are in line.
         if self.in_order or request.timeout is not None:
             ahead = rows.count
         while progress.fed < rows.count and progress.fed - progress.done <= ahead:
@@ -567,6 +581,10 @@ class Scheduler:
                 item.divisible, item.request = request.independent, request
                 item.alone = progress.one_by_one
                 self._queue(item).add(RowMapping(progress, 0, places))
+        if progress.has_run and ahead < rows.count:
+            for item in reversed(progress.items):
+                if item.line and item.flow == progress.flow:
+                    item.line.items.move_to_end(item, last=False)
         if progress.done == rows.count:
             self._conclude(progress)
 

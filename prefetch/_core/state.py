@@ -20,7 +20,7 @@ from prefetch._core.scheduler import Scheduler
 from prefetch._core.sessions import SessionTable
 from prefetch._data.classes import Identity
 from prefetch._data.errors import Fault
-from prefetch._data.layout import KeyOrder, Layout
+from prefetch._data.layout import KeyOrder, Layout, clear_if_full
 from prefetch._data.messages import (
     Cancel,
     Command,
@@ -33,6 +33,7 @@ from prefetch._data.messages import (
     Reply,
     Request,
     ToEngine,
+    Update,
     Warmup,
 )
 from prefetch._data.rows import Rows
@@ -64,6 +65,7 @@ class Sleep(msgspec.Struct, frozen=True, gc=False):
 
 
 _UNTIL_A_MESSAGE = Sleep()
+_OVERTAKEN = Fault("RuntimeError", "this client has made a later update, by a newer connection")
 
 
 class _Nobody:
@@ -113,6 +115,7 @@ class State:
         self._key_order = KeyOrder()
         self._sessions = SessionTable()
         self._examples = _Examples()
+        self._updated_by: dict[bytes, int] = {}  # each client's newest connection, but its first
         # A batch runs between two operations, so that a series of updates can't starve the calls.
         self._batch_owed = False
 
@@ -164,7 +167,7 @@ class State:
             case Cancel(number, refused):
                 scheduler.cancel((peer, number), now)
                 scheduler.count_refused(refused)
-                scheduler.replies[peer].append(Reply(number, any_order=scheduler.takes_any_order))
+                self.reply((peer, number))
             case Pause(True):
                 scheduler.pause(peer)
             case Pause(False):
@@ -174,6 +177,10 @@ class State:
                     scheduler.promote((peer, number))
             case Command(number, GetStats()):
                 self.stats_requests.append((peer, number))
+            case Command(number, Update(), (client, connection)) if self._is_old(
+                client, connection
+            ):
+                self.reply((peer, number), fault=_OVERTAKEN)
             case Command(number, operation):
                 if type(operation) is Warmup:
                     operation = Warmup(self._ordered(operation.row))
@@ -187,6 +194,17 @@ class State:
             case None:  # The peer has gone.
                 scheduler.cancel_all(peer)
                 self._release(self._sessions.owned_by(peer))
+
+    def _is_old(self, client: bytes, connection: int) -> bool:
+        """Notes an update. Returns whether that client has updated by a newer connection already.
+
+        An update that failed in a silence may still be on its way, and must not undo a later one.
+        """
+        newest = self._updated_by.get(client, 0)
+        if connection > newest:
+            clear_if_full(self._updated_by, most=1 << 16)
+            self._updated_by[client] = connection
+        return connection < newest
 
     def _admit_step(self, peer: Peer, request: Request, step: bytes, sent: float) -> None:
         if request.initial:

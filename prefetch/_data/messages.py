@@ -194,7 +194,9 @@ class Request(Message, frozen=True):
     by_proxy: bool = False
     first: Rows | None = None  # where these rows are only a part of a call: that call's first row
     timeout: Seconds | None = None  # how long its caller waits, if the engine is to know
-    made_at: float = 0.0  # when that time began, by the clock of the caller's machine
+    # When that time began, by the clock of the caller's machine. One call's requests share it.
+    made_at: float = 0.0
+    round_trip: Seconds = 0.0  # how much of that time the network takes, there and back
 
     def within(self, timeout: float) -> "Request":
         """Returns this request with a deadline so many seconds from now."""
@@ -210,6 +212,8 @@ class Command(Message, frozen=True):
 
     id: int
     operation: Operation
+    # Random bytes that name a client, and the count of its connections before this one.
+    origin: tuple[bytes, int] | None = None
 
 
 class Cancel(Message, frozen=True):
@@ -267,8 +271,7 @@ class Reply(Message, frozen=True):
     fault: Fault | None = None
     parts: tuple[Part, ...] = ()  # in order, for independent rows that fared differently
     value: Stats | list[str] | None = None
-    # In a refusal, or the reply to a `Cancel`: whether the model is known to allow any order.
-    any_order: bool | None = None
+    in_order: bool = False  # whether the model keeps state, so that no call may overtake another
 
     @staticmethod
     def assembled(request: Request, parts: list[Part], pool: Pool | None = None) -> "Reply":

@@ -177,6 +177,7 @@ class RayChannel(Channel):
         try:
             self._lifeline = [self._registry.lifeline.remote(self._name)]
             self._registry.watch.remote(self._name, self._lifeline)
+            self._when(self._lifeline[0], self._given_up_on)
             self._watch_news(self._version)
             while not self._verdict:
                 self._turn()
@@ -266,6 +267,11 @@ class RayChannel(Channel):
         if all(other.lost for other in self._peers):
             cause = outcome.message if isinstance(outcome, Fault) else outcome
             self._conclude(Fault.broken(f"no replica is left; the last one's fate: {cause}"))
+
+    def _given_up_on(self, done: Future) -> None:
+        """The lifeline has ended. If the registry has died, `_heard` has the reason."""
+        if not done.exception():
+            self._conclude(Fault.broken("Ray has taken this process for dead; make a new client"))
 
     def _watch_news(self, known: int) -> None:
         self._when(self._registry.news.remote(known), self._heard)

@@ -78,7 +78,6 @@ class Router:
         self.open: dict[int, _Call] = {}  # by the request's id
         self._max_batch = max_batch
         self._ids = itertools.count()
-        self._any_order: bool | None = None  # what a replica last said of its model
         self._waiting: deque[_Share] = deque()
         self._suspects: deque[_Share] = deque()
         self._sessions: dict[bytes, Route] = {}  # by token
@@ -115,7 +114,7 @@ class Router:
     def withdraw(self, cancel: Cancel) -> None:
         """Acts on a caller's `Cancel`, and replies to it as a replica would."""
         self.cancel(cancel.id)
-        self.replies.append(Reply(cancel.id, any_order=self._any_order))
+        self.replies.append(Reply(cancel.id))
         if cancel.refused and (route := next((each for each in self.routes if each.up), None)):
             route.outbox.append(Cancel(next(self._ids), cancel.refused))
 
@@ -167,8 +166,6 @@ class Router:
             if share := route.shares.get(reply.id):
                 self._unassign(route, share)
                 self._record(share, reply)
-            if reply.any_order is not None:
-                self._any_order = reply.any_order
 
     def died(self, route: Route, had_them: bool = True) -> None:
         """Without `had_them`, it died before the shares in flight came, so none is to blame."""

@@ -156,7 +156,8 @@ class Sender:
         """The stream ends for good even if the channel comes back, since its feeder stops now."""
         buffer = self._buffer
         if not buffer.finished or buffer.handed_out() < buffer.added:
-            buffer.fault = buffer.stopped
+            # A channel that has been replaced may have been heard again already.
+            buffer.fault = buffer.stopped or self._channel.silence
         buffer.readable.notify()
         buffer.fillable.notify()
         self.top_up()

@@ -77,6 +77,8 @@ class Stream(ClosedByWith):
         self._waits, self._wait_time = 0, 0.0
         self._buffer = Buffer(binding.channel, capacity, bool(batched), max_staleness, start)
         self._sender = Sender(self._buffer)
+        if self._channel.is_replaced and not binding.weights:  # That has only just happened.
+            self._sender.ended()
         self._feeder = Feeder(self._buffer, self._sender, binding.encoder, source, prepare)
         self._unwatch = self._channel.when_collected(self, self._feeder.stop)
         try:

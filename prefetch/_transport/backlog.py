@@ -81,8 +81,9 @@ class Backlog:
         with self._lock:
             self._is_closed = True
             self._waiting.clear()
-            while self.paused:
-                self._post(self.paused.pop(), None)
+            paused, self.paused = self.paused, set()
+        for peer in paused:
+            self._post(peer, None)
 
     def _send_what_fits(self) -> int:
         """Returns the bytes that are unread then. Below the limit, nothing is left waiting."""

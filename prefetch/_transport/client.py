@@ -14,6 +14,7 @@ import socket
 import threading
 import time
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -32,8 +33,10 @@ from prefetch._transport.endpoint import Endpoint
 from prefetch._transport.frames import PING_EVERY, SILENCE
 from prefetch._transport.handshake import VersionPage
 from prefetch._transport.lane import ClientLanes
+from prefetch._transport.round_trip import RoundTrip
 from prefetch._transport.sockets import Disconnected, Waker, hang_up, tune
 
+_FAULT = attrgetter("fault")
 _MOST_IN_A_FRAME = 256  # messages
 _RAISE_LIMIT = "raise the limit on open files (ulimit -n) or use fewer clients, then make a new one"
 _log = logging.getLogger("prefetch")
@@ -95,6 +98,7 @@ class SocketChannel(Channel):
         self.has_lanes = self._lane_is_welcome = self._lanes is not None
         self._has_hinted = False  # since the last call that took the connection
         self._page: VersionPage | None = None
+        self._round_trip = None if to.address.is_local else RoundTrip(self.next_id)
         self._connected = threading.Event()  # or it has failed to
         self._stopped = False
         self._end: Fault | None = None  # ends the I/O thread's loop
@@ -255,6 +259,8 @@ class SocketChannel(Channel):
 
     def _send_what_was_posted(self) -> None:
         messages = [each for _, each, _ in self.calls.take(self.fault) if not self._is_excess(each)]
+        if self._round_trip:
+            messages = self._round_trip.stamped(messages, time.monotonic())
         for start in range(0, len(messages), _MOST_IN_A_FRAME):
             self._endpoint.send(messages[start : start + _MOST_IN_A_FRAME])
 
@@ -286,6 +292,8 @@ class SocketChannel(Channel):
 
     def _deliver(self, replies: list[Reply]) -> None:
         self.calls.deliver(replies)
+        if self._round_trip and self._round_trip.probe is not None:
+            self._round_trip.note(replies, time.monotonic())
         if self._lanes and self._lanes.tickets:
             for reply in replies:
                 if ticket := self._lanes.tickets.pop(reply.id, None):
@@ -344,7 +352,6 @@ class NamedChannel(SocketChannel):
         self._allow_update = hello.allow_update
         self._pinged, self._unanswered = time.monotonic(), 0
         self.silence = Fault.broken(f"{to.address} has been silent for {SILENCE:g} s")
-        self.is_replaced = False  # by a newer connection, so that it stays only for its `users`
 
     def fresh_version(self) -> int | None:
         return self.version_cell[0] if self._page else None
@@ -367,6 +374,8 @@ class NamedChannel(SocketChannel):
             self._unanswered = 0
             if self.fault is self.silence:
                 self._go_on()
+        elif self._unanswered * PING_EVERY >= SILENCE and self.fault == frames.GOING_AWAY:
+            self._end = self.silence
         elif self._unanswered * PING_EVERY >= SILENCE and not self.fault:
             self._refuse_more(self.silence)
             if self._lanes:
@@ -375,9 +384,15 @@ class NamedChannel(SocketChannel):
             self._pinged, self._unanswered = now, self._unanswered + 1
             self._endpoint.send([])
             is_unused = self.is_replaced and not self.users.members()
-            if is_unused and (self.fault or self.calls.is_idle()):
+            if is_unused and (self.fault is self.silence or self.calls.is_idle()):
                 self._end = self._why_gone(was_connected=True)
         return ready
+
+    def _deliver(self, replies: list[Reply]) -> None:
+        # The calls that it has accepted go on, but its successor may be there for the next already.
+        if frames.GOING_AWAY in filter(None, map(_FAULT, replies)):
+            self._refuse_more(frames.GOING_AWAY)
+        super()._deliver(replies)
 
     def _go_on(self) -> None:
         self._read()  # First, since what has come may be the connection's end.

@@ -4,7 +4,6 @@ import time
 from queue import SimpleQueue
 
 from prefetch._core.core import Core
-from prefetch._data.errors import Fault
 from prefetch._data.messages import (
     HINT,
     Cancel,
@@ -17,8 +16,8 @@ from prefetch._data.messages import (
     Request,
 )
 from prefetch._transport.connection import Connection
+from prefetch._transport.frames import GOING_AWAY
 
-GOING_AWAY = Fault.gone("the engine is shutting down, and takes no more calls")
 LOOK_EVERY = 0.02  # seconds
 
 

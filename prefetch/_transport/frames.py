@@ -32,6 +32,7 @@ HUGE = 64 << 20  # bytes; a frame this long holds one message, which may fail fo
 # Seconds, at a named address. A ping is a frame without messages.
 PING_EVERY, SILENCE = 0.5, 5.0
 NO_UPDATES = Fault("PermissionError", "this address takes no weights; serve with allow_update=True")
+GOING_AWAY = Fault.gone("the engine is shutting down, and takes no more calls")
 _LENGTH = struct.Struct("<Q")
 
 Messages = list[Any]

@@ -21,8 +21,9 @@ from prefetch._transport.acceptor import Acceptor, ListenerConfig
 from prefetch._transport.address import Address, Listening
 from prefetch._transport.client import ConnectInfo
 from prefetch._transport.connection import Connection
-from prefetch._transport.drain import GOING_AWAY, LOOK_EVERY, Drain
+from prefetch._transport.drain import LOOK_EVERY, Drain
 from prefetch._transport.engine_lanes import EngineLane, EngineLanes
+from prefetch._transport.frames import GOING_AWAY
 from prefetch._transport.handshake import VersionPage
 from prefetch._transport.sockets import Disconnected, Waker
 

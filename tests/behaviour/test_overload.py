@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import anyio
 import numpy as np
 import pytest
+import torch
 
 import prefetch
 from tests.support import PATIENCE, Probe, sample, until
@@ -67,21 +68,27 @@ def test_each_kind_of_call_can_be_refused(start, gate):
 
 
 @pytest.mark.anyio
-async def test_a_step_that_is_refused_has_not_advanced(start):
-    def add(x, total):
-        time.sleep(0.02)
-        return total + x, total + x
-
-    engine = start(add, max_batch=1, check=False)
-    ahead, session = (engine.session(np.zeros((50, 1)), batched=True) for _ in range(2))
-    engine.session(np.zeros((2, 1)), batched=True).step(np.ones((2, 1)))
-    for _ in range(2):
-        engine.session(np.zeros(1)).step(np.ones(1))
-    with pytest.raises(prefetch.OverloadedError):
-        await ahead.astep(np.ones((50, 1)), timeout=0.5)
-    with pytest.raises(prefetch.OverloadedError):
-        session.step(np.ones((50, 1)), timeout=0.5)
-    assert not ahead.state.any() and not session.state.any()
+async def test_a_step_that_is_refused_has_not_advanced(start, gate):
+    engine = start(Probe(gate), max_batch=1, methods={"add": lambda m, x, h: (m(x), h + x)})
+    session, x = engine.method("add").session(np.zeros((50, 1)), batched=True), np.ones((50, 1))
+    gate.shut()
+    with ThreadPoolExecutor() as pool:
+        other = engine.method("add").session(np.zeros((4, 1)), batched=True)
+        pool.submit(other.step, x[:4])
+        for _ in range(3):
+            gate.wait_for_pass()
+            time.sleep(PASS)
+            gate.let_one_through()
+        gate.wait_for_pass()
+        try:
+            with pytest.raises(prefetch.OverloadedError):
+                await session.astep(x, timeout=10 * PASS)
+            with pytest.raises(prefetch.OverloadedError):
+                session.step(x, timeout=10 * PASS)
+        finally:
+            gate.open()
+    session.step(x)
+    assert (session.state == 1).all()
 
 
 @pytest.mark.anyio
@@ -91,11 +98,12 @@ async def test_an_idle_engine_refuses_nothing(start, gate):
     calls = [
         lambda: engine.ainfer(sample(1), timeout=PASS / 2),
         lambda: engine.ainfer_many([sample(2)], timeout=PASS / 2),
+        lambda: engine.ainfer_many([sample(2), sample(2), sample(2, 3)], timeout=PASS / 2),
         lambda: session.astep(sample(3), timeout=PASS / 2),
     ]
     for call in calls:
         gate.open()
-        until(lambda: not engine.stats().running_for)
+        until(lambda: not ((stats := engine.stats()).running_for or stats.pending))
         gate.shut()
         with pytest.raises(TimeoutError, match=r"no result within 0\.05 s") as caught:
             await call()
@@ -144,7 +152,7 @@ def test_the_error_is_a_time_out_and_can_be_pickled():
 @pytest.mark.parametrize("max_pending", [4096, 1], ids=["in the queue", "waiting for room"])
 def test_while_callers_give_up_the_newest_goes_first(start, gate, max_pending):
     engine = start(Probe(gate), max_batch=1, max_pending=max_pending)
-    engine.infer(sample(0))
+    first = gate.occupy(engine)
 
     async def post(*values):
         before = (stats := engine.stats()).pending + stats.waiting
@@ -160,7 +168,9 @@ def test_while_callers_give_up_the_newest_goes_first(start, gate, max_pending):
         until(lambda: (x := engine.stats()).pending + x.waiting < before)
 
     async def main():
-        gate.occupy(engine)
+        (second,) = await post(1001)
+        gate.let_one_through()
+        until(lambda: first.done() and gate.seen[-1] == 1001)
         tasks = await post(1, 2, 3, 4)
         await asyncio.sleep(0.5)  # the callers' patience
         await give_up(tasks[0])
@@ -170,10 +180,49 @@ def test_while_callers_give_up_the_newest_goes_first(start, gate, max_pending):
             await give_up(task)
         newer = await post(5, 6, 7)
         gate.open()
-        await asyncio.gather(*newer)
+        await asyncio.gather(second, *newer)
 
     asyncio.run(main())
     assert gate.seen[-3:] != [5, 6, 7] and gate.seen.index(7) < gate.seen.index(6)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_short_deadline_does_not_wait_for_room_behind_long_ones(start, gate):
+    engine = start(Probe(gate), max_batch=1, max_pending=1)
+    gate.occupy(engine)
+    calls = [engine.ainfer(sample(n), timeout=PATIENCE * (1 if n == 9 else 9)) for n in range(10)]
+    answers = asyncio.gather(*calls)
+    await asyncio.sleep(0)
+    until(lambda: engine.stats().waiting == 10)
+    gate.open()
+    assert [y[0] for y in await answers] == list(range(10)) and gate.seen.index(9) <= 2
+
+
+class Counting(Probe):
+    def __init__(self, gate):
+        super().__init__(gate)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def count(self, x):
+        self.calls += 1
+        return x * 0 + self.calls
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.filterwarnings("ignore:prefetch")
+async def test_a_method_that_keeps_state_gets_its_calls_in_order(start, gate):
+    engine = start(Counting(gate), methods=["count"], max_pending=2)
+    gate.occupy(engine)
+    count, x = engine.method("count"), np.zeros((2, 1))
+    answers = asyncio.gather(
+        *[count.ainfer(x, batched=True, timeout=PATIENCE * (1 + n // 5)) for n in range(10)]
+    )
+    await asyncio.sleep(0)
+    until(lambda: engine.stats().waiting == 20)
+    gate.open()
+    assert [y[0, 0] for y in await answers] == list(range(1, 11))
 
 
 def test_clients_take_turns(gate):

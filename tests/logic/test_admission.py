@@ -51,7 +51,7 @@ class AdmissionMachine(RuleBasedStateMachine):
         calls = self.channel.calls
         assert self.channel.requests.keys() <= self.tickets.keys()
         assert self.sure.isdisjoint(calls.held)
-        assert calls.held_rows == sum(self.rows[number] for number in calls.held)
+        assert calls.room.rows == sum(self.rows[number] for number in calls.held)
         assert all(sent < held for sent in self.channel.requests for held in calls.held)
 
     @rule(end=st.sampled_from([False] * 9 + [True]))

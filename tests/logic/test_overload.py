@@ -49,9 +49,10 @@ def arrivals(seed, load, max_batch, passes=100, rows=1, peers=1, **fields):
 class Simulation:
     """Plays the calls to a `State` as an engine's threads would, and notes how each has ended."""
 
-    def __init__(self, calls, max_batch):
+    def __init__(self, calls, max_batch, earlier=()):
         self.scheduler = Scheduler(max_batch, 1 << 20, 0)
         self.state = State(self.scheduler, max_batch, replicas=1)
+        self.state.deadlines.passes += earlier
         self.now, self.started, self.served = 0.0, None, []
         self._calls, self._events, self._numbers = {}, [], itertools.count()
         for call in calls:
@@ -93,7 +94,9 @@ class Simulation:
 
     def _finish(self, batch):
         rows = sum(item.rows.count for item in batch)
-        self.state.deadlines.passes.append((batch[0].rows.layout, False, rows, PASS))
+        self.state.deadlines.passes.append(
+            (batch[0].rows.layout, False, rows, self.started, self.now)
+        )
         self.scheduler.finish(batch, answer(range(rows), 0))
         self.state.pacer.answered(len(batch), rows, PASS, self.now)
         self.started = None
@@ -147,10 +150,27 @@ def test_most_refusals_come_at_once(seed, load, peers):
 
 
 @few
-@given(SEEDS, st.sampled_from([2, 5]))
-def test_calls_of_several_batches_do_not_all_end_up_late(seed, load):
-    Simulation(calls := arrivals(seed, load, 4, 200, rows=16, timeout=20 * PASS), 4)
-    assert share_of_capacity(calls, 4, 200) >= 0.9
+@given(SEEDS, st.sampled_from([2, 5]), st.sampled_from([1, 10]), st.booleans())
+def test_calls_of_several_batches_do_not_all_end_up_late(seed, load, peers, is_known):
+    limit = {"timeout" if is_known else "patience": 20 * PASS}
+    Simulation(calls := arrivals(seed, load, 4, 400, rows=16, peers=peers, **limit), 4)
+    assert share_of_capacity(calls, 4, 400) >= (0.9 if is_known else 0.8)
+
+
+def test_passes_that_were_slow_do_not_keep_a_shape_out():
+    """Its passes took a second each, and another shape now keeps the engine busy."""
+    busy = [Call(n * PASS / 2, "other", layout=LAYOUTS[1]) for n in range(40)]
+    calls = [Call(n * 4.1 * PASS, timeout=4 * PASS) for n in range(1, 5)]
+    Simulation(busy + calls, 1, earlier=[(LAYOUTS[0], False, 1, -1.0, 0.0)] * 3)
+    assert all(call.outcome == "answered" for call in calls)
+
+
+@few
+@given(SEEDS)
+def test_callers_that_give_up_do_not_push_another_peer_back(seed):
+    calls = [Call(20 * PASS, "patient") for _ in range(10)]
+    Simulation(arrivals(seed, 5, 4, peers=7, patience=20 * PASS) + calls, 4)
+    assert max(call.ended - call.at for call in calls) <= 22 * PASS
 
 
 @few

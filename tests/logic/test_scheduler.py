@@ -233,3 +233,19 @@ def test_a_row_that_two_peers_want_does_not_wait_behind_the_flood_of_one():
         scheduler.admit(PEER, request_for([value], keyed=True), 0.0)
     scheduler.admit("other", request_for([19], keyed=True), 0.0)
     assert [19] in [next_batch(scheduler) for _ in range(2)]
+
+
+def test_large_requests_of_one_size_run_one_after_another():
+    scheduler = Scheduler(2, 64, 0)
+    for first, rows in (10, 6), (20, 6), (30, 1):
+        scheduler.admit(PEER, request_for(range(first, first + rows)), 0.0)
+    assert [next_batch(scheduler)[0] for _ in range(7)] == [10, 30, 12, 14, 20, 22, 24]
+
+
+def test_a_request_that_has_had_only_hits_is_paused():
+    scheduler = Scheduler(2, 64, 100 * ENTRY)
+    scheduler.admit(PEER, request_for([1], keyed=True), 0.0)
+    next_batch(scheduler)
+    scheduler.admit(PEER, request_for([1, 2], keyed=True), 0.0)
+    scheduler.pause(PEER)
+    assert not scheduler.plan()

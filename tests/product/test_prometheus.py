@@ -53,7 +53,6 @@ def test_a_scrape_shows_the_stats(registry, scrape):
     assert found["prefetch_latency_seconds", "probe", "0.99", "queue"] == queue.p99
     assert found["prefetch_latency_seconds_sum", "probe", "queue"] == queue.sum
     assert found["prefetch_latency_seconds_count", "probe", "queue"] == 2
-    assert not [key for key in found if "total" in key]
 
 
 def test_latency_totals_count_every_call_since_the_start(gate):
@@ -73,10 +72,11 @@ def test_latency_totals_count_every_call_since_the_start(gate):
         assert sums[0] < sums[1] < sums[2]
 
 
-def test_a_closed_client_leaves_other_metrics_served(registry, scrape):
+@pytest.mark.parametrize("is_owner", [False, True], ids=["client", "engine"])
+def test_a_closed_handle_leaves_other_metrics_served(registry, scrape, is_owner):
     prometheus_client.Gauge("other", "Another metric.", registry=registry).set(7)
     with prefetch.Engine(Probe(), device="cpu") as engine, engine.client() as client:
-        registry.register(Collector(client))
+        registry.register(Collector(engine if is_owner else client))
     found = scrape()
     assert found.pop(("prefetch_scrape_duration_seconds",)) >= 0
     assert found == {("other",): 7, ("prefetch_up",): 0}

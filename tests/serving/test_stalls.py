@@ -184,3 +184,40 @@ def test_a_client_stalls_with_a_full_buffer_for_longer_than_keep_alive_takes(gat
             gate.open()
             time.sleep(4)  # The stall is what is tested.
         assert output_of(process).split() == ["1.0", "7.0", "2.0"]
+
+
+@pytest.mark.slow
+def test_what_was_left_on_the_old_connection_does_not_outlive_a_later_update():
+    with (
+        prefetch.Engine(Probe(horizon=4), device="cpu") as engine,
+        Relay(engine.serve(TCP, secret=SECRET, allow_update=True).address) as relay,
+        prefetch.connect(relay.address, secret=SECRET) as client,
+    ):
+        frozen, actions, (link,) = client.frozen(), client.chunks(), relay.links
+        link.holds_requests = True
+        with pytest.raises(prefetch.BrokenError, match="silent"):
+            client.update(weights(2))
+        assert once_it_works(lambda: client.update(weights(3))) == 1
+        link.holds_requests = False
+        assert once_it_works(lambda: frozen.infer(sample(1)))[0, 0] == 1
+        assert (client.infer(sample(1))[0, 0], engine.version) == (3, 1)
+        link.holds_requests = True
+        assert actions.step(sample(1))[0] == 3  # It has moved to the new connection.
+
+
+@pytest.mark.slow
+def test_an_engine_that_wakes_leaves_its_client_with_one_connection():
+    """A stream on one connection would hear late of an update by the other."""
+    with serving(TCP) as (process, address), prefetch.connect(address, secret=SECRET) as client:
+        frozen = client.frozen()
+        with stopped(process):
+            away(client)
+        while True:  # Just as the engine wakes, a stream may end with the connection that it took.
+            with contextlib.suppress(prefetch.BrokenError):
+                stream = client.stream(itertools.repeat(sample(1)), capacity=4)
+                for scale in range(300):
+                    until(lambda: stream.ready or not stream.get().size)  # noqa: B023
+                    client.update(weights(scale))
+                    assert stream.get()[0] == scale
+                break
+        assert once_it_works(lambda: frozen.infer(sample(1)))[0] == 1

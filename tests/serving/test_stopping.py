@@ -15,6 +15,7 @@ import prefetch
 from tests.internals import lone
 from tests.serving import wire
 from tests.serving.test_programs import running
+from tests.serving.test_surviving import back
 from tests.support import PATIENCE, SECRET, Probe, sample, until, weights
 
 TCP = "tcp://127.0.0.1:0"
@@ -98,6 +99,23 @@ def test_what_was_accepted_is_answered_and_the_rest_is_refused(kind, gate, path)
         assert [call.result()[-1] for call in calls] == [1, 2, 3, 4]
         assert isinstance(endless.exception(), prefetch.BrokenError)
         assert process.wait(PATIENCE) == 0 and 9 not in gate.seen
+
+
+@pytest.mark.slow
+def test_a_client_moves_to_the_successor_while_its_last_call_runs(gate):
+    with (
+        serving(gate, "--listen", TCP) as (process, address),
+        prefetch.connect(address, secret=SECRET) as client,
+        prefetch.Engine(lambda x: -x, device="cpu") as successor,
+    ):
+        last = gate.occupy(client)
+        process.terminate()
+        until(lambda: refuses(client))
+        successor.serve(address, secret=SECRET)
+        back(client)
+        assert client.infer(sample(1))[0] == -1
+        gate.open()
+        assert last.result()[0] == 1000 and process.wait(PATIENCE) == 0
 
 
 @pytest.mark.slow
