@@ -22,6 +22,7 @@ _PASSES_KEPT = 3  # for each shape
 # Seconds after which a pass's time is forgotten. Refused calls are not timed, so an estimate that
 # is too high would otherwise stand for ever.
 _FORGOTTEN_AFTER = 10.0
+_AMPLE = 8  # A time-out is ample if it is so many times the time for all the rows that wait.
 _LEAST_RETRY = 1e-3  # seconds
 
 # Passes that take about as long for as many rows: their layout, and whether they run alone.
@@ -31,6 +32,11 @@ _Shape = tuple[Layout, bool]
 _Waiting = tuple[float, int, RequestKey, float, bool]
 
 
+def _due(request: Request, sent: float) -> float:
+    """Returns the time by which the request's last pass must end."""
+    return sent + _USABLE * (request.timeout or 0.0) - request.round_trip
+
+
 class Deadlines:
     def __init__(self, scheduler: Scheduler, max_batch: int) -> None:
         # The core appends each finished pass: its layout, whether it ran alone, its rows, and its
@@ -38,10 +44,35 @@ class Deadlines:
         self.passes: deque[tuple[Layout, bool, int, float, float]] = deque(maxlen=64)
         # A heap for each shape. The entry of a call that has left stays until it is on top.
         self.waiting: dict[_Shape, list[_Waiting]] = {}
+        self.review_at = math.inf  # From this time on, `drop_the_late` has something to do.
+        self._judged: set[RequestKey] = set()  # those in the heaps
+        self._deferred_until = math.inf
+        self._deferred_rows = 0  # since the last pass
+        self._last_pass: tuple[Layout, bool, int, float, float] | None = None
         self._scheduler, self._max_batch = scheduler, max_batch
         self._recent: dict[_Shape, deque[tuple[int, float, float]]] = {}  # rows, seconds and end
         self._numbers = itertools.count()
         self._came_when_idle = 0.0  # the `made_at` of the last call that did
+
+    def defers(self, request: Request, sent: float) -> bool:
+        """Returns whether a request has so much time that it need not be judged yet.
+
+        That is the usual case, and judging costs more than the rest of the engine's work on a call.
+        Those that are still there after a quarter of their time are taken up then.
+        """
+        if self.passes and self.passes[-1] is not self._last_pass:
+            self._last_pass, self._deferred_rows = self.passes[-1], 0
+        queues, timeout = self._scheduler.queues, request.timeout or 0.0
+        if not self._last_pass or sent < queues.refuses_until:
+            return False
+        _, alone, _, start, end = self._last_pass
+        self._deferred_rows += request.rows.count
+        passes = 2 + (queues.rows + self._deferred_rows) / (1 if alone else self._max_batch)
+        if _AMPLE * (passes * (end - start) + request.round_trip) >= timeout:
+            return False
+        if (until := sent + timeout / 4) < self._deferred_until:
+            self._deferred_until, self.review_at = until, min(until, self.review_at)
+        return True
 
     def judge(
         self, key: RequestKey, request: Request, sent: float, now: float, busy_since: float | None
@@ -54,7 +85,6 @@ class Deadlines:
         if (line := scheduler.line_of(key)) is None:
             return
         queues, shape = scheduler.queues, self._shape_of(rows.layout, alone=not line.layout)
-        due = sent + _USABLE * timeout - request.round_trip
         is_idle = not busy_since and queues.rows <= max(self._max_batch, rows.count)
         if is_idle := is_idle or 0 < request.made_at == self._came_when_idle:
             self._came_when_idle = request.made_at
@@ -68,13 +98,22 @@ class Deadlines:
             count = min(line.rows, self._max_batch) if line.layout else last.rows.count
             # A line that stays full serves no more calls for being long. It only leaves each less
             # time to spare. So once it has overflowed it is kept short, until it next empties.
-            limit = due
+            limit = math.inf
             if line.has_refused and line.grade.timeout and turns > scheduler.passes_left(key):
                 limit = sent + (line.grade.timeout - request.round_trip) / 2
-            if now + wait + self._own_pass(shape, count, timeout, now) > min(due, limit):
+            if now + wait + self._own_pass(shape, count, timeout, now) > min(
+                _due(request, sent), limit
+            ):
                 return self._refuse(key, line, timeout, wait, now)
-        entry = due, next(self._numbers), key, timeout, is_idle
+        self._watch(key, request, sent, shape, is_idle)
+
+    def _watch(
+        self, key: RequestKey, request: Request, sent: float, shape: _Shape, came_when_idle: bool
+    ) -> None:
+        entry = _due(request, sent), next(self._numbers), key, request.timeout or 0, came_when_idle
         heapq.heappush(self.waiting.setdefault(shape, []), entry)
+        self._judged.add(key)
+        self.review_at = -math.inf
 
     def drop_the_late(self, now: float) -> float:
         """Refuses the calls that would be answered too late, even if their passes began now.
@@ -82,6 +121,12 @@ class Deadlines:
         Returns the time beyond which a partial batch must not wait for more callers.
         """
         scheduler, go_by = self._scheduler, math.inf
+        if now >= self._deferred_until:
+            self._deferred_until = math.inf
+            for key, request, sent in scheduler.with_time_outs():
+                if key not in self._judged and (line := scheduler.line_of(key)):
+                    shape = self._shape_of(request.rows.layout, alone=not line.layout)
+                    self._watch(key, request, sent, shape, came_when_idle=False)
         for shape, heap in list(self.waiting.items()):
             rows = None
             while heap:
@@ -100,8 +145,10 @@ class Deadlines:
                         wait = self._wait_in(line, shape, now)[1] + seconds
                         self._refuse(key, line, timeout, wait, now)
                 heapq.heappop(heap)
+                self._judged.discard(key)
             if not heap:
                 del self.waiting[shape]
+        self.review_at = -math.inf if self.waiting else self._deferred_until
         return go_by
 
     def _refuse(self, key: RequestKey, line: Line, timeout: float, wait: float, now: float) -> None:
@@ -158,6 +205,8 @@ class Deadlines:
 
     def _learn(self) -> None:
         clear_if_full(self._recent)
+        if self.passes:
+            self._last_pass, self._deferred_rows = self.passes[-1], 0
         while self.passes:
             layout, alone, rows, start, end = self.passes.popleft()
             shape = self._shape_of(layout, alone)

@@ -319,32 +319,35 @@ class ReadyQueues:
 
         Returns the number of their rows.
         """
-        items, rows, served = line.items, 0, line.served
+        items, rows, before, enough = line.items, 0, len(batch), min(share, room)
         is_impatient = now < self.patience.runs_out_until and hash(line.flow) in self._impatient
         while items:
-            item, is_newest = next(iter(items)), False
-            may_jump = is_impatient and item.priority == DIRECT and not item.is_begun()
-            if may_jump and self.patience.prefers_the_newest(now - item.sent, now, served):
-                item, is_newest = next(reversed(items)), True
-            if rows + item.rows.count <= room:
-                del items[item]
-            elif item.divisible:
-                del items[item]
-                item.line = None
-                item, rest = divide(item, [0, int(room - rows), item.rows.count])
+            is_newest = is_impatient and self._prefers_the_newest(line, len(batch) - before, now)
+            item, _ = items.popitem(is_newest)
+            if rows + item.rows.count > room:
+                rest = item
+                if item.divisible:
+                    item.line = None
+                    item, rest = divide(item, [0, int(room - rows), item.rows.count])
+                    self.item_count += 1
                 rest.line, items[rest] = line, None
                 items.move_to_end(rest, last=is_newest)
-                self.item_count += 1
-            else:
-                break
+                if item is rest:
+                    break
             batch.append(item)
             rows += item.rows.count
-            served += 1
-            if rows >= min(share, room):
+            if rows >= enough:
                 break
         line.rows -= rows
-        line.served = served
+        line.served += len(batch) - before
         return rows
+
+    def _prefers_the_newest(self, line: Line, taken: int, now: float) -> bool:
+        """Whether the next place goes to the line's newest item. It has just given `taken`."""
+        first = next(iter(line.items))
+        if first.priority != DIRECT or first.is_begun():
+            return False
+        return self.patience.prefers_the_newest(now - first.sent, now, line.served + taken)
 
     def arrange(self, now: float) -> None:
         """Reorders the direct flows, for when there are more than a batch can serve.

@@ -114,13 +114,19 @@ class Scheduler:
                 self.admit(peer, request, sent)
             return
         items, count, most, open_requests = [], 0, self._max_batch, self._open
+        graded, timeout = None, None  # the last request's flow and time-out, if it had one
         for peer, request, sent in requests:
             rows, request_key = request.rows, (peer, request.id)
             is_usual = rows.count <= most and request.priority != HINT and not request.keys
             if is_usual and not rows.layout.whole and request_key not in open_requests:
                 divisible = request.independent and rows.count > 1
+                flow: Flow = peer
+                if request.timeout is not None:
+                    if not graded or graded.peer is not peer or request.timeout != timeout:
+                        graded = GradedFlow(peer, Grade(rounded_down(timeout := request.timeout)))
+                    flow = graded
                 open_requests[request_key] = item = BatchItem(
-                    rows, request.priority, sent, peer, request, request_key, divisible
+                    rows, request.priority, sent, flow, request, request_key, divisible
                 )
                 items.append(item)
                 count += rows.count
@@ -242,6 +248,11 @@ class Scheduler:
     def last_item_of(self, request_key: RequestKey) -> BatchItem:
         record = self._open[request_key]
         return record if isinstance(record, BatchItem) else next(reversed(record.items))
+
+    def with_time_outs(self) -> list[tuple[RequestKey, Request, float]]:
+        """Returns the open requests that have a time-out, and when each was sent."""
+        records = self._open.items()
+        return [(key, x.request, x.sent) for key, x in records if x.request and x.request.timeout]
 
     def passes_left(self, request_key: RequestKey) -> int:
         """Returns the fewest passes that a request still needs."""

@@ -133,9 +133,8 @@ class State:
                     message.step
                     or message.waited
                     or message.by_proxy
-                    or message.timeout is not None
                     or message.rows.layout.has_keys
-                ):
+                ) and (message.timeout is None or self.deadlines.defers(message, entry[2])):
                     ordinary.append(entry)
                     continue
             if ordinary:
@@ -249,7 +248,7 @@ class State:
         if replica and (scheduler.in_order or first_is_idle):
             return barriers[0] if barriers and replica in barriers[0].waiting else _UNTIL_A_MESSAGE
         queues, go_by = scheduler.queues, math.inf
-        if self.deadlines.waiting or now < queues.patience.runs_out_until:
+        if now >= self.deadlines.review_at or now < queues.patience.runs_out_until:
             go_by = self._shed_load(now)
         owed, self._batch_owed = self._batch_owed, False
         if barriers:
@@ -267,7 +266,7 @@ class State:
     def batch_ahead(self, rows: int, now: float) -> list[BatchItem]:
         """Returns a batch to launch behind those in flight, if at least `rows` rows wait."""
         scheduler = self.scheduler
-        if self.deadlines.waiting or now < scheduler.queues.patience.runs_out_until:
+        if now >= self.deadlines.review_at or now < scheduler.queues.patience.runs_out_until:
             self._shed_load(now)
         may_go = not (self.barriers or scheduler.in_order) and scheduler.queues.rows >= rows
         return scheduler.plan(now) if may_go else []

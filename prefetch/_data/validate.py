@@ -57,7 +57,7 @@ def seconds(value: Any, name: str = "timeout") -> float | None:
     """Accepts a time-out. One that is too long for a lock to wait becomes `None`: no limit."""
     if value is None:
         return None
-    if not isinstance(value, numbers.Real):
+    if not isinstance(value, (float, int, numbers.Real)):  # The first two are far quicker to check.
         raise TypeError(f"{name} must be a number of seconds or None, got {value!r}")
     if not float(value) >= 0:  # written so that NaN fails too
         raise ValueError(f"{name} must not be negative, got {value!r}")

@@ -256,3 +256,9 @@ def test_a_call_waits_a_few_passes_beside_floods(floods, rows, shapes):
     polite = [Call(7.3 * PASS * n, "polite", layout=layouts[-1]) for n in range(1, 5)]
     Simulation(flood + polite, 8)
     assert max(call.ended - call.at for call in polite) <= (floods + 2) * PASS
+
+
+def test_calls_whose_time_seemed_ample_are_still_refused_before_it_is_up():
+    quick = [(LAYOUTS[1], False, 1, -1e-6, 0.0)]
+    Simulation(calls := [Call(1.0, timeout=10 * PASS) for _ in range(30)], 1, earlier=quick)
+    assert Counter(call.outcome for call in calls).keys() == {"answered", "refused"}
