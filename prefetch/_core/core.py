@@ -22,11 +22,11 @@ from time import perf_counter, process_time, thread_time
 from typing import Protocol, TypeVar
 
 import msgspec
-import numpy as np
 
 from prefetch._calls.admission import NEVER, OpenCalls, Posted
 from prefetch._calls.waiters import relay
-from prefetch._core.queues import BatchItem, Peer
+from prefetch._core.items import BatchItem, Peer
+from prefetch._core.latency import Latencies
 from prefetch._core.scheduler import Replies, Scheduler
 from prefetch._core.state import Perform, RunBatch, Sleep, State
 from prefetch._data.classes import Identity
@@ -50,7 +50,7 @@ from prefetch._data.messages import (
 from prefetch._data.options import Options
 from prefetch._data.padding import Padder
 from prefetch._data.rules import Replan
-from prefetch._data.stats import STAGES, Latency, Stats
+from prefetch._data.stats import Stats
 from prefetch._system import process
 from prefetch._system.gil import GilWatch, Launches
 from prefetch._system.pool import Pool
@@ -65,13 +65,9 @@ _GRACE = 0.25
 # A refusal that waits for the end of a pass still counts as prompt, if that takes no more than this
 # share of the call's time-out, or no more than these seconds.
 _PROMPT_SHARE, _PROMPT = 0.02, 2e-3
-_LATENCY_WINDOW = 2048  # the number of recent batches that the percentiles cover
 _log = logging.getLogger("prefetch")
 
 T = TypeVar("T")
-# For one batch: its number of calls, then the seconds that one of them spent in each stage.
-_LatencySample = tuple[int, float, float, float, float, float]
-_SENT = attrgetter("sent")
 
 
 class Listener(Protocol):
@@ -295,9 +291,8 @@ class Core:
             padded,
         )
         self._state = State(self._scheduler, options.max_batch, len(options.devices))
-        self._latencies: deque[_LatencySample] = deque(maxlen=_LATENCY_WINDOW)
+        self._latencies = Latencies()
         self._last_pass = 0.0  # its seconds
-        self._latency_totals: _LatencySample = 0, 0.0, 0.0, 0.0, 0.0, 0.0  # over all calls
         self._listeners: list[Listener] = []
         self._workers: list[Worker] = []
         self._live_workers = len(options.devices)
@@ -475,10 +470,6 @@ class Core:
     def finish(self, batch: list[BatchItem], output: Output, started: float) -> None:
         """Replies to a batch's callers with its output. `started` is when it was launched."""
         state, scheduler, now = self._state, self._scheduler, perf_counter()
-        # One call, picked by the clock as if at random, stands for the batch in the percentiles.
-        sent = batch[int(now * 1e6) % len(batch)].sent
-        stages = started - sent, output.upload, output.compute, output.download, now - sent
-        calls, all_sent = len(batch), sum(map(_SENT, batch))
         with self._lock:
             # Receive first. Otherwise the pacer would mistake the calls that came during the pass
             # for this batch's callers coming back.
@@ -487,16 +478,7 @@ class Core:
             self._last_pass, first = now - started, batch[0]
             timing = first.rows.layout, first.alone, output.rows.count, started, now
             state.deadlines.passes.append(timing)
-            self._latencies.append((calls, *stages))
-            count, queue, upload, compute, download, total = self._latency_totals
-            self._latency_totals = (
-                count + calls,
-                queue + (calls * started - all_sent),
-                upload + calls * output.upload,
-                compute + calls * output.compute,
-                download + calls * output.download,
-                total + (calls * now - all_sent),
-            )
+            self._latencies.add(batch, output, started, now)
             scheduler.finish(batch, output.rows, output.each)
             replies, scheduler.replies = scheduler.replies, defaultdict(list)
             answered = sum(map(len, replies.values()))
@@ -591,8 +573,8 @@ class Core:
             evicted = self._scheduler.start_version(self.version)  # noqa: F841
         self._catch_up()
         with self._lock:
-            stats, samples = self._scheduler.stats(), list(self._latencies)
-        self.last_stats = self._with_worker_stats(stats, samples)
+            stats, latencies = self._scheduler.stats(), self._latencies.copy()
+        self.last_stats = self._with_worker_stats(stats, latencies)
         self._refuse_late()
         for listener in self._listeners:
             listener.ended(fault)
@@ -608,20 +590,20 @@ class Core:
         state = self._state
         with self._changing_state():
             request_keys, state.stats_requests = state.stats_requests, []
-            counted = (self._scheduler.stats(), list(self._latencies)) if request_keys else None
+            counted = (self._scheduler.stats(), self._latencies.copy()) if request_keys else None
         if counted:
             stats = self._with_worker_stats(*counted)
             for peer, number in request_keys:
                 peer.deliver([Reply(number, value=stats)])
 
-    def _with_worker_stats(self, stats: Stats, samples: list[_LatencySample]) -> Stats:
+    def _with_worker_stats(self, stats: Stats, latencies: Latencies) -> Stats:
         """Adds to the scheduler's counts what only the workers know. It needs no lock."""
         recompiles = sum(worker.recompiles for worker in self._workers)
         starts = [since for worker in self._workers if (since := worker.running_since)]
         return msgspec.structs.replace(
             stats,
             recompiles=recompiles,
-            latency=_percentiles(samples, self._latency_totals),
+            latency=latencies.by_stage(),
             running_for=perf_counter() - min(starts) if starts else 0.0,
         )
 
@@ -748,17 +730,3 @@ class Core:
 def _pop_all(queue: deque[T]) -> list[T]:
     """Pops as many entries as there are now. Other threads may append more meanwhile."""
     return list(itertools.starmap(queue.popleft, [()] * len(queue)))
-
-
-def _percentiles(samples: Sequence[_LatencySample], totals: _LatencySample) -> dict[str, Latency]:
-    """Returns each stage's 50th, 90th and 99th percentile, weighting batches by their calls."""
-    if not samples:
-        return dict.fromkeys(STAGES, Latency())
-    calls, *columns = np.array(samples).T
-    latency = {}
-    for stage, seconds, total in zip(STAGES, columns, totals[1:], strict=True):
-        order = seconds.argsort()
-        places = calls[order].cumsum().searchsorted(np.array([0.5, 0.9, 0.99]) * calls.sum())
-        p50, p90, p99 = seconds[order][places].tolist()
-        latency[stage] = Latency(p50, p90, p99, total, totals[0])
-    return latency

@@ -11,7 +11,7 @@ import itertools
 import math
 from collections import deque
 
-from prefetch._core.queues import Line, RequestKey
+from prefetch._core.items import Line, RequestKey
 from prefetch._core.scheduler import Scheduler
 from prefetch._data.errors import Fault
 from prefetch._data.layout import Layout, clear_if_full

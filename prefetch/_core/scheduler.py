@@ -1,7 +1,7 @@
 """Follows each request from its admission to its reply, as plain state under the core's lock.
 
 `admit` turns a request into items in the queues, `plan` takes out a batch of them, and `finish` or
-`fail` turns the batch into replies. `queues.py` describes the records that it keeps meanwhile.
+`fail` turns the batch into replies. `items.py` describes the records that it keeps meanwhile.
 
 It guarantees that:
 - An admitted request that is not cancelled gets exactly one reply. Hints get none.
@@ -23,18 +23,18 @@ from msgspec.structs import replace
 
 from prefetch._calls.patience import rounded_down
 from prefetch._core.cache import Cache
-from prefetch._core.queues import (
+from prefetch._core.items import (
     BatchItem,
     Flow,
     Grade,
     GradedFlow,
     Line,
     Peer,
-    ReadyQueues,
     RequestKey,
     RequestProgress,
     RowMapping,
 )
+from prefetch._core.queues import ReadyQueues
 from prefetch._core.sessions import SessionStep
 from prefetch._data.errors import Fault
 from prefetch._data.layout import Layout, clear_if_full

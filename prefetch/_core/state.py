@@ -14,8 +14,8 @@ import msgspec
 
 from prefetch._calls.admission import Posted
 from prefetch._core.deadlines import Deadlines
+from prefetch._core.items import BatchItem, Peer, RequestKey
 from prefetch._core.pacer import Pacer
-from prefetch._core.queues import BatchItem, Peer, RequestKey
 from prefetch._core.scheduler import Scheduler
 from prefetch._core.sessions import SessionTable
 from prefetch._data.classes import Identity

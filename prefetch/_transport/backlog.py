@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from prefetch._core.queues import Peer
+from prefetch._core.items import Peer
 from prefetch._data.messages import Pause, Reply
 from prefetch._transport import frames
 from prefetch._transport.endpoint import Endpoint

@@ -14,7 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from prefetch._core.core import Core
-from prefetch._core.queues import Peer
+from prefetch._core.items import Peer
 from prefetch._data.classes import UNTRUSTED, Identity
 from prefetch._data.errors import Fault
 from prefetch._data.layout import Layout, layout_of

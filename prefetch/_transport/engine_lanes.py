@@ -19,7 +19,7 @@ from typing import Any, Protocol
 import msgspec
 
 from prefetch._calls.admission import Posted
-from prefetch._core.queues import Peer
+from prefetch._core.items import Peer
 from prefetch._data.errors import Fault
 from prefetch._data.messages import Cancel, Promote, Reply, Request
 from prefetch._system import process
