@@ -15,6 +15,7 @@ class Relay:
         self.to, self.delay = to, delay
         self.links: list[Link] = []
         self.pulled = False  # for every link, new ones too
+        self.holds_requests = False  # for new links, until each is told to let them go
         self._loop = asyncio.new_event_loop()
         self._server = self._loop.run_until_complete(
             asyncio.start_server(self._join, "127.0.0.1", 0)
@@ -28,7 +29,7 @@ class Relay:
             self._loop.call_soon_threadsafe(link.cut)
 
     async def _join(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self.links.append(link := Link([writer]))
+        self.links.append(link := Link([writer], self.holds_requests))
         with contextlib.suppress(OSError, asyncio.CancelledError):
             answers, asks = await asyncio.open_connection("127.0.0.1", urlsplit(self.to).port)
             link.writers.append(asks)
@@ -86,10 +87,10 @@ class Relay:
 class Link:
     """One connection, with the first bytes of each direction."""
 
-    def __init__(self, writers: list[asyncio.StreamWriter]) -> None:
-        self.writers = writers
+    def __init__(self, writers: list[asyncio.StreamWriter], holds_requests: bool) -> None:
+        self.writers, self.holds_requests = writers, holds_requests
         self.sent, self.received = bytearray(), bytearray()
-        self.loses_requests = self.loses_replies = self.holds_requests = False
+        self.loses_requests = self.loses_replies = False
 
     def cut(self) -> None:
         for writer in self.writers:

@@ -191,8 +191,8 @@ def test_an_idle_engine_refuses_nothing(timeout, rows):
 
 
 def test_a_batch_does_not_wait_for_more_callers_if_that_would_make_one_late():
-    crowds = [Call(float(n)) for n in range(1, 4) for _ in range(4)]
-    Simulation([*crowds, hurried := Call(3.001 + PASS, timeout=1.2 * PASS)], 8)
+    crowd, hurried = [Call(1.0) for _ in range(4)], Call(1.001 + PASS, timeout=1.2 * PASS)
+    Simulation([*crowd, hurried], 8, earlier=[(LAYOUTS[0], False, 1, 0.0, PASS)] * 2)
     assert hurried.outcome == "answered"
 
 

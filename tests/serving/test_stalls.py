@@ -201,23 +201,25 @@ def test_what_was_left_on_the_old_connection_does_not_outlive_a_later_update():
         link.holds_requests = False
         assert once_it_works(lambda: frozen.infer(sample(1)))[0, 0] == 1
         assert (client.infer(sample(1))[0, 0], engine.version) == (3, 1)
-        link.holds_requests = True
-        assert actions.step(sample(1))[0] == 3  # It has moved to the new connection.
+        assert actions.step(sample(1234.5))[0] == 3 * 1234.5
+        assert sample(1234.5).tobytes() not in link.sent  # It has moved to the new connection.
 
 
 @pytest.mark.slow
-def test_an_engine_that_wakes_leaves_its_client_with_one_connection():
+def test_a_connection_that_comes_back_during_a_dial_stays_the_only_one():
     """A stream on one connection would hear late of an update by the other."""
-    with serving(TCP) as (process, address), prefetch.connect(address, secret=SECRET) as client:
-        frozen = client.frozen()
-        with stopped(process):
-            away(client)
-        while True:  # Just as the engine wakes, a stream may end with the connection that it took.
-            with contextlib.suppress(prefetch.BrokenError):
-                stream = client.stream(itertools.repeat(sample(1)), capacity=4)
-                for scale in range(300):
-                    until(lambda: stream.ready or not stream.get().size)  # noqa: B023
-                    client.update(weights(scale))
-                    assert stream.get()[0] == scale
-                break
-        assert once_it_works(lambda: frozen.infer(sample(1)))[0] == 1
+    with (
+        prefetch.Engine(Probe(), device="cpu") as engine,
+        Relay(engine.serve(TCP, secret=SECRET, allow_update=True).address) as relay,
+        prefetch.connect(relay.address, secret=SECRET) as client,
+    ):
+        (old,) = relay.links
+        old.holds_requests = relay.holds_requests = True
+        until(lambda: len(relay.links) > 1 and relay.links[-1].sent)
+        old.holds_requests, new = False, relay.links[-1]
+        back(client)
+        stream = client.stream(itertools.repeat(sample(1)), capacity=4)
+        new.holds_requests = False
+        until(new.writers[1].is_closing)
+        client.update(weights(2))
+        assert stream.get()[0] == 2
