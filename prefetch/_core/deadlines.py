@@ -138,7 +138,7 @@ class Deadlines:
                         rows = min(scheduler.queues.rows_like(line), self._max_batch)
                     seconds = self._own_pass(shape, rows, timeout, now)
                     seconds *= max(1, scheduler.passes_left(key) // scheduler.window)
-                    go_by = min(go_by, due - 2 * seconds)
+                    go_by = min(go_by, due - 2 * self._pass_time(shape, self._max_batch, now))
                     if now + seconds <= due:
                         break
                     if not came_when_idle:
