@@ -12,6 +12,7 @@ alone. Streams keep to the limit by themselves, each on its own, so they never t
 import sys
 import threading
 from collections import deque
+from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
@@ -63,6 +64,12 @@ class OpenCalls:
     def is_idle(self) -> bool:
         """Whether nothing is on its way, and nobody waits. An entry leaves the inbox last."""
         return not (self.inbox or self._open or self.held or self._withdrawn)
+
+    def held_up_by_others(self, requests: Sequence[Request]) -> list[Request]:
+        """Returns those of one call's requests that wait for room, unless that call is alone."""
+        held = [request for request in requests if request.id in self.held]
+        own = len(held) + sum([request.id in self._open for request in requests])
+        return held if self.reserved or len(self._open) + len(self.held) > own else []
 
     def surely_fits(self, weight: int) -> bool:
         """Whether a call would be admitted at once. If not, only the owner can tell."""
@@ -118,12 +125,12 @@ class OpenCalls:
         """Hands each reply to its waiter. The owner must `take` again if any call is held."""
         pop, waiters, freed = self._open.pop, [], 0
         with self._lock:
-            now = perf_counter() if self.held or self.room.let_in else None
+            is_crowded = self.held or self.room.let_in
             for reply in replies:
                 if call := pop(reply.id, None):
                     waiter, weight, layout = call
-                    if now:
-                        self.room.learn_from(reply, layout, now)
+                    if is_crowded or reply.in_order:
+                        self.room.learn_from(reply, layout, perf_counter())
                     waiters.append(waiter)
                     freed += weight
                     waiter.reply = reply

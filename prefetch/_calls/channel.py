@@ -269,7 +269,7 @@ class Channel(abc.ABC):
         One that is still waiting for room has been kept from its pass by the calls ahead of it.
         """
         timeout = requests[0].timeout or 0.0
-        held = [request for request in requests if request.id in self.calls.held]
+        held = self.calls.held_up_by_others(requests)
         for request in held:
             self.post(Cancel(request.id, refused=request.rows.count))
         if held:

@@ -3,7 +3,8 @@
 This queue comes before the engine's own, so it would undo the engine's fairness if it always served
 the oldest. Here too, lengths of time-out take turns, and the newest goes first while callers are
 giving up. But a model that keeps state needs its calls in order, and the engine finds that out only
-as it runs them. So a call overtakes others only if the engine has answered its kind in any order.
+as it runs them. So calls keep their order among themselves, but for the kinds that the engine has
+answered without asking for that.
 
 This is plain state under the lock of `OpenCalls`. The time is passed in, and never read.
 """
@@ -68,10 +69,10 @@ class WaitingRoom:
         held = next(iter(line.values()))
         if self._patience.prefers_the_newest(now - held.posted, now, self._served.get(timeout, 0)):
             held = next(reversed(line.values()))
-        oldest = next(iter(self.held.values()))
-        return (
-            held if held is oldest or held.request.rows.layout.kind in self._free_kinds else oldest
-        )
+        if held.request.rows.layout.kind in self._free_kinds:
+            return held
+        calls = self.held.values()
+        return next(x for x in calls if x.request.rows.layout.kind not in self._free_kinds)
 
     def admit(self, held: Held) -> None:
         """Notes that a call has found room, and passes the turn on."""

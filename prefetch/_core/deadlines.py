@@ -54,7 +54,7 @@ class Deadlines:
         self._numbers = itertools.count()
         self._came_when_idle = 0.0  # the `made_at` of the last call that did
 
-    def defers(self, request: Request, sent: float) -> bool:
+    def defers(self, request: Request, sent: float, busy_since: float | None) -> bool:
         """Returns whether a request has so much time that it need not be judged yet.
 
         That is the usual case, and judging costs more than the rest of the engine's work on a call.
@@ -70,6 +70,9 @@ class Deadlines:
         passes = 2 + (queues.rows + self._deferred_rows) / (1 if alone else self._max_batch)
         if _AMPLE * (passes * (end - start) + request.round_trip) >= timeout:
             return False
+        rows = queues.rows + self._deferred_rows
+        if not busy_since and rows <= max(self._max_batch, request.rows.count):
+            self._came_when_idle = request.made_at
         if (until := sent + timeout / 4) < self._deferred_until:
             self._deferred_until, self.review_at = until, min(until, self.review_at)
         return True
@@ -126,7 +129,9 @@ class Deadlines:
             for key, request, sent in scheduler.with_time_outs():
                 if key not in self._judged and (line := scheduler.line_of(key)):
                     shape = self._shape_of(request.rows.layout, alone=not line.layout)
-                    self._watch(key, request, sent, shape, came_when_idle=False)
+                    self._watch(
+                        key, request, sent, shape, 0 < request.made_at == self._came_when_idle
+                    )
         for shape, heap in list(self.waiting.items()):
             rows = None
             while heap:

@@ -38,6 +38,7 @@ class ReadyQueues:
         self.refuses_until = -math.inf  # Until this time, it counts as refusing calls.
         # The last batch's layout, whether it ran alone, and its rows.
         self.last_taken: tuple[Layout, bool, int] | None = None
+        self._led_at: dict[Grade, float] = {}  # when `arrange` last put such a flow first
         self._max_batch = max_batch
         self._flows: list[dict[Flow, dict[Layout | None, Line]]] = [{}, {}, {}]  # by priority
 
@@ -215,11 +216,13 @@ class ReadyQueues:
             return
         next_lines = [next(iter(lines.values())) for lines in flows.values()]
         counters: defaultdict[Grade, Iterator[int]] = defaultdict(itertools.count)
-        places = {  # among the flows of the same grade
-            line.flow: next(counters[line.grade])
+        places = {  # among the flows of the same grade, and then by when that grade last led
+            line.flow: (next(counters[line.grade]), self._led_at.get(line.grade, -math.inf))
             for line in sorted(next_lines, key=lambda line: self._staleness(line, now))
         }
         self._flows[DIRECT] = {flow: flows[flow] for flow in sorted(flows, key=places.__getitem__)}
+        leader = flows[next(iter(self._flows[DIRECT]))]
+        self._led_at[next(iter(leader.values())).grade] = now
 
     def _staleness(self, line: Line, now: float) -> float:
         """Returns how long the line's next call has waited if that is too long, and otherwise 0.

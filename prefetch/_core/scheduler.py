@@ -21,7 +21,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from prefetch._calls.patience import rounded_down
+from prefetch._calls.patience import Patience, rounded_down
 from prefetch._core.cache import Cache
 from prefetch._core.items import (
     BatchItem,
@@ -377,6 +377,8 @@ class Scheduler:
         if lasting and (rules.stateful or self._rules.get(kind) != rules):
             clear_if_full(self._rules)
             self._rules[kind], self.in_order = rules, self.in_order or rules.stateful
+            if self.in_order:  # The newest must not go first, though callers have been giving up.
+                self.queues.patience = Patience()
             self.start_version(self.cache.version)
             waiting = {item for retry in self.retries for item in retry}
             for request_key, record in self._open.items():

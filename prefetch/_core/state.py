@@ -134,7 +134,9 @@ class State:
                     or message.waited
                     or message.by_proxy
                     or message.rows.layout.has_keys
-                ) and (message.timeout is None or self.deadlines.defers(message, entry[2])):
+                ) and (
+                    message.timeout is None or self.deadlines.defers(message, entry[2], busy_since)
+                ):
                     ordinary.append(entry)
                     continue
             if ordinary:

@@ -68,6 +68,7 @@ def test_each_kind_of_call_can_be_refused(start, gate):
 
 
 @pytest.mark.anyio
+@pytest.mark.quick_on("in-process")
 async def test_a_step_that_is_refused_has_not_advanced(start, gate):
     engine = start(Probe(gate), max_batch=1, methods={"add": lambda m, x, h: (m(x), h + x)})
     session, x = engine.method("add").session(np.zeros((50, 1)), batched=True), np.ones((50, 1))
@@ -92,6 +93,7 @@ async def test_a_step_that_is_refused_has_not_advanced(start, gate):
 
 
 @pytest.mark.anyio
+@pytest.mark.quick_on("in-process")
 async def test_an_idle_engine_refuses_nothing(start, gate):
     engine = with_slow_passes(start, gate, methods={"step": lambda model, x, h: (model(x), h)})
     session = engine.method("step").session(sample(0))
@@ -120,7 +122,7 @@ async def test_a_task_that_times_out_keeps_its_call_from_the_model(start, gate):
     until(lambda: engine.stats().pending == 1)
     gate.open()
     assert (await engine.ainfer(sample(2), timeout=PATIENCE))[0] == 2
-    assert first.done() and gate.seen == [1000, 2]
+    assert first.result()[0] == 1000 and gate.seen == [1000, 2]
 
 
 @pytest.mark.conformance
@@ -132,6 +134,13 @@ def test_a_call_whose_time_runs_out_while_it_waits_for_room_is_refused(start, ga
         until(lambda: engine.stats().waiting or call.done())
         assert call.exception().retry_after == 0.5
     until(lambda: engine.stats().refused == 1)
+
+
+def test_a_call_that_waits_for_room_behind_itself_is_not_refused(start, gate):
+    engine = start(Probe(gate), max_pending=1)
+    gate.shut()
+    with pytest.raises(TimeoutError, match="no result"):
+        engine.infer_many([sample(n) for n in range(3)], timeout=0.1)
 
 
 @pytest.mark.anyio
@@ -150,6 +159,7 @@ def test_the_error_is_a_time_out_and_can_be_pickled():
 
 
 @pytest.mark.parametrize("max_pending", [4096, 1], ids=["in the queue", "waiting for room"])
+@pytest.mark.quick_on("in-process")
 def test_while_callers_give_up_the_newest_goes_first(start, gate, max_pending):
     engine = start(Probe(gate), max_batch=1, max_pending=max_pending)
     first = gate.occupy(engine)
@@ -188,15 +198,16 @@ def test_while_callers_give_up_the_newest_goes_first(start, gate, max_pending):
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_a_short_deadline_does_not_wait_for_room_behind_long_ones(start, gate):
+@pytest.mark.parametrize("shape", [2, (1, 2)], ids=["the same kind", "another kind"])
+async def test_a_short_deadline_does_not_wait_for_room_behind_long_ones(start, gate, shape):
     engine = start(Probe(gate), max_batch=1, max_pending=1)
     gate.occupy(engine)
-    calls = [engine.ainfer(sample(n), timeout=PATIENCE * (1 if n == 9 else 9)) for n in range(10)]
-    answers = asyncio.gather(*calls)
+    calls = [engine.ainfer(sample(n), timeout=9 * PATIENCE) for n in range(9)]
+    answers = asyncio.gather(*calls, engine.ainfer(sample(9, shape), timeout=PATIENCE))
     await asyncio.sleep(0)
     until(lambda: engine.stats().waiting == 10)
     gate.open()
-    assert [y[0] for y in await answers] == list(range(10)) and gate.seen.index(9) <= 2
+    assert [y.flat[0] for y in await answers] == list(range(10)) and gate.seen.index(9) <= 2
 
 
 class Counting(Probe):

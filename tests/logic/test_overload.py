@@ -70,7 +70,7 @@ class Simulation:
         heapq.heappush(self._events, (time, next(self._numbers), act, argument))
 
     def _arrive(self, call):
-        request = request_for(range(call.rows), timeout=call.timeout)
+        request = request_for(range(call.rows), timeout=call.timeout, made_at=self.now)
         request = msgspec.structs.replace(
             request, rows=Rows(call.layout, call.rows, request.rows.leaves)
         )
@@ -260,5 +260,21 @@ def test_a_call_waits_a_few_passes_beside_floods(floods, rows, shapes):
 
 def test_calls_whose_time_seemed_ample_are_still_refused_before_it_is_up():
     quick = [(LAYOUTS[1], False, 1, -1e-6, 0.0)]
-    Simulation(calls := [Call(1.0, timeout=10 * PASS) for _ in range(30)], 1, earlier=quick)
+    Simulation(
+        calls := [Call(1 + n * 1e-9, timeout=10 * PASS) for n in range(30)], 1, earlier=quick
+    )
     assert Counter(call.outcome for call in calls).keys() == {"answered", "refused"}
+
+
+def test_a_long_call_on_an_idle_engine_is_not_refused_after_a_quick_pass():
+    quick = [(LAYOUTS[1], False, 1, -1e-6, 0.0)]
+    Simulation([call := Call(1.0, timeout=21 * PASS, rows=20)], 1, earlier=quick)
+    assert call.outcome == "answered"
+
+
+@few
+@given(SEEDS, st.sampled_from([1, 40, 200]))
+def test_short_deadlines_get_their_turns_from_any_number_of_peers(seed, peers):
+    short = arrivals(seed, 3, 1, peers=peers, timeout=4 * PASS)
+    Simulation(short + arrivals(seed + 1, 3, 1, peer="long", timeout=100 * PASS), 1)
+    assert share_of_capacity(short, 1) >= 0.35

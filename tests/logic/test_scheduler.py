@@ -6,6 +6,7 @@ from prefetch._core.cache import cost
 from prefetch._core.scheduler import Scheduler
 from prefetch._data.errors import Fault
 from prefetch._data.messages import DIRECT, HINT, STREAM, Reply
+from prefetch._data.rules import IN_ORDER
 from tests.logic.support import ANSWER, LAYOUTS, answer, outcomes_in, request_for, values_in
 
 MAX_BATCH = 4
@@ -249,3 +250,13 @@ def test_a_request_that_has_had_only_hits_is_paused():
     scheduler.admit(PEER, request_for([1, 2], keyed=True), 0.0)
     scheduler.pause(PEER)
     assert not scheduler.plan()
+
+
+def test_callers_that_gave_up_earlier_do_not_reorder_a_model_that_keeps_state():
+    scheduler = Scheduler(1, 64, 0)
+    for batches in range(2):  # Callers of shared rows have left.
+        scheduler.queues.note_giving_up([None], 1.0, batches / 10, batches)
+    for value in 1, 2, 3:
+        scheduler.admit(PEER, request_for([value]), 0.0)
+    scheduler.replan(scheduler.plan(), IN_ORDER, lasting=True)
+    assert [next_batch(scheduler) for _ in range(3)] == [[1], [2], [3]]
