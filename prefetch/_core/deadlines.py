@@ -101,12 +101,10 @@ class Deadlines:
             count = min(line.rows, self._max_batch) if line.layout else last.rows.count
             # A line that stays full serves no more calls for being long. It only leaves each less
             # time to spare. So once it has overflowed it is kept short, until it next empties.
-            limit = math.inf
+            limit = _due(request, sent)
             if line.has_refused and line.grade.timeout and turns > scheduler.passes_left(key):
-                limit = sent + (line.grade.timeout - request.round_trip) / 2
-            if now + wait + self._own_pass(shape, count, timeout, now) > min(
-                _due(request, sent), limit
-            ):
+                limit = min(limit, sent + (line.grade.timeout - request.round_trip) / 2)
+            if now + wait + self._own_pass(shape, count, timeout, now) > limit:
                 return self._refuse(key, line, timeout, wait, now)
         self._watch(key, request, sent, shape, is_idle)
 
@@ -129,9 +127,8 @@ class Deadlines:
             for key, request, sent in scheduler.with_time_outs():
                 if key not in self._judged and (line := scheduler.line_of(key)):
                     shape = self._shape_of(request.rows.layout, alone=not line.layout)
-                    self._watch(
-                        key, request, sent, shape, 0 < request.made_at == self._came_when_idle
-                    )
+                    came_when_idle = 0 < request.made_at == self._came_when_idle
+                    self._watch(key, request, sent, shape, came_when_idle)
         for shape, heap in list(self.waiting.items()):
             rows = None
             while heap:
