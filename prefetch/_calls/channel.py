@@ -163,7 +163,7 @@ class Channel(abc.ABC):
         return None
 
     def hurry(self, timeout: float) -> None:
-        """A request with this time-out has been posted. A refusal must not wait for a long pass."""
+        """A request with this time-out has been posted. It must not lie unseen for long."""
         return None
 
     def open_lane(self, slots: int, may_make_one: bool) -> Lane | None:

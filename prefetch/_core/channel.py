@@ -38,7 +38,7 @@ class LocalChannel(Channel):
         self._core.call_control()
 
     def hurry(self, timeout: float) -> None:
-        if self._core.is_in_a_long_pass(timeout):
+        if self._core.must_hurry(timeout):
             self._core.call_control()
 
     def stop(self) -> None:

@@ -341,7 +341,7 @@ class Core:
         if type(message) is not Request:
             needs_control = type(message) is not Promote
         elif message.priority != HINT:
-            needs_control = message.timeout is not None and self.is_in_a_long_pass(message.timeout)
+            needs_control = message.timeout is not None and self.must_hurry(message.timeout)
         elif self._hinted_rows < (most := self.info.room_for(message.rows.layout)):
             self._hinted_rows += message.rows.count or 1
             # The scheduler drops the hints that have no room, but only once it has received them.
@@ -359,10 +359,11 @@ class Core:
             if self.last_stats and type(message) is not Pause:
                 self._refuse_late()
 
-    def is_in_a_long_pass(self, timeout: float) -> bool:
-        """Whether a call with this time-out should be judged now, and not when the pass ends."""
+    def must_hurry(self, timeout: float) -> bool:
+        """Whether a call with this time-out should be judged now, and not with the next batch."""
         if (since := self._workers[-1].running_since) is None:
-            return False
+            # The worker may sleep for half a pass, until enough other callers have come.
+            return 4 * self._last_pass > timeout
         return max(perf_counter() - since, self._last_pass) > max(_PROMPT_SHARE * timeout, _PROMPT)
 
     def answer(self, request: Request) -> Reply | None:
@@ -479,9 +480,11 @@ class Core:
             timing = first.rows.layout, first.alone, output.rows.count, started, now
             state.deadlines.passes.append(timing)
             self._latencies.add(batch, output, started, now)
+            # Callers that have just been refused, or have given up, are not expected back.
+            others = sum(map(len, scheduler.replies.values()))
             scheduler.finish(batch, output.rows, output.each)
             replies, scheduler.replies = scheduler.replies, defaultdict(list)
-            answered = sum(map(len, replies.values()))
+            answered = sum(map(len, replies.values())) - others
             state.pacer.answered(answered, output.rows.count, now - started, now)
         # Drop the samples first, so that the replies can tell clients that their memory is free.
         batch.clear()

@@ -140,7 +140,7 @@ class Deadlines:
                         rows = min(scheduler.queues.rows_like(line), self._max_batch)
                     seconds = self._own_pass(shape, rows, timeout, now)
                     seconds *= max(1, scheduler.passes_left(key) // scheduler.window)
-                    go_by = min(go_by, due - 2 * self._pass_time(shape, self._max_batch, now))
+                    go_by = min(go_by, due - 2 * self._longest_pass(shape))
                     if now + seconds <= due:
                         break
                     if not came_when_idle:
@@ -189,6 +189,10 @@ class Deadlines:
         """
         seconds = self._pass_time(shape, rows, now)
         return seconds if seconds < _USABLE * timeout else 0.0
+
+    def _longest_pass(self, shape: _Shape) -> float:
+        """Returns the seconds of the slowest of its last passes. Going early does no harm."""
+        return max([seconds for _, seconds, _ in self._recent.get(shape, ())], default=0.0)
 
     def _pass_time(self, shape: _Shape, rows: int, now: float) -> float:
         """Returns the fewest seconds that such a pass is likely to take.

@@ -1,9 +1,9 @@
 """Deadlines, and the order of calls while there are too many."""
 
 import asyncio
+import concurrent.futures
 import pickle
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import numpy as np
@@ -73,7 +73,7 @@ async def test_a_step_that_is_refused_has_not_advanced(start, gate):
     engine = start(Probe(gate), max_batch=1, methods={"add": lambda m, x, h: (m(x), h + x)})
     session, x = engine.method("add").session(np.zeros((50, 1)), batched=True), np.ones((50, 1))
     gate.shut()
-    with ThreadPoolExecutor() as pool:
+    with concurrent.futures.ThreadPoolExecutor() as pool:
         other = engine.method("add").session(np.zeros((4, 1)), batched=True)
         pool.submit(other.step, x[:4])
         for _ in range(3):
@@ -129,7 +129,7 @@ async def test_a_task_that_times_out_keeps_its_call_from_the_model(start, gate):
 def test_a_call_whose_time_runs_out_while_it_waits_for_room_is_refused(start, gate):
     engine = start(Probe(gate), max_pending=1)
     gate.occupy(engine)
-    with ThreadPoolExecutor() as pool:
+    with concurrent.futures.ThreadPoolExecutor() as pool:
         call = pool.submit(engine.infer, sample(1), timeout=0.5)
         until(lambda: engine.stats().waiting or call.done())
         assert call.exception().retry_after == 0.5
@@ -247,3 +247,19 @@ def test_clients_take_turns(gate):
         gate.open()
         assert call.result()[0] == 7 and all(future.result()[0] == 1 for future in flood)
     assert gate.batches.index([7]) <= 2
+
+
+@pytest.mark.slow
+def test_a_call_with_little_time_ends_the_wait_for_more_callers(start, gate):
+    """After this pass the engine would wait 0.6 s for its three callers to come back."""
+    engine = start(Probe(gate))
+    first, calls = gate.occupy(engine), [engine.submit(sample(n)) for n in range(2)]
+    time.sleep(0.4)
+    gate.let_one_through()
+    first.result()
+    calls.append(engine.submit(sample(2)))  # Callers do come back, as the engine now sees.
+    until(lambda: len(gate.seen) > 1)
+    time.sleep(1.2)
+    gate.open()
+    concurrent.futures.wait(calls)
+    assert asyncio.run(engine.ainfer(sample(5), timeout=0.45))[0] == 5

@@ -221,7 +221,7 @@ def test_the_service_says_when_to_come_back_while_it_is_overloaded(path):
         service("--workers", 1, "--engine", path) as ask,
         ThreadPoolExecutor(20) as pool,
     ):
-        engine.infer_many([1.0, 2.0])
+        engine.infer_many([sample(1)] * 3)  # so that the engine knows how long such a pass takes
         answers = list(pool.map(ask, ["/score"] * 20, ["[1, 2]"] * 20))
         assert engine.stats().refused > 0
     assert {status for status, _ in answers} == {200, 503}
