@@ -11,6 +11,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from prefetch._core.pacer import Pacer
 from prefetch._core.scheduler import Scheduler
 from prefetch._core.state import RunBatch, State
 from prefetch._data.layout import Leaf, layout_of
@@ -49,9 +50,11 @@ def arrivals(seed, load, max_batch, passes=100, rows=1, peers=1, **fields):
 class Simulation:
     """Plays the calls to a `State` as an engine's threads would, and notes how each has ended."""
 
-    def __init__(self, calls, max_batch, earlier=()):
+    def __init__(self, calls, max_batch, earlier=(), is_paced=True):
         self.scheduler = Scheduler(max_batch, 1 << 20, 0)
         self.state = State(self.scheduler, max_batch, replicas=1)
+        if not is_paced:
+            self.state.pacer = Pacer(0)
         self.state.deadlines.passes += earlier
         self.now, self.started, self.served = 0.0, None, []
         self._calls, self._events, self._numbers = {}, [], itertools.count()
@@ -176,10 +179,11 @@ def test_callers_that_give_up_do_not_push_another_peer_back(seed):
 @few
 @given(SEEDS, st.sampled_from([1, 4, 8]), st.floats(0.1, 1.5), st.integers(3, 40))
 def test_nothing_is_refused_unless_a_call_would_be_late(seed, max_batch, load, passes):
-    """The same calls without time-outs show how long each would take."""
-    Simulation(free := arrivals(seed, load, max_batch, passes), max_batch)
+    """The same calls without time-outs show how long each takes, if no batch waits for callers."""
+    Simulation(free := arrivals(seed, load, max_batch, passes), max_batch, is_paced=False)
     timeout = max([PASS, *(call.ended - call.at for call in free)]) / 0.9 + 1e-6
-    Simulation(calls := arrivals(seed, load, max_batch, passes, timeout=timeout), max_batch)
+    calls = arrivals(seed, load, max_batch, passes, timeout=timeout)
+    Simulation(calls, max_batch, is_paced=False)
     assert all(call.outcome == "answered" for call in calls)
 
 
