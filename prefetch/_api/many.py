@@ -45,7 +45,7 @@ class Many:
         if (stacked := self._binding.encoder.stack(samples)) is None:
             return False
         rows, form = stacked
-        if fits := rows.count <= self._binding.info.room_for(rows.layout):
+        if fits := rows.count <= self._binding.info.room_for(rows):
             self._add(rows, range(rows.count), [form] * rows.count)
         return fits
 

@@ -27,7 +27,8 @@ class Proxy:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         handle = self._handle or self._base.method(self._path)
         binding = handle._binding or handle._connect()
-        alone = len(args) == 1 and not kwargs and type(args[0]) not in CONSTANTS
+        alone = len(args) == 1 and not kwargs
+        alone = alone and (type(args[0]) is str or type(args[0]) not in CONSTANTS)
         message, form = binding.request_for(
             args[0] if alone else Args(args, kwargs), self._batched, None
         )

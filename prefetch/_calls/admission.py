@@ -59,7 +59,7 @@ class OpenCalls:
 
     def weight_of(self, request: Request) -> int:
         rows = request.rows
-        return (rows.count * rows.layout.row_bytes if self.by_bytes else rows.count) or 1
+        return (rows.size() if self.by_bytes else rows.count) or 1
 
     def is_idle(self) -> bool:
         """Whether nothing is on its way, and nobody waits. An entry leaves the inbox last."""

@@ -233,7 +233,7 @@ class Channel(abc.ABC):
     def hint(self, request: Request) -> None:
         """Nobody waits for a hint, so those beyond `max_pending` are dropped, not held."""
         calls = self.calls
-        if calls.hinted_rows < self.info.room_for(request.rows.layout):
+        if calls.hinted_rows < self.info.room_for(request.rows):
             calls.hinted_rows += request.rows.count or 1
             self.post(request)
         else:

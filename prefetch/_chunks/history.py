@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefetch._data import leaves, validate
+from prefetch._data import leaves, text, validate
 from prefetch._data import tree as trees
 from prefetch._data.errors import InputError
 from prefetch._data.layout import Array
@@ -15,7 +15,7 @@ _ABSENT = "absent or None"
 
 
 class _Text(NamedTuple):
-    """A leaf that can't be stacked, such as a task's description. `prepare` gets the newest."""
+    """A leaf that can't be stacked, such as a task's description. Only the newest is passed on."""
 
     value: Any
 
@@ -38,7 +38,7 @@ class History:
 
     def frame_of(self, obs: Any) -> Frame:
         try:
-            tree, values = trees.flatten(obs, sample=True)
+            tree, values = trees.flatten(obs, sample=True, batched=self._batched)
         except UnsupportedValue as problem:
             raise InputError(problem.describe("obs")) from None
         located = zip(values, trees.paths(tree), strict=True)
@@ -83,10 +83,12 @@ class History:
 def _copied(value: Any, path: trees.Path) -> Any:
     if leaves.is_tensor(value):
         return value.detach().clone()
-    if isinstance(value, (str, bytes)) or (type(value) is np.ndarray and value.dtype.kind in "UST"):
+    if isinstance(value, (str, bytes)) or (type(value) is np.ndarray and value.dtype.kind == "S"):
         return _Text(value)
     is_image = hasattr(value, "__array_interface__") and not hasattr(value, "__array__")
     try:
+        if text.read(value) is not None:
+            return _Text(value)
         return leaves.inspect(np.asarray(value) if is_image else value)[1].copy()
     except UnsupportedValue as problem:
         where = trees.spell("obs", path)

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import msgspec
 
 from prefetch._data.layout import Layout, layout_from
-from prefetch._data.rows import Rows
+from prefetch._data.rows import Buffer, Rows
 
 # What an entry costs besides its key's and its result's bytes: headers with the allocator's
 # rounding, a list node, and a share of a hash table that churn keeps sparse. A free-threaded build
@@ -25,7 +25,7 @@ class Entry(msgspec.Struct, gc=False):
 
     # The layout's code is kept and not the layout, which takes twenty times the memory.
     code: bytes
-    leaves: tuple[bytes, ...]
+    leaves: tuple[Buffer, ...]
     cost: int
     hinted: bool = False  # computed for a hint alone, and not hit yet
 
@@ -73,13 +73,19 @@ class Cache:
         If not all fit, the last ones are kept. `hinted` are the keys that only a hint asked for.
         """
         layout = rows.layout
-        entries, each = self.entries, cost(max(map(len, keys)), layout)
+        if layout.texts and rows.count > 1:  # Each of these rows has a cost of its own.
+            hinted = set(hinted)
+            for key, row in zip(keys, rows.singles(), strict=True):
+                self.put([key], row, hinted & {key})
+            return
+        of_texts = rows.size() - layout.row_bytes if layout.texts else 0
+        entries, each = self.entries, cost(max(map(len, keys)) + of_texts, layout)
         if not (fitting := min(len(keys), self.capacity // each)):
             return
         try:
             if fitting < len(keys):
                 keys, rows = keys[-fitting:], rows.slice(rows.count - fitting, rows.count)
-            if fitting == 1:
+            if fitting == 1 and not layout.texts:
                 # The bytes are copied, since a view would keep the whole batch's output alive.
                 leaves = [tuple(map(bytes, rows.leaves))]
             else:
@@ -97,7 +103,7 @@ class Cache:
                 entries[key].hinted = True
 
 
-def cost(key_size: int, layout: Layout) -> int:
-    """Returns the bytes of memory that one entry takes."""
-    data = int((key_size + layout.row_bytes + len(layout.code)) * _ROUNDING)
+def cost(size: int, layout: Layout) -> int:
+    """Returns the bytes of memory that one entry takes, whose key and any texts have this size."""
+    data = int((size + layout.row_bytes + len(layout.code)) * _ROUNDING)
     return data + _OVERHEAD + _PER_LEAF * len(layout.leaves)

@@ -342,7 +342,7 @@ class Core:
             needs_control = type(message) is not Promote
         elif message.priority != HINT:
             needs_control = message.timeout is not None and self.must_hurry(message.timeout)
-        elif self._hinted_rows < (most := self.info.room_for(message.rows.layout)):
+        elif self._hinted_rows < (most := self.info.room_for(message.rows)):
             self._hinted_rows += message.rows.count or 1
             # The scheduler drops the hints that have no room, but only once it has received them.
             needs_control = self._hinted_rows >= most

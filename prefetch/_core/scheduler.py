@@ -509,7 +509,7 @@ class Scheduler:
     def _hint(self, request: Request, sent: float) -> None:
         """Queues the rows that are neither cached nor being computed, as far as there is room."""
         self._hints += request.rows.count
-        most = room_for(request.rows.layout, *self._bounds)
+        most = room_for(request.rows, *self._bounds)
         room = most - len(self._computing) if self._pending < most else 0
         new: dict[bytes, int] = {}
         for place, key in enumerate(request.keys or ()):

@@ -13,9 +13,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from prefetch._data import leaves
+from prefetch._data import leaves, text
 from prefetch._data import tree as trees
-from prefetch._data.layout import Array, Layout, Leaf
+from prefetch._data.layout import TEXT, Array, Layout, Leaf
 from prefetch._data.messages import Part, Reply
 from prefetch._data.rows import Rows, unpack_ragged
 from prefetch._system.signals import reraise_interruption
@@ -106,10 +106,12 @@ def present(
 def _values(
     described: Sequence[Leaf], arrays: list[Array], result_format: ResultFormat
 ) -> list[Any]:
-    """Makes a tensor, an array or a NumPy scalar of each array."""
+    """Makes a tensor, an array, a NumPy scalar or text of each array."""
     values: list[Any] = []
     for array, (dtype, _) in zip(arrays, described, strict=True):
-        if result_format.tensors:
+        if dtype == TEXT:
+            values.append(text.shown(array))
+        elif result_format.tensors:
             values.append(leaves.tensors().wrap(array, dtype))
         else:
             array = leaves.widen(array) if dtype == "bfloat16" else array

@@ -13,11 +13,20 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from prefetch._data import leaves, padding
+from prefetch._data import leaves, padding, text
 from prefetch._data import tree as trees
 from prefetch._data.decode import AS_TENSOR, AS_TENSORS, BATCHED, SINGLE, ResultFormat, present
 from prefetch._data.errors import InputError
-from prefetch._data.layout import Array, KeyOrder, Layout, Leaf, Target, clear_if_full, layout_of
+from prefetch._data.layout import (
+    TEXT,
+    Array,
+    KeyOrder,
+    Layout,
+    Leaf,
+    Target,
+    clear_if_full,
+    layout_of,
+)
 from prefetch._data.messages import KEY_BYTES, Info
 from prefetch._data.rows import Rows, copy_of
 from prefetch._data.tree import CONSTANTS, MAX_ROWS, Args, UnsupportedValue, check_size
@@ -45,7 +54,7 @@ class Encoder:
         self._target = target
         # Large leaves in shared memory are no part of a message.
         self._limit = 0 if pool and pool.shared else info.largest_message
-        self._numbers = _NumberWatch()
+        self._constants = _ConstantWatch()
         self._others: dict[Target, Encoder] = {}
         # The engine orders keys too, but on Ray each replica could settle on another order.
         self._key_order = KeyOrder()
@@ -56,7 +65,7 @@ class Encoder:
         if (other := self._others.get(target)) is None:
             clear_if_full(self._others, _MAX_TARGETS)
             other = Encoder(self._info, self._pool, target)
-            other._key_order, other._numbers = self._key_order, self._numbers
+            other._key_order, other._constants = self._key_order, self._constants
             self._others[target] = other
         return other
 
@@ -126,7 +135,7 @@ class Encoder:
 
         parts: list[Any] = [Args, batched, *named]
         arrays: list[Any] = []
-        numbers: tuple[Any, ...] = ()
+        constants: tuple[Any, ...] = ()
         is_flat = True
         for value in values:
             if (kind := type(value)) is _ndarray or issubclass(kind, np.generic):
@@ -135,15 +144,15 @@ class Encoder:
             elif kind in CONSTANTS:
                 # As floats, -0.0 would equal 0.0, and NaN would not equal itself.
                 parts.append((kind, value.hex() if kind is float else value))
-                if kind is int or kind is float:
-                    numbers += (value,)
+                if kind is int or kind is float or kind is str:
+                    constants += (value,)
             elif (array := leaves.shared_array(value)) is not None:
                 parts.append((kind, array.dtype, array.shape))
                 arrays.append(array)
             else:
                 is_flat = False
-        if numbers and not self._numbers.warned:
-            self._numbers.note(numbers)
+        if constants and not self._constants.warned:
+            self._constants.note(constants)
 
         signature = tuple(parts) if is_flat else None
         if (known := self._known.get(signature)) is None:
@@ -164,7 +173,7 @@ class Encoder:
 
     def _read(self, x: Any, batched: bool, signature: Any) -> tuple[Rows, ResultFormat]:
         info = self._info
-        tree, values = trees.flatten(x, sample=True)
+        tree, values = trees.flatten(x, sample=True, batched=batched)
         # Reading a leaf may copy it, so a sample that is too large is refused first. A single leaf
         # is left to `inspect`, whose error names it, but which knows no served engine's limit.
         if len(values) > 1 or self._limit:
@@ -174,7 +183,10 @@ class Encoder:
         arrays: list[Array] = []
         try:
             for value in values:
-                dtype, array = leaves.inspect(value, info.floats)
+                texts = text.read(value, text.LONGEST)
+                dtype, array = (
+                    leaves.inspect(value, info.floats) if texts is None else (TEXT, texts)
+                )
                 if batched and array.ndim and len(array) > MAX_ROWS:
                     raise UnsupportedValue(f"has {len(array):,} rows; the limit is {MAX_ROWS:,}")
                 dtypes.append(dtype)
@@ -185,12 +197,14 @@ class Encoder:
 
         count, shapes = 1, [array.shape for array in arrays]
         if batched:
-            first_axes = {shape[:1] for shape in shapes}
-            if first_axes == {()}:
+            # A single string stands for every row, so it has no say in their number.
+            first_axes = {x.shape[:1] for x in arrays if x.ndim or not x.dtype.hasobject}
+            if first_axes <= {()}:
                 path = next(trees.paths(tree))
                 raise UnsupportedValue("has no batch axis, but batched=True", path)
             if len(first_axes) == 1:
-                count, shapes = len(arrays[0]), [shape[1:] for shape in shapes]
+                (count,), shapes = first_axes.pop(), [shape[1:] for shape in shapes]
+                arrays = [x if x.ndim else x.repeat(count) for x in arrays]
             else:
                 tree = trees.whole(tree)
 
@@ -204,7 +218,10 @@ class Encoder:
                 f"has {len(layout.code):,} bytes of constants and names; the limit for a served "
                 f"engine is {info.largest_layout:,}"
             )
-        check_size(size := max(count, 1) * layout.row_bytes)
+        size = max(count, 1) * layout.row_bytes
+        for index in layout.texts:
+            size += text.size_of(arrays[index].ravel().tolist())
+        check_size(size)
         if 0 < self._limit < (with_keys := size + info.cached * count * KEY_BYTES):
             raise trees.TooLarge(trees.too_large_to_serve(with_keys, self._limit))
 
@@ -212,7 +229,7 @@ class Encoder:
             result_format = AS_TENSORS if batched else AS_TENSOR
         else:
             result_format = BATCHED if batched else SINGLE
-        if signature and not layout.whole:
+        if signature and not (layout.whole or layout.texts):
             clear_if_full(self._known)
             plain = size < LARGE and [array.dtype for array in arrays] == layout.storage
             self._known[signature] = _Known(layout, count, result_format, plain)
@@ -225,10 +242,10 @@ def require_rows(rows: Rows) -> None:
         raise InputError(f"the sample's leaves differ in their number of rows: {rows.layout}")
 
 
-class _NumberWatch:
-    """Warns once of a Python number that differs from call to call. Safe on any thread."""
+class _ConstantWatch:
+    """Warns once of a constant argument that differs from call to call. Safe on any thread."""
 
-    # A number that takes this many values within this many calls is data, and no setting.
+    # One that takes this many values within this many calls is data, and no setting.
     _MOST_VALUES, _WINDOW = 8, 64
 
     def __init__(self) -> None:
@@ -236,16 +253,17 @@ class _NumberWatch:
         self._seen: set[tuple[Any, ...]] = set()
         self._calls = 0
 
-    def note(self, numbers: tuple[Any, ...]) -> None:
-        """Takes those constants of one call that are ints or floats."""
-        self._seen.add(numbers)
+    def note(self, constants: tuple[Any, ...]) -> None:
+        """Takes those constants of one call that are ints, floats or strings."""
+        self._seen.add(constants)
         self._calls += 1
         if len(self._seen) >= self._MOST_VALUES and not self.warned:
             self.warned = True
             warnings.warn(
-                f"prefetch: the Python numbers among the arguments, now {list(numbers)}, differ "
-                "from call to call. They are constants, so these calls share no batch. Pass a "
-                "number that belongs to the row as a NumPy scalar, such as np.int64(action).",
+                "prefetch: the Python numbers or strings among the arguments, now "
+                f"{list(constants)!r:.200}, differ from call to call. They are constants, so these "
+                "calls share no batch. Pass one that belongs to the row as a NumPy scalar, such as "
+                "np.int64(action) or np.str_(prompt).",
                 RuntimeWarning,
                 stacklevel=6,  # the user's call of `infer`
             )
@@ -280,6 +298,8 @@ def _stacked(samples: Any, depth_left: int = 4) -> Any:
         arrays = list(map(leaves.shared_array, samples))
         array = _stacked_arrays(arrays) if countOf(map(type, arrays), _ndarray) == count else None
         return None if array is None else leaves.tensors().wrap(array)
+    if kind is str:
+        return text.array_of(samples, (count,))
     if kind in _NUMBERS or issubclass(kind, (np.number, np.bool_)):
         array = np.array(samples)
         return array if array.dtype.kind == _NUMBERS.get(kind, array.dtype.kind) else None
@@ -341,6 +361,11 @@ class InitialState:
             rows, given_as = encoder.encode(state, batched=False)
         except InputError as error:
             raise InputError(str(error).replace("sample", "state", 1)) from None
+        if texts := rows.layout.texts:
+            name = trees.spell("state", list(trees.paths(rows.layout.tree))[texts[0]])
+            raise InputError(
+                f"{name} is text, but a state holds only numbers; put it in the sample"
+            )
         self.result_format = ResultFormat(batched=batched, tensors=given_as.tensors)
         self.given_axis = 0  # where the user has put the rows
         self._rows, self._axis, self._ambiguous = rows, axis, False

@@ -36,6 +36,7 @@ STORAGE: dict[str, np.dtype[Any]] = {
         *("float16", "float32", "float64", "complex64", "complex128"),
     )
 } | {"bfloat16": np.dtype("int16")}
+TEXT = "text"  # the dtype of a leaf of strings, which `text.py` describes
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
@@ -79,9 +80,12 @@ class Layout:
         self.target = target
         self.casts = casts  # for the device to make; only the engine has layouts with any
 
-        self.storage = [STORAGE[leaf.dtype] for leaf in leaves]
-        self.sizes = [STORAGE[dtype].itemsize * math.prod(shape) for dtype, shape in leaves]
-        self.row_bytes = sum(self.sizes)
+        self.texts = [index for index, leaf in enumerate(leaves) if leaf.dtype == TEXT]
+        self.storage = [np.dtype(object) if x == TEXT else STORAGE[x] for x, _ in leaves]
+        # How much of each leaf's buffer is one row's: so many bytes, or so many texts.
+        self.sizes = [(1 if x == TEXT else STORAGE[x].itemsize) * math.prod(n) for x, n in leaves]
+        self.row_texts = sum([self.sizes[index] for index in self.texts])
+        self.row_bytes = sum(self.sizes) - self.row_texts  # without the texts
 
         nodes = list(trees.nodes_of(tree))
         self.whole = tree.kind == "whole"  # the one row is an entire batched call
@@ -106,8 +110,9 @@ class Layout:
         # The rest is for the fast paths. `fields` has each leaf's shape and dtype, and is empty
         # unless the leaves can be handed out as they are stored. `bare` is set if the row is just
         # one array.
-        self.fields = [(shape, STORAGE[dtype]) for dtype, shape in leaves]
-        if tree == trees.RAGGED or self.whole or any(leaf.dtype == "bfloat16" for leaf in leaves):
+        self.fields = [(x.shape, dtype) for x, dtype in zip(leaves, self.storage, strict=True)]
+        is_converted = any(leaf.dtype in ("bfloat16", TEXT) for leaf in leaves)
+        if tree == trees.RAGGED or self.whole or is_converted:
             self.fields = []
         self.bare = self.fields[0] if self.fields and tree.kind == "leaf" else None
         flat = all(child.kind == "leaf" for child in tree.children)

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._data.layout import STORAGE, Array
+from prefetch._data import text
+from prefetch._data.layout import STORAGE, TEXT, Array
 from prefetch._data.tree import MAX_BYTES, TooLarge, UnsupportedValue
 from prefetch._system.signals import reraise_interruption
 
@@ -58,6 +59,11 @@ def read(value: Any) -> tuple[str, Array]:
     return name, array.astype(STORAGE[name], copy=False)
 
 
+def read_any(value: Any) -> tuple[str, Array]:
+    """Like `read`, for a leaf of an output, which may also be text."""
+    return read(value) if (texts := text.read(value)) is None else (TEXT, texts)
+
+
 def inspect(value: Any, floats: str | None = None, limit: int = MAX_BYTES) -> tuple[str, Array]:
     """Returns the name of the dtype that a leaf travels in, and its values, not yet cast to that.
 
@@ -99,8 +105,10 @@ def _check_size(size: int, limit: int) -> None:
 
 
 def _as_array(value: Any) -> Array:
-    if isinstance(value, (str, bytes)):
-        raise UnsupportedValue(f"is a {type(value).__name__}; turn text into numbers first")
+    if isinstance(value, bytes):
+        raise UnsupportedValue(
+            "is a bytes; decode it to a str, or pass np.frombuffer(it, np.uint8)"
+        )
     if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
         raise UnsupportedValue("is a masked array with hidden values; call .filled() first")
     if not isinstance(value, (list, int, float, complex)) and not hasattr(value, "__array__"):
@@ -144,7 +152,7 @@ def _with_exact_ints(value: Any, array: Array) -> Array:
 def _name_of(dtype: np.dtype[Any]) -> str:
     """Names the dtype in which to send one with another byte order or extended precision."""
     if dtype.kind not in "biufc":
-        what = "strings" if dtype.kind in "UST" else f"dtype {dtype}"
+        what = {"S": "bytes", "U": "strings", "T": "strings"}.get(dtype.kind, f"dtype {dtype}")
         raise UnsupportedValue(f"is an array of {what}; expected numbers or bools")
     if dtype.name in STORAGE:
         return dtype.name

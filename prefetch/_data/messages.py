@@ -9,6 +9,7 @@ from typing import Annotated, Any, Final
 
 import msgspec
 
+from prefetch._data import text
 from prefetch._data.errors import Fault
 from prefetch._data.layout import Layout
 from prefetch._data.rows import Rows, at_one_width
@@ -58,8 +59,8 @@ class Info(msgspec.Struct, frozen=True):
     most_sessions: int = 0
     most_frozen: int = 0
 
-    def room_for(self, layout: Layout) -> int:
-        return room_for(layout, self.max_pending, self.pending_bytes)
+    def room_for(self, rows: Rows) -> int:
+        return room_for(rows, self.max_pending, self.pending_bytes)
 
     def samples_per_request(self, layout: Layout) -> int:
         """Returns how many such samples to join into one request.
@@ -69,14 +70,18 @@ class Info(msgspec.Struct, frozen=True):
         if layout.row_bytes >= LARGE:
             return 1
         most_bytes = min(self.largest_message or MAX_BYTES, MAX_BYTES)
-        return min(self.room_for(layout), most_bytes // (layout.row_bytes + KEY_BYTES))
+        size = layout.row_bytes + layout.row_texts * text.LONGEST  # at the most
+        fitting = most_bytes // (size + KEY_BYTES + layout.row_texts * text.OVERHEAD)
+        if self.pending_bytes:
+            fitting = min(fitting, self.pending_bytes // max(1, size))
+        return min(self.max_pending, max(1, fitting))
 
 
-def room_for(layout: Layout, max_pending: int, pending_bytes: int) -> int:
-    """Returns how many rows of this layout may be pending."""
+def room_for(rows: Rows, max_pending: int, pending_bytes: int) -> int:
+    """Returns how many rows like these may be pending."""
     if not pending_bytes:
         return max_pending
-    return min(max_pending, max(1, pending_bytes // max(1, layout.row_bytes)))
+    return min(max_pending, max(1, pending_bytes * rows.count // max(1, rows.size())))
 
 
 class Message(msgspec.Struct, frozen=True, array_like=True, tag=True, omit_defaults=True, gc=False):

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from prefetch._data import tree as trees
-from prefetch._data.layout import STORAGE, Layout, Leaf, layout_of, round_up
-from prefetch._data.rows import Rows, columns
+from prefetch._data.layout import STORAGE, TEXT, Layout, Leaf, layout_of, round_up
+from prefetch._data.rows import Rows, columns, joined
 from prefetch._data.tree import Tree, UnsupportedValue
 
 Pad = float | dict[str, float] | None
@@ -31,6 +31,8 @@ def check(pad: Pad, layout: Layout, all_needed: bool) -> None:
     paths = list(trees.paths(layout.tree))
     for index, fill in _fills(pad, layout, all_needed).items():
         dtype, shape = layout.leaves[index]
+        if dtype == TEXT:
+            raise UnsupportedValue("is text, which needs no `pad`", paths[index])
         if not shape:
             raise UnsupportedValue("has no axis to pad", paths[index])
         if not _fits(fill, dtype):
@@ -121,7 +123,7 @@ class Padder:
         buffers = []
         for index, (dtype, shape) in enumerate(layout.leaves):
             if index not in fills:
-                buffers.append(b"".join(columns(parts)[index]))
+                buffers.append(joined(columns(parts)[index]))
                 continue
             fill: float = fills[index]
             if dtype == "bfloat16":  # which travels as its bits

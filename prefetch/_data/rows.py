@@ -1,22 +1,24 @@
 """Rows on their way to or from the model: for each leaf, one buffer with its values in C order.
 
 A small buffer is `bytes`, which are joined and cut without giving up the GIL. A large one is a
-pooled block. Neither changes once it is filled.
+pooled block. That of a leaf of text is a list of each text's bytes. None changes once it is filled.
 """
 
 import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 import xxhash
 
+from prefetch._data import text
 from prefetch._data import tree as trees
 from prefetch._data.layout import (
     STORAGE,
+    TEXT,
     Array,
     Casts,
     Layout,
@@ -25,15 +27,14 @@ from prefetch._data.layout import (
     layout_of,
     round_up,
 )
-from prefetch._data.leaves import read
+from prefetch._data.leaves import read_any
 from prefetch._data.tree import MAX_ROWS, RAGGED, Tree, UnsupportedValue
 from prefetch._system.memory import Block
 from prefetch._system.pool import LARGE, Pool
 
-if TYPE_CHECKING:
-    Buffer = bytes | Block
-else:
-    Buffer = Any  # msgspec takes no union with a class of ours; `Rows.is_sound` checks instead
+# It is `bytes | Block | list[bytes]`. msgspec takes no union with a class of ours, so
+# `Rows.is_sound` checks that instead.
+Buffer = Any
 
 # Up to this many bytes, a copy takes less time than getting the GIL back from a busy thread.
 _MOST_UNDER_THE_GIL = 4 << 20
@@ -73,6 +74,8 @@ class Rows(msgspec.Struct, frozen=True, array_like=True, gc=False):
         for size, column in zip(layout.sizes, columns, strict=True):
             if len(column) == 1:
                 leaves.append(column[0])
+            elif layout.texts and type(column[0]) is list:
+                leaves.append(joined(column))
             elif size * count >= LARGE and pool and (block := pool.take(size * count)) is not None:
                 join_into(block.data, column)
                 leaves.append(block)
@@ -80,11 +83,29 @@ class Rows(msgspec.Struct, frozen=True, array_like=True, gc=False):
                 leaves.append(b"".join(column))
         return Rows(layout, count, tuple(leaves))
 
+    @staticmethod
+    def blank(layout: Layout) -> "Rows":
+        """Makes up one row, of zeros and of a short word for each text."""
+        described = zip(layout.leaves, layout.sizes, strict=True)
+        return Rows(
+            layout, 1, tuple([[b"a"] * n if x.dtype == TEXT else bytes(n) for x, n in described])
+        )
+
+    def size(self) -> int:
+        """Returns the bytes of all its values."""
+        size = self.count * self.layout.row_bytes
+        for index in self.layout.texts:
+            size += text.size_of(self.leaves[index])
+        return size
+
     def is_sound(self) -> bool:
         """Whether the buffers match the layout and the count, which a peer's may not."""
         count, sizes = self.count, self.layout.sizes
         if len(self.leaves) != len(sizes):
             return False
+        if self.layout.texts:
+            described = zip(self.leaves, self.layout.leaves, sizes, strict=True)
+            return all(_holds(leaf, x.dtype) and len(leaf) == count * n for leaf, x, n in described)
         for leaf, size in zip(self.leaves, sizes):  # noqa: B905 (a keyword doubles the cost)
             if (type(leaf) is not bytes and type(leaf) is not Block) or len(leaf) != count * size:
                 return False
@@ -93,7 +114,12 @@ class Rows(msgspec.Struct, frozen=True, array_like=True, gc=False):
     def arrays(self) -> list[Array]:
         """Returns a view of each leaf, in its storage dtype and with a leading axis of rows."""
         described = zip(self.layout.leaves, self.layout.storage, self.leaves, strict=True)
-        return [_ndarray((self.count, *leaf.shape), dtype, data) for leaf, dtype, data in described]
+        return [
+            text.array_of(data, (self.count, *leaf.shape))
+            if type(data) is list
+            else _ndarray((self.count, *leaf.shape), dtype, data)
+            for leaf, dtype, data in described
+        ]
 
     def slice(self, start: int, stop: int) -> "Rows":
         return self if stop - start == self.count else self.split([start, stop])[0]
@@ -103,10 +129,10 @@ class Rows(msgspec.Struct, frozen=True, array_like=True, gc=False):
         counts = list(map(operator.sub, bounds[1:], bounds))
         if len(counts) == self.count == counts.count(1) and self.layout.row_bytes < _SMALL_ROW:
             return self.singles()
-        spans, leaves = list(itertools.pairwise(bounds)), cast("tuple[bytes, ...]", self.leaves)
+        spans = list(itertools.pairwise(bounds))
         cut = [
             [leaf[start * size : stop * size] for start, stop in spans]
-            for leaf, size in zip(leaves, self.layout.sizes, strict=True)
+            for leaf, size in zip(self.leaves, self.layout.sizes, strict=True)
         ]
         return list(map(Rows, itertools.repeat(self.layout), counts, zip(*cut, strict=True)))
 
@@ -116,11 +142,14 @@ class Rows(msgspec.Struct, frozen=True, array_like=True, gc=False):
         layouts, ones = itertools.repeat(self.layout), itertools.repeat(1)
         return list(map(Rows, layouts, ones, zip(*cut, strict=True)))
 
-    def cells(self, index: int) -> list[bytes]:
-        """Returns the bytes of one leaf, row by row. NumPy cuts them all in one call."""
-        if not (size := self.layout.sizes[index]):
+    def cells(self, index: int) -> list[Any]:
+        """Returns each row's own buffer for one leaf. NumPy cuts bytes all in one call."""
+        leaf, size = self.leaves[index], self.layout.sizes[index]
+        if type(leaf) is list:
+            return [leaf[row * size : (row + 1) * size] for row in range(self.count)]
+        if not size:
             return [b""] * self.count
-        cells: list[bytes] = _ndarray(self.count, _opaque(size), self.leaves[index]).tolist()
+        cells: list[bytes] = _ndarray(self.count, _opaque(size), leaf).tolist()
         return cells
 
     def chosen(self, places: Sequence[int]) -> "Rows":
@@ -130,10 +159,9 @@ class Rows(msgspec.Struct, frozen=True, array_like=True, gc=False):
         """
         if places and places[-1] - places[0] == len(places) - 1 and len(places) * 2 > self.count:
             return self.slice(places[0], places[-1] + 1)
-        whole = cast("tuple[bytes, ...]", self.leaves)
         leaves = [
-            b"".join([leaf[place * size : (place + 1) * size] for place in places])
-            for leaf, size in zip(whole, self.layout.sizes, strict=True)
+            joined([leaf[place * size : (place + 1) * size] for place in places] or [leaf[:0]])
+            for leaf, size in zip(self.leaves, self.layout.sizes, strict=True)
         ]
         return Rows(self.layout, len(places), tuple(leaves))
 
@@ -144,7 +172,31 @@ class Rows(msgspec.Struct, frozen=True, array_like=True, gc=False):
             yield from (single for single in singles if single.leaves != row.leaves)
 
     def repeated(self, times: int) -> "Rows":
-        return Rows(self.layout, self.count * times, tuple([bytes(x) * times for x in self.leaves]))
+        leaves = [(x if type(x) is list else bytes(x)) * times for x in self.leaves]
+        return Rows(self.layout, self.count * times, tuple(leaves))
+
+    def digest(self) -> bytes:
+        """Stands for the layout and the values."""
+        return _digest(b"".join(_keys_by_content(self)))
+
+
+def joined(buffers: Sequence[Any]) -> Buffer:
+    """Joins one leaf's buffers, of which there must be at least one."""
+    if type(buffers[0]) is list:
+        return list(itertools.chain.from_iterable(buffers))
+    return b"".join(buffers)
+
+
+def strings_of(parts: Sequence[Rows], index: int) -> Any:
+    """Returns the parts' leaf of text with this index as the model gets it."""
+    shape = sum([part.count for part in parts]), *parts[0].layout.leaves[index].shape
+    return text.shown(text.array_of(joined([part.leaves[index] for part in parts]), shape))
+
+
+def _holds(buffer: Any, dtype: str) -> bool:
+    if dtype == TEXT:
+        return type(buffer) is list and set(map(type, buffer)) <= {bytes}
+    return type(buffer) in (bytes, Block)
 
 
 @functools.lru_cache(1024)
@@ -157,15 +209,15 @@ def are_copies(parts: Sequence[Rows], row: Rows) -> bool:
     if set(map(_LAYOUT, parts)) != {row.layout}:
         return False
     for cell, column in zip(row.leaves, columns(parts), strict=True):
-        buffers = [b"".join(column)] if len(cell) < _SMALL_ROW else column
+        buffers = [joined(column)] if len(cell) < _SMALL_ROW else column
         if not all(map(_is_a_repetition, buffers, itertools.repeat(cell))):
             return False
     return True
 
 
 def _is_a_repetition(buffer: Any, cell: Any) -> bool:
-    if len(buffer) < LARGE:
-        return not cell or bytes(buffer) == cell * (len(buffer) // len(cell))
+    if len(buffer) < LARGE or type(buffer) is list:
+        return not cell or joined([buffer]) == cell * (len(buffer) // len(cell))
     # `startswith` compares as fast as memory can be read, which a memoryview's `==` does not.
     view, run = memoryview(buffer), cell * max(1, LARGE // len(cell))
     return all(run.startswith(view[n : n + len(run)]) for n in range(0, len(view), len(run)))
@@ -178,6 +230,8 @@ def columns(parts: Sequence[Rows]) -> list[Sequence[Any]]:
 
 def copy_of(array: Array, dtype: np.dtype[Any], pool: Pool | None) -> Buffer:
     """Copies the array's values as `dtype`. A large one is cast and copied in one pass."""
+    if dtype.hasobject:
+        return array.ravel().tolist()
     size = array.size * dtype.itemsize
     if size < LARGE or pool is None or (block := pool.take(size)) is None:
         return (array if array.dtype == dtype else array.astype(dtype)).tobytes()
@@ -230,7 +284,10 @@ def to_msgpack(value: Any, hook: Callable[[Any], Any] | None = None) -> bytearra
 # MessagePack, and zeros up to one of a few widths. It then travels and is cached as any other row.
 
 _HEADER = 8  # the bytes of the length
-_decode_element = msgspec.msgpack.Decoder(tuple[Tree, list[Leaf], list[memoryview]]).decode
+_decode_element: Callable[[memoryview], tuple[Tree, list[Leaf], list[Buffer]]]
+_decode_element = msgspec.msgpack.Decoder(
+    tuple[Tree, list[Leaf], list[memoryview | list[bytes]]]
+).decode
 
 
 def pack_ragged(output: Any, rows: int) -> tuple[Layout, Array]:
@@ -253,13 +310,13 @@ def pack_ragged(output: Any, rows: int) -> tuple[Layout, Array]:
 
 def _pack_element(element: Any, row: int) -> bytearray:
     described: list[Leaf] = []
-    data: list[bytes] = []
+    data: list[Buffer] = []
     tree = None
     try:
         tree, values = trees.flatten(element, sample=False, least=0)
-        for dtype, array in map(read, values):
+        for dtype, array in map(read_any, values):
             described.append(Leaf(dtype, array.shape))
-            data.append(array.tobytes())
+            data.append(copy_of(array, array.dtype, None))
     except UnsupportedValue as problem:
         problem.path = (row, *(list(trees.paths(tree))[len(data)] if tree else problem.path))
         raise ValueError(problem.describe("output")) from None
@@ -270,8 +327,11 @@ def unpack_ragged(row: Array) -> tuple[Tree, list[Leaf], list[Array]]:
     """Returns one element's structure, the descriptions of its leaves, and new arrays of them."""
     size = int.from_bytes(row.data[:_HEADER], "little")
     tree, described, data = _decode_element(row.data[_HEADER : _HEADER + size])
-    pairs = zip(described, data, strict=True)
-    return tree, described, [np.ndarray(x.shape, STORAGE[x.dtype], b).copy() for x, b in pairs]
+    arrays = [
+        text.array_of(own, shape) if dtype == TEXT else _ndarray(shape, STORAGE[dtype], own).copy()
+        for (dtype, shape), own in zip(described, data, strict=True)
+    ]
+    return tree, described, arrays
 
 
 def at_one_width(parts: Sequence[Rows]) -> Sequence[Rows]:
@@ -306,9 +366,9 @@ def cache_keys(rows: Rows, batched: bool, key: Keys | None, scope: bytes = b"") 
     """
     if key is None:
         layout = rows.layout
-        if rows.count != 1 or len(rows.leaves) != 1:
+        if rows.count != 1 or len(rows.leaves) != 1 or layout.texts:
             return _keys_by_content(rows)
-        leaf: Any = rows.leaves[0]  # the commonest call gets the same key without the loops
+        leaf = rows.leaves[0]  # the commonest call gets the same key without the loops
         return [layout.digest + (leaf if layout.row_bytes <= _LONGEST_LITERAL else _digest(leaf))]
     scope += rows.layout.scope
     if not batched:
@@ -323,17 +383,19 @@ def cache_keys(rows: Rows, batched: bool, key: Keys | None, scope: bytes = b"") 
 
 def _keys_by_content(rows: Rows) -> list[bytes]:
     layout = rows.layout
-    prefix, literal = layout.digest, layout.row_bytes <= _LONGEST_LITERAL
+    prefix, literal = layout.digest, layout.row_bytes <= _LONGEST_LITERAL and not layout.texts
     named = [_leaf_keys(rows, index, literal) for index in range(len(rows.leaves))]
     if len(named) == 1:
         return [prefix + name for name in named[0]]
-    joined = map(b"".join, zip(*named, strict=True))
-    return [prefix + name for name in (joined if literal else map(_digest, joined))]
+    names = map(b"".join, zip(*named, strict=True))
+    return [prefix + name for name in (names if literal else map(_digest, names))]
 
 
 def _leaf_keys(rows: Rows, index: int, literal: bool) -> list[bytes]:
     """Returns each row's bytes in one leaf if `literal`, and otherwise their digest."""
-    leaf: Any = rows.leaves[index]
+    leaf = rows.leaves[index]
+    if type(leaf) is list:  # MessagePack shows where one text ends and the next begins.
+        return list(map(_digest, map(to_msgpack, rows.cells(index))))
     if rows.count == 1:
         return [bytes(leaf) if literal else _digest(leaf)]
     if len(leaf) < LARGE or literal:

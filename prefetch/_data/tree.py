@@ -40,9 +40,9 @@ def args(*args: Any, **kwargs: Any) -> Args:
 
     Python's own `None`, `bool`, `int`, `float` and `str` are constants: the model gets them as they
     are, and only calls with equal ones share a batch. Every other argument is batched, as a sample
-    is. So pass a number that differs from call to call as a NumPy scalar:
+    is. So pass a number or a text that differs from call to call as a NumPy scalar:
 
-        engine.infer(prefetch.args(obs, np.int64(action), deterministic=True))
+        engine.infer(prefetch.args(obs, np.int64(action), np.str_(prompt), deterministic=True))
 
     Args:
         *args: The model's positional arguments.
@@ -122,12 +122,16 @@ def dotted(path: Path) -> str:
     return ".".join(map(str, path))
 
 
-def flatten(value: Any, *, sample: bool, least: int = 1) -> tuple[Tree, list[Any]]:
+def flatten(
+    value: Any, *, sample: bool, batched: bool = False, least: int = 1
+) -> tuple[Tree, list[Any]]:
     """Returns a value's structure and its leaves. Whatever is no container counts as a leaf.
 
     Args:
         sample: Whether the value is a sample, and not an output. A sample's keys are sorted, and
             an empty list in it is a leaf.
+        batched: Whether a sample has many rows. In that and in an output, a list or a tuple of
+            strings is a leaf.
         least: The fewest leaves that the value may have.
 
     Raises:
@@ -135,17 +139,21 @@ def flatten(value: Any, *, sample: bool, least: int = 1) -> tuple[Tree, list[Any
             travel.
     """
     nodes: list[Any] = []
+    batched = batched or not sample
     if sample and type(value) is Args:
         given = dict(enumerate(value.positional)) | value.named
         marked = {key: _constant(x) if type(x) in CONSTANTS else x for key, x in given.items()}
-        tree = msgspec.structs.replace(_walk(marked, nodes, sample, MAX_DEPTH), kind="args")
+        tree = _walk(marked, nodes, sample, batched, MAX_DEPTH)
+        tree = msgspec.structs.replace(tree, kind="args")
     else:
-        tree = _walk(value, nodes, sample, MAX_DEPTH)
+        tree = _walk(value, nodes, sample, batched, MAX_DEPTH)
     leaves = [node for node in nodes if node is not None]
     if len(leaves) > MAX_LEAVES:
         raise UnsupportedValue(f"has {len(leaves)} leaves; the limit is {MAX_LEAVES}")
     if len(leaves) < least:
-        raise UnsupportedValue("holds no array, tensor or number")
+        fix = "; a str argument is a constant, so pass a text as np.str_(text)"
+        has_text = type(value) is Args and str in map(type, given.values())
+        raise UnsupportedValue(f"holds no array, tensor, number or text{fix if has_text else ''}")
     return tree, leaves
 
 
@@ -157,7 +165,7 @@ def _constant(value: Any) -> Tree:
 _value_of_constant = functools.lru_cache(1024)(json.loads)
 
 
-def _walk(value: Any, nodes: list[Any], sample: bool, depth_left: int) -> Tree:
+def _walk(value: Any, nodes: list[Any], sample: bool, batched: bool, depth_left: int) -> Tree:
     """Appends each leaf to `nodes`, and `None` for every other node, to bound their number."""
     if value is None:
         nodes.append(None)
@@ -172,7 +180,9 @@ def _walk(value: Any, nodes: list[Any], sample: bool, depth_left: int) -> Tree:
         if not is_dataclass or hasattr(kind, "__array__"):
             nodes.append(value)
             return LEAF
-    elif isinstance(value, list) and (sample or value) and _holds_only_numbers(value):
+    elif (isinstance(value, list) and (sample or value) and _holds_only_numbers(value)) or (
+        batched and kind in (list, tuple) and _holds_only_text(value, sample)
+    ):
         nodes.append(value)
         return LEAF
     nodes.append(None)
@@ -209,7 +219,7 @@ def _walk(value: Any, nodes: list[Any], sample: bool, depth_left: int) -> Tree:
     children: list[Tree] = []
     try:
         for item in items:
-            children.append(_walk(item, nodes, sample, depth_left - 1))
+            children.append(_walk(item, nodes, sample, batched, depth_left - 1))
     except UnsupportedValue as problem:
         problem.path = (keys[len(children)] if keys else len(children), *problem.path)
         raise
@@ -252,6 +262,18 @@ def _holds_only_numbers(value: list[Any]) -> bool:
             return True
         level = list({id(x): x for part in level for x in part if isinstance(x, list)}.values())
     raise UnsupportedValue(f"is nested more than {MAX_DEPTH} deep, or contains itself")
+
+
+def _holds_only_text(value: Any, sample: bool) -> bool:
+    """Whether it is a string for each row.
+
+    A sample's list counts even with gaps, such as a table's `None` or NaN, so that reading it can
+    say where they are.
+    """
+    kinds = set(map(type, value))
+    others = {kind for kind in kinds if not issubclass(kind, str)}
+    gaps = {type(None), float} if sample and type(value) is list else set()
+    return others != kinds and others <= gaps
 
 
 def unflatten(tree: Tree, leaves: Iterator[Any], own_mappings: bool = False) -> Any:

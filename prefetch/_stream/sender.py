@@ -246,7 +246,7 @@ class Sender:
         return None
 
     def _fits(self, rows: Rows) -> bool:
-        return self._open_rows + rows.count <= self._channel.info.room_for(rows.layout)
+        return self._open_rows + rows.count <= self._channel.info.room_for(rows)
 
     def _submit(self, batch: Batch, rows: Rows, stop: int) -> None:
         """Sends these rows, which are those of the batch's unsent places up to `stop`."""

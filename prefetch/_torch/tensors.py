@@ -21,9 +21,9 @@ _OUT_OF_MEMORY_TEXTS = (
 )
 
 
-# One pass as a pipeline sees it: from the inputs' layout, their tensors and the batch's size to the
-# output's layout and tensors.
-RunPass = Callable[[Layout, list[torch.Tensor], int], tuple[Layout, list[torch.Tensor]]]
+# One pass as a pipeline sees it: from the inputs' layout, their leaves and the batch's size to the
+# output's layout and leaves. Those are tensors, but text enters as a list and leaves as an array.
+RunPass = Callable[[Layout, list[Any], int], tuple[Layout, list[Any]]]
 
 
 def usable_device(name: str) -> torch.device:

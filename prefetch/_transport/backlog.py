@@ -27,7 +27,7 @@ def bytes_in(messages: list[Any]) -> int:
         if type(message) is Reply:
             for part in message.parts or (message,):
                 if rows := part.rows:
-                    size += rows.count * rows.layout.row_bytes
+                    size += rows.size() if rows.layout.texts else rows.count * rows.layout.row_bytes
     return size
 
 

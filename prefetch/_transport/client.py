@@ -269,8 +269,8 @@ class SocketChannel(Channel):
         if type(message) is not Request or message.priority != HINT:
             return False
         rows, endpoint = message.rows, self._endpoint
-        unread = max(endpoint.unsent // max(1, rows.layout.row_bytes), endpoint.loans * rows.count)
-        return unread >= self.info.room_for(rows.layout)
+        unread = rows.count * max(endpoint.unsent / max(1, rows.size()), endpoint.loans)
+        return unread >= self.info.room_for(rows)
 
     def _read(self) -> None:
         """One read at a time, so that a flood of replies can't hold back what is to be sent."""

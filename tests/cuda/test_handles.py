@@ -79,3 +79,32 @@ def test_sessions_that_share_batches_follow_the_model(kind):
     with prefetch.Engine(model) as engine:
         found = on_threads(engine, episodes)
     assert_allclose(found, [direct(model, *each) for each in episodes], atol=5e-3)
+
+
+def test_text_stays_on_the_host_and_is_not_graphed():
+    def model(obs):
+        assert obs["x"].is_cuda
+        return obs["x"].clone(), [text.upper() for text in obs["text"]]
+
+    example = {"text": "a", "x": np.ones(4, np.float32)}
+    with pytest.warns(RuntimeWarning, match="neither compiled nor graphed"):
+        engine = prefetch.Engine(model, **GRAPHED | {"example": example})
+    with engine:
+        for seed in schedules():
+            x, texts = distinct(seed, 21), ["t" * (seed + n) for n in range(21)]
+            values, shouted = engine.infer({"text": texts, "x": x}, batched=True)
+            assert_array_equal(values, x)
+            assert shouted == [text.upper() for text in texts]
+
+
+def test_a_sample_or_a_result_may_be_nothing_but_text():
+    with prefetch.Engine(lambda texts: [text[::-1] for text in texts], device="cuda") as engine:
+        assert engine.infer_many(["ab", "", "cde"]) == ["ba", "", "edc"]
+
+    def spell(x):
+        return [str(row[0]) for row in x.tolist()]
+
+    with pytest.warns(RuntimeWarning, match="returns text is not graphed"):
+        engine = prefetch.Engine(spell, **GRAPHED)
+    with engine:
+        assert engine.infer(distinct(0, 3), batched=True) == ["10000.0", "10004.0", "10008.0"]

@@ -17,8 +17,8 @@ import torch
 from prefetch._data import leaves, tensors
 from prefetch._data.errors import BrokenError
 from prefetch._data.flight import Output
-from prefetch._data.layout import Array, Layout
-from prefetch._data.rows import Rows
+from prefetch._data.layout import TEXT, Array, Layout, Leaf, layout_of
+from prefetch._data.rows import Rows, strings_of
 from prefetch._system.pool import Pool
 from prefetch._system.process import keep_forever
 from prefetch._torch.cuda.graphs import Graphs, explain_failed_capture, lock_of
@@ -88,17 +88,22 @@ class CudaPipeline:
         with self.device_lock:
             inputs = graph.inputs if graph else self._views("inputs", layout, size)
             inputs.fill(parts)
-            run = graph.replay if graph else functools.partial(self._eager, layout, inputs, size)
+            run = graph.replay if graph else functools.partial(self._eager, parts, inputs, size)
             results = slot.overlap(inputs, run) if overlapped else run()
         return SlotFlight(self._free.popleft(), self._free, results, rows, overlapped)
 
-    def _eager(self, layout: Layout, inputs: Views, size: int) -> Results:
+    def _eager(self, parts: list[Rows], inputs: Views, size: int) -> Results:
         """Results go to the slot at once: the next pass may reuse the memory they are in."""
-        output, found = self._forward(layout, inputs.for_the_model(), size)
+        layout, values = parts[0].layout, inputs.for_the_model()
+        for index in layout.texts:
+            values[index] = strings_of(parts, index)
+        output, found = self._forward(layout, values, size)
         outputs = self._views("outputs", output, size)
         arrays = list(outputs.host_leaves)
         for index, tensor in enumerate(found):
-            if tensor.is_cpu:
+            if index in output.texts:
+                arrays[index] = tensor
+            elif tensor.is_cpu:
                 arrays[index] = tensors.read(tensor)[1].copy()
             else:
                 outputs.device_leaves[index].copy_(tensor, non_blocking=True)
@@ -106,6 +111,8 @@ class CudaPipeline:
 
     def _views(self, side: str, layout: Layout, size: int) -> Views:
         staging: Staging = getattr(self._free[0], side)
+        if layout.texts:
+            layout = _without_text(layout)
         # Make room in all idle slots for a full batch now, so that later ones allocate nothing.
         if not staging.knows(layout, size):
             full = offsets(layout, self._max_batch)[-1]
@@ -199,6 +206,13 @@ class CudaPipeline:
             self._free.clear()
             torch.cuda.empty_cache()  # torch would keep it for these streams, and lend it to none
         give_back_streams(self._streams)
+
+
+@functools.lru_cache(256)
+def _without_text(layout: Layout) -> Layout:
+    """Text stays on the host, so in a slot each such leaf is an empty one."""
+    kept = [Leaf("uint8", (0,)) if leaf.dtype == TEXT else leaf for leaf in layout.leaves]
+    return layout_of(layout.tree, tuple(kept))
 
 
 def replay_matches_at_every_size(run: Run, sizes: Iterable[int]) -> bool:

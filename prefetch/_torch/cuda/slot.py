@@ -106,8 +106,9 @@ class Views(NamedTuple):
     def fill(self, parts: list[Rows]) -> None:
         """Copy rows into the pinned memory."""
         for target, buffers in zip(self.host_bytes, columns(parts), strict=True):
-            small = len(target) < len(buffers) * _WORTH_ITS_OWN_COPY
-            join_into(target, [b"".join(buffers)] if small else buffers)
+            if target:  # A leaf of text has no place here.
+                small = len(target) < len(buffers) * _WORTH_ITS_OWN_COPY
+                join_into(target, [b"".join(buffers)] if small else buffers)
 
     def upload(self) -> None:
         self.device.copy_(self.host, non_blocking=True)
@@ -115,7 +116,7 @@ class Views(NamedTuple):
     def download(self) -> None:
         self.host.copy_(self.device, non_blocking=True)
 
-    def for_the_model(self) -> list[torch.Tensor]:
+    def for_the_model(self) -> list[Any]:
         """New tensors on the same memory, since a model may reshape its input in place."""
         return [leaf.detach() for leaf in self.device_leaves]
 

@@ -75,7 +75,7 @@ class Watch(compat.ThreadDispatchMode):
             for tensor, values in reversed(self._saved.values()):
                 tensor.copy_(values)
 
-    def begin_a_pass(self, inputs: list[torch.Tensor]) -> None:
+    def begin_a_pass(self, inputs: list[Any]) -> None:
         self.from_earlier_inputs = self.from_the_input.copy()
         self.from_the_input.add(inputs)
         self.draws, self.choices = 0, []

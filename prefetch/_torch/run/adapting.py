@@ -221,15 +221,13 @@ class Padding:
         limits = frozenset(x for x in found.fixed_sizes if max(padded) <= x < max(usual))
         tried = found.paddings.setdefault((usual, limits, pattern), PaddingTrials())
         # A little filler may not show where more does, and none shows in an example of zeros.
-        is_new = (
-            len(tried.rows) < 2 and hash(rows.slice(0, 1).singles()[0].leaves) not in tried.rows
-        )
+        is_new = len(tried.rows) < 2 and rows.slice(0, 1).digest() not in tried.rows
         if is_new or filler > 2 * tried.filler:
             row = rows.slice(0, 1).singles()[0]
             compare = self._cuts_at_two_lengths if is_refused else self._compare_with_unpadded
             tried.cuts = compare(found, row.repeated(found.min_rows), own, padded)
             tried.filler = max(filler, tried.filler)
-            tried.rows.add(hash(row.leaves))
+            tried.rows.add(row.digest())
         return tried.cuts
 
     def _compare_with_unpadded(

@@ -18,11 +18,28 @@ import torch
 from prefetch._data import tensors
 from prefetch._data.errors import BrokenError, Fault, Refused
 from prefetch._data.flight import Flight, Output
-from prefetch._data.layout import Layout, Target, clear_if_full, round_up
+from prefetch._data.layout import (
+    FLOATS,
+    TEXT,
+    Layout,
+    Leaf,
+    Target,
+    clear_if_full,
+    layout_of,
+    round_up,
+)
 from prefetch._data.messages import Request
 from prefetch._data.options import Options
 from prefetch._data.padding import Padder
-from prefetch._data.rows import Rows, at_one_width, cast_rows, columns, join_into, pack_ragged
+from prefetch._data.rows import (
+    Rows,
+    at_one_width,
+    cast_rows,
+    columns,
+    join_into,
+    pack_ragged,
+    strings_of,
+)
 from prefetch._data.rules import ALONE, NOT_IN_PARTS, Replan
 from prefetch._system import compat
 from prefetch._system.memory import Block, copy_on_write
@@ -268,13 +285,26 @@ class BatchLauncher:
                 layout, found = self._flattened(output, count)
             else:
                 layout, found = flatten_lone_output(output, rows, self.found.squeezed, as_it_is)
-            arrays = [tensors.read(tensor)[1] for tensor in found]
+            arrays = [x if type(x) is np.ndarray else tensors.read(x)[1] for x in found]
         result = Rows.copied(layout, arrays, len(arrays[0]), self._pool)
         return Output(result, 0, perf_counter() - start, 0)
 
     def _empty_result(self, layout: Layout) -> Output:
         """The result of no rows still has the structure and shapes of one."""
-        row = self.examples.get(layout.code) or Rows(layout, 1, tuple(map(bytes, layout.sizes)))
+        try:
+            return self._result_like(layout)
+        except Exception:
+            # An empty list is read as floats, but it may as well be one of texts.
+            as_text = [
+                Leaf(TEXT, ()) if x.dtype in FLOATS and not x.shape else x for x in layout.leaves
+            ]
+            with contextlib.suppress(Exception):
+                if (other := layout_of(layout.tree, tuple(as_text), layout.target)) is not layout:
+                    return self._result_like(other)
+            raise
+
+    def _result_like(self, layout: Layout) -> Output:
+        row = self.examples.get(layout.code) or Rows.blank(layout)
         found = self.found = self.known.of(layout)
         if not found.accepted:
             self._adapter.refit(found, [row])
@@ -335,9 +365,7 @@ class BatchLauncher:
             sum(output.download for output in outputs),
         )
 
-    def _pass(
-        self, layout: Layout, inputs: list[torch.Tensor], size: int
-    ) -> tuple[Layout, list[torch.Tensor]]:
+    def _pass(self, layout: Layout, inputs: list[Any], size: int) -> tuple[Layout, list[Any]]:
         """What the pipeline calls, once the inputs are on the device."""
         if self._states is None:
             output = self.forward.output(layout, inputs, size, None, self._scratch_call)
@@ -349,14 +377,14 @@ class BatchLauncher:
             return self._flattened(output, size)
         return flatten_output(output, size)
 
-    def _output(self, layout: Layout, inputs: list[torch.Tensor], size: int) -> Any:
+    def _output(self, layout: Layout, inputs: list[Any], size: int) -> Any:
         output = self.forward.output(layout, inputs, size, self._states, self._scratch_call)
         if self._states:
             output, state = output
             self._states.keep(state, size)
         return output
 
-    def _flattened(self, output: Any, size: int) -> tuple[Layout, list[torch.Tensor]]:
+    def _flattened(self, output: Any, size: int) -> tuple[Layout, list[Any]]:
         if self._options.ragged:
             packed, matrix = pack_ragged(output, size)
             return packed, [torch.from_numpy(matrix)]
@@ -421,11 +449,11 @@ class HostPipeline:
             memory = (
                 bytearray().join(buffers) if total < LARGE else self._input_from(buffers, total)
             )
-            inputs = [torch.from_numpy(np.ndarray((size, *shape), dtype, memory))]
+            inputs: list[Any] = [torch.from_numpy(np.ndarray((size, *shape), dtype, memory))]
         else:
             inputs = self._inputs_from(parts, layout, size)
         if self._device:
-            inputs = [tensor.to(self._device) for tensor in inputs]
+            inputs = [x if type(x) is list else x.to(self._device) for x in inputs]
             self.drain()
         uploaded = perf_counter()
         output, found = self._forward(layout, inputs, size)
@@ -433,23 +461,28 @@ class HostPipeline:
             self.drain()
         computed = perf_counter()
         if self._in_place and size * layout.row_bytes >= _LEAST_IN_PLACE:
-            self._in_place = not any(map(compat.may_have_been_written, inputs))
-        if len(found) == 1 and count == size and size * output.row_bytes < LARGE:
+            self._in_place = not any(
+                map(compat.may_have_been_written, filter(torch.is_tensor, inputs))
+            )
+        is_one_tensor = len(found) == 1 and not output.texts
+        if is_one_tensor and count == size and size * output.row_bytes < LARGE:
             rows = Rows(output, count, (tensors.read(found[0])[1].tobytes(),))
         else:
-            arrays = [tensors.read(tensor)[1][:count] for tensor in found]
+            arrays = [(x if type(x) is np.ndarray else tensors.read(x)[1])[:count] for x in found]
             rows = Rows.copied(output, arrays, count, self._pool)
         return Output(rows, uploaded - start, computed - uploaded, perf_counter() - computed)
 
-    def _inputs_from(self, parts: list[Rows], layout: Layout, size: int) -> list[torch.Tensor]:
-        described = zip(layout.leaves, layout.storage, layout.sizes, columns(parts), strict=True)
-        return [
-            tensors.wrap(
-                np.ndarray((size, *leaf.shape), dtype, self._input_from(column, size * row_bytes)),
-                leaf.dtype,
-            )
-            for leaf, dtype, row_bytes, column in described
-        ]
+    def _inputs_from(self, parts: list[Rows], layout: Layout, size: int) -> list[Any]:
+        inputs = []
+        for index, column in enumerate(columns(parts)):
+            dtype, shape = layout.leaves[index]
+            if dtype == TEXT:
+                inputs.append(strings_of(parts, index))
+                continue
+            memory = self._input_from(column, size * layout.sizes[index])
+            array: Any = np.ndarray((size, *shape), layout.storage[index], memory)
+            inputs.append(tensors.wrap(array, dtype))
+        return inputs
 
     def _input_from(self, buffers: Sequence[Any], size: int) -> Any:
         """Joins buffers into memory that the model may keep or change, without spoiling a retry."""

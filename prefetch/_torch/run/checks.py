@@ -408,7 +408,7 @@ def _batch_axis_problem(found: Findings, pair: Answer, single: Answer | Exceptio
 
 
 def _hash_of(*rows: Rows) -> int:
-    return hash(frozenset(row.leaves for row in rows))
+    return hash(frozenset(row.digest() for row in rows))
 
 
 def _is_a_whole_call(item: BatchItem) -> bool:

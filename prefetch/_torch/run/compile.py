@@ -53,8 +53,10 @@ class Compiled:
 
     def takes(self, layout: Layout) -> bool:
         """Whether such calls run compiled. Each new set of constants may cost a compilation, so
-        only the first few do.
+        only the first few do. So would each new text.
         """
+        if layout.texts:
+            return False
         if len(self._constants) < _MOST_CONSTANTS:
             self._constants.add(layout.constants)
         return layout.constants in self._constants

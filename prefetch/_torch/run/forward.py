@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from prefetch._data import leaves, tensors
+from prefetch._data import leaves, tensors, text
 from prefetch._data import tree as trees
 from prefetch._data.errors import Fault, Refused
-from prefetch._data.layout import Casts, Layout, Leaf, Target, clear_if_full, layout_of
+from prefetch._data.layout import TEXT, Array, Casts, Layout, Leaf, Target, clear_if_full, layout_of
 from prefetch._data.options import Options
 from prefetch._data.rows import Rows
 from prefetch._data.tree import Args, Path, Tree, UnsupportedValue
@@ -20,6 +20,7 @@ from prefetch._torch.model.update import FrozenModels
 from prefetch._torch.run.compile import Compiled
 
 Call = Callable[..., Any]
+OutputLeaf = torch.Tensor | Array  # The array holds text.
 _split_copy: Any = torch.split_with_sizes_copy  # whose stub says that it returns nothing
 _REARRANGE = "forward= can rearrange what the model returns."
 _known_layouts: dict[Any, Layout] = {}  # of flat dicts and tuples that have passed the full check
@@ -193,16 +194,19 @@ class Forward:
             raise Refused(Fault("ValueError", f"the engine has no such method: {target}"))
         return call
 
-    def inputs_from(self, rows: Rows) -> list[torch.Tensor]:
-        """The rows as tensors in memory of their own, which the model may keep or change."""
+    def inputs_from(self, rows: Rows) -> list[Any]:
+        """The rows as tensors and lists of strings, which the model may keep or change."""
         arrays = [x[0, ...] if rows.layout.whole else x for x in rows.arrays()]
         pairs = zip(arrays, rows.layout.leaves, strict=True)
-        return [tensors.wrap(x.copy(), leaf.dtype).to(self._device) for x, leaf in pairs]
+        return [
+            text.shown(x) if dtype == TEXT else tensors.wrap(x.copy(), dtype).to(self._device)
+            for x, (dtype, _) in pairs
+        ]
 
     def output(
         self,
         layout: Layout,
-        inputs: list[torch.Tensor],
+        inputs: list[Any],
         size: int,
         states: States | None = None,
         eager: Call | None = None,
@@ -256,7 +260,7 @@ class MisalignedError(ValueError):
         super().__init__(f"{trees.spell('output', path)} {found}; expected {rows}. {fix}")
 
 
-def flatten_output(output: Any, rows: int) -> tuple[Layout, list[torch.Tensor]]:
+def flatten_output(output: Any, rows: int) -> tuple[Layout, list[Any]]:
     """Returns the layout and the leaves of what the model has returned for `rows` rows.
 
     It has fast paths for one tensor, and for a flat dict or tuple of shapes that it has seen
@@ -281,17 +285,17 @@ def flatten_output(output: Any, rows: int) -> tuple[Layout, list[torch.Tensor]]:
     return layout, found
 
 
-def output_leaves(output: Any, least: int = 1) -> tuple[Tree, list[torch.Tensor]]:
-    """Returns an output's structure and its leaves as tensors, whatever their shapes.
+def output_leaves(output: Any, least: int = 1) -> tuple[Tree, list[OutputLeaf]]:
+    """Returns an output's structure and its leaves, whatever their shapes.
 
     Raises `ValueError` if it holds something that no caller can be given.
     """
-    found: list[torch.Tensor] = []
+    found: list[OutputLeaf] = []
     try:
         tree, values = trees.flatten(output, sample=False, least=least)
         try:
             for value in values:
-                found.append(_as_tensor(value))
+                found.append(_as_a_leaf(value))
         except UnsupportedValue as problem:
             problem.path = list(trees.paths(tree))[len(found)]
             raise
@@ -301,8 +305,8 @@ def output_leaves(output: Any, least: int = 1) -> tuple[Tree, list[torch.Tensor]
 
 
 def check_batch_axis(
-    tree: Tree, found: list[torch.Tensor], rows: int, squeezed: Container[Path] = ()
-) -> tuple[Layout, list[torch.Tensor]]:
+    tree: Tree, found: list[OutputLeaf], rows: int, squeezed: Container[Path] = ()
+) -> tuple[Layout, list[Any]]:
     """Returns the leaves with their layout. Raises `MisalignedError` if one lacks the batch axis.
 
     `squeezed` names the leaves that lose that axis when there is a single row. They get it back.
@@ -316,13 +320,16 @@ def check_batch_axis(
                 path[: len(x)] == x for x in lists_of_length(rows, tree, kinds=["list"])
             )
             raise MisalignedError(path, tuple(found[index].shape), rows, in_a_list)
-    described = [Leaf(tensors.NAMES[leaf.dtype], tuple(leaf.shape)[1:]) for leaf in found]
+    described = [
+        Leaf(TEXT if isinstance(x, np.ndarray) else tensors.NAMES[x.dtype], tuple(x.shape)[1:])
+        for x in found
+    ]
     return layout_of(tree, tuple(described)), found
 
 
 def flatten_lone_output(
     output: Any, call: Rows, squeezed: frozenset[Path], as_it_is: bool
-) -> tuple[Layout, list[torch.Tensor]]:
+) -> tuple[Layout, list[Any]]:
     """Like `flatten_output`, for a pass that served only one call.
 
     With `as_it_is`, an output that has no batch axis becomes one row, which holds all of it.
@@ -352,12 +359,12 @@ def _is_plain(value: Any) -> bool:
     return type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
 
 
-def _as_tensor(value: Any) -> torch.Tensor:
+def _as_a_leaf(value: Any) -> OutputLeaf:
     if isinstance(value, torch.Tensor):
         tensors.check(value)
         return tensors.in_known_dtype(value)
-    name, array = leaves.read(value)
-    return tensors.wrap(array.copy(), name)
+    name, array = leaves.read_any(value)
+    return array if name == TEXT else tensors.wrap(array.copy(), name)
 
 
 @functools.lru_cache(1024)

@@ -23,7 +23,7 @@ from prefetch._data.rules import FREE, Rules
 from prefetch._data.tree import Path, Tree
 from prefetch._torch.model.scratch import Scratch
 from prefetch._torch.model.watch import GeneratorWatch, Watch
-from prefetch._torch.run.forward import Forward, States, output_leaves
+from prefetch._torch.run.forward import Forward, OutputLeaf, States, output_leaves
 
 _MOST_INCONCLUSIVE_PAIRS = 6
 _MOST_SAMPLES_OF_A_METHOD = 8
@@ -64,7 +64,7 @@ class PaddingTrials(msgspec.Struct):
     """What comparing rows with and without filler has shown, for one range of lengths."""
 
     filler: int = 0  # the most filler that has been tried
-    rows: set[int] = msgspec.field(default_factory=set)  # the hashes of the rows that were tried
+    rows: set[bytes] = msgspec.field(default_factory=set)  # the digests of the rows that were tried
     cuts: Cuts | None = None  # what to cut from the output; `None` leaves that to `unpad`
 
 
@@ -254,7 +254,10 @@ class Trials:
             choices = watch.choices.copy()
             if self._ragged:
                 pack_ragged(output, len(output) if rows.layout.whole else rows.count)
-            tree, found = output_leaves(output, least=not self._ragged)
+                # As a list, elements that are numbers or strings would be taken for one leaf.
+                output = dict(enumerate(output))
+            tree, own = output_leaves(output, least=not self._ragged)
+            found = list(map(_comparable_tensor, own))
             uses_earlier_input = watch.from_earlier_inputs.overlaps(found)
             leaves = dict(zip(trees.paths(tree), found, strict=True))
             if rows.count == 1:
@@ -301,11 +304,27 @@ class Trials:
             return Scratch(scratch.root), watch
 
     def reads_what_is_left(self, first: tuple[Setup, Rows], second: tuple[Setup, Rows]) -> bool:
-        """Whether the second call reads a tensor that the first has computed from its input."""
-        with self._scratch([first, second]) as (scratch, watch):
-            for setup, rows in first, second:
-                self._answer(setup, scratch, watch, rows)
-        return watch.reads_earlier_inputs
+        """Whether the second call reads something that the first has made of its input."""
+
+        def after(rows: Rows) -> tuple[Values, Watch]:
+            with self._scratch([first, second]) as (scratch, watch):
+                self._answer(first[0], scratch, watch, rows)
+                return leaves_of(self._answer(second[0], scratch, watch, second[1])), watch
+
+        answer, watch = after(rows := first[1])
+        if watch.reads_earlier_inputs or not rows.layout.texts:
+            return watch.reads_earlier_inputs
+        # No operator sees a string, so what is made of one shows only in another answer.
+        leaves = [[b"not " + t for t in x] if type(x) is list else x for x in rows.leaves]
+        other = Rows(rows.layout, rows.count, tuple(leaves))
+        return bool(
+            self.differ(
+                (answer, after(other)[0]),
+                lambda: (after(rows)[0], after(other)[0]),
+                watch.uses_half_precision,
+                same_size=True,
+            )
+        )
 
     def are_alike(self, one: Values, other: Values, half_precision: bool) -> bool:
         share, least = (_HALF_PRECISION if half_precision else self._usual_precision)[0]
@@ -357,6 +376,13 @@ class Trials:
             if not suspects:
                 return None
         return True
+
+
+def _comparable_tensor(leaf: OutputLeaf) -> torch.Tensor:
+    """Two texts are either equal or not, so a hash can stand for each."""
+    if isinstance(leaf, torch.Tensor):
+        return leaf
+    return torch.tensor(list(map(hash, leaf.flat)), dtype=torch.int64).view(leaf.shape)
 
 
 def _comparable(one: Values, other: Values, may_flip: bool) -> set[Path]:

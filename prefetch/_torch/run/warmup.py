@@ -36,6 +36,11 @@ _BUILT_IN = (
     "prefetch: an update changed {}, which {}. Keep what changes in a buffer of a fixed shape."
 )
 _GRAPHS_DROPPED = "the CUDA graphs have built in, so the model runs eagerly until the next warmup()"
+_TAKES_TEXT = (
+    "prefetch: batches with text are neither compiled nor graphed. Compile the part of the model "
+    "that comes after its tokenizer, or tokenize in the callers."
+)
+_RETURNS_TEXT = "prefetch: a pass that returns text is not graphed. Return the ids instead."
 _COMPILED_AGAIN = "compiled code has built in, so that may be compiled again"
 
 
@@ -113,6 +118,12 @@ class Warmer:
             # Cut from a pass's freed block later, the workspace would keep all of that block.
             allocate_cublas_workspace()
         outputs = self._run_every_size(row)
+        if layout.texts and (compiled or wants_graphs):
+            self._warn(_TAKES_TEXT)
+            return
+        if wants_graphs and outputs[1].layout.texts:
+            self._warn(_RETURNS_TEXT)
+            wants_graphs = False
         if not (compiled or wants_graphs):
             return
         # This runs an eager pass, which after the capture would need memory of its own.
