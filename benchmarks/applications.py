@@ -269,7 +269,10 @@ def texts_on_batched(
 
 
 def texts_on_engine(texts: Texts, callers: int, torch_threads: int, seconds: float) -> Outcome:
-    options: dict[str, Any] = {"forward": texts.example.embed, "pad": texts.example.PAD}
+    options: dict[str, Any] = {
+        "forward": texts.example.embed,
+        "pad": dict.fromkeys(texts.samples[0], 0),
+    }
     options |= {"example": texts.samples[0], "device": "cpu", "threads": torch_threads}
     with prefetch.Engine(texts.model, **options) as engine:
         return texts.load(engine.infer, callers, seconds)

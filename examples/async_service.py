@@ -1,7 +1,7 @@
 """An HTTP service: several uvicorn workers on one engine. Needs the `service` extra.
 
     python examples/async_service.py --workers 4
-    curl localhost:8000/score -d '[0.1, 0.2, 0.3, 0.4]'
+    curl localhost:8000/score -d 'Stack the cups.'
 
 It refuses what it can't answer in time, and has /health and /metrics. Its workers import no torch.
 """
@@ -16,7 +16,6 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import prometheus_client
 import uvicorn
 from starlette.applications import Starlette
@@ -27,7 +26,6 @@ from starlette.routing import Route
 import prefetch
 from prefetch.prometheus import Collector
 
-FEATURES = 4
 LABELS = {"model": "scorer"}
 DEADLINE = 1.0  # seconds for a request
 HUNG_AFTER = float(os.environ.get("HUNG_AFTER", 5))  # seconds in one pass
@@ -35,15 +33,9 @@ HUNG_AFTER = float(os.environ.get("HUNG_AFTER", 5))  # seconds in one pass
 
 async def score(request: Request) -> Response:
     try:
-        features = np.asarray(await request.json(), np.float32)
-        scores = await request.state.engine.ainfer(features, timeout=DEADLINE)
-    except (
-        ValueError,
-        TypeError,
-        OverflowError,
-        prefetch.InputError,
-        prefetch.ModelError,
-    ) as error:
+        text = (await request.body()).decode()
+        scores = await request.state.engine.ainfer(text, timeout=DEADLINE)
+    except (UnicodeDecodeError, prefetch.InputError, prefetch.ModelError) as error:
         return JSONResponse({"error": str(error)}, 400)
     except prefetch.OverloadedError as error:
         return try_again_in(error.retry_after)
@@ -94,10 +86,22 @@ app = Starlette(
 )
 
 
-def scorer() -> tuple[Any, np.ndarray]:
-    from torch import nn
+def scorer() -> tuple[Any, str]:
+    """Returns an untrained classifier of texts, whose tokens are their bytes, and an example."""
+    import torch
 
-    return nn.Sequential(nn.Linear(FEATURES, 256), nn.ReLU(), nn.Linear(256, 5)), np.zeros(FEATURES)
+    class Scorer(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.embedding, self.head = torch.nn.EmbeddingBag(256, 64), torch.nn.Linear(64, 5)
+
+        def forward(self, texts: list[str]) -> torch.Tensor:
+            device, tokens = self.head.weight.device, [text.encode()[:1024] for text in texts]
+            ids = torch.tensor(list(b"".join(tokens)), dtype=torch.int64, device=device)
+            starts = torch.tensor([0, *map(len, tokens[:-1])], device=device).cumsum(0)
+            return self.head(self.embedding(ids, starts))
+
+    return Scorer(), "An example."
 
 
 def main() -> None:

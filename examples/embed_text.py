@@ -1,7 +1,7 @@
 """Finds paragraphs that say nearly the same thing, in any text file. Needs the `text` extra.
 
-A library thread reads and tokenizes, MiniLM embeds paragraphs of all lengths in shared batches,
-and this thread compares each embedding with the earlier ones. A paragraph's first 256 tokens count.
+The engine gets plain strings. Its thread tokenizes each batch and embeds it with MiniLM, while this
+thread compares each embedding with the earlier ones. A paragraph's first 256 tokens count.
 """
 
 import argparse
@@ -20,7 +20,6 @@ import transformers
 import prefetch
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-PAD = {"input_ids": 0, "token_type_ids": 0, "attention_mask": 0}
 
 
 class Paragraph(NamedTuple):
@@ -42,6 +41,19 @@ def embed(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
     """The mean of the tokens that aren't padding, at unit length."""
     tokens = model(**batch).last_hidden_state * batch["attention_mask"][..., None]
     return torch.nn.functional.normalize(tokens.sum(1))
+
+
+class Embedder(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+        self.model = transformers.AutoModel.from_pretrained(MODEL)
+
+    def forward(self, texts: list[str]) -> torch.Tensor:
+        batch = self.tokenizer(
+            texts, padding=True, truncation=True, max_length=256, return_tensors="pt"
+        )
+        return embed(self.model, batch.to(self.model.device))
 
 
 def report(stream: prefetch.Stream, threshold: float) -> None:
@@ -78,15 +90,9 @@ def main() -> None:
         sys.exit(f"{arguments.file} is not a text file")
 
     transformers.logging.disable_progress_bar()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    model = transformers.AutoModel.from_pretrained(MODEL)
-
-    def tokenize(paragraph: Paragraph) -> Any:
-        return tokenizer(paragraph.text, truncation=True, max_length=256)
-
-    with prefetch.Engine(model, forward=embed, pad=PAD, max_batch=32) as engine:
+    with prefetch.Engine(Embedder(), max_batch=32) as engine:
         source = paragraphs(str(text), arguments.lines)
-        report(engine.stream(source, prepare=tokenize), arguments.threshold)
+        report(engine.stream(source, prepare=lambda paragraph: paragraph.text), arguments.threshold)
 
 
 if __name__ == "__main__":

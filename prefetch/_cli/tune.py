@@ -226,13 +226,18 @@ class Tuner:
 
 def _leaves(result: Any) -> Iterator[Any]:
     for leaf in trees.flatten(result, sample=True)[1]:
-        dtype, array = leaves.inspect(leaf, "float64")
-        yield array.astype(dtype)
+        if isinstance(leaf, str):
+            yield np.array(leaf)
+        else:
+            dtype, array = leaves.inspect(leaf, "float64")
+            yield array.astype(dtype)
 
 
 def _same(expected: Any, got: Any) -> bool:
     if expected is None:
         return True
+    if expected.dtype.kind == "U":
+        return np.array_equal(got, expected)
     return expected.shape == got.shape and np.allclose(got, expected, 1e-2, 1e-3, equal_nan=True)
 
 

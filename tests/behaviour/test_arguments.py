@@ -116,7 +116,7 @@ def test_a_python_number_for_each_row_warns_once():
     ("x", "message"),
     [
         (args(3, "a"), "holds no array"),
-        (args(sample(1), names=["a"]), r"sample\['names'\]\[0\] is a str"),
+        (args(sample(1), names=[b"a"]), r"sample\['names'\]\[0\] is a bytes"),
         ({"a": args(sample(1))}, "only be a whole sample"),
     ],
 )
@@ -336,8 +336,8 @@ def test_infer_many_names_the_first_that_fails(agent):
     with pytest.raises(prefetch.ModelError, match=r"at index 1: .*KeyError") as caught:
         agent.infer_many([sample(1), sample(RAISE, 3), sample(RAISE), sample(2, 3)])
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
-    with pytest.raises(prefetch.InputError, match="at index 2: sample is a str"):
-        agent.infer_many([1, 2, "three"])
+    with pytest.raises(prefetch.InputError, match="at index 2: sample is a bytes"):
+        agent.infer_many([1, 2, b"three"])
     with pytest.raises(ValueError, match="got 1 for 2"):
         agent.infer_many([1, 2], keys=[1])
     with pytest.raises(TypeError, match="list of samples"):

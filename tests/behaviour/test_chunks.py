@@ -64,7 +64,7 @@ def test_an_error_in_a_hook_raises_once_and_loses_nothing(engine):
     with pytest.raises(ZeroDivisionError):
         actions.step(sample(300))
     with pytest.raises(prefetch.InputError):
-        actions.step("text")
+        actions.step(b"bytes")
     assert play(actions, 2, first=3) == [3, 301]
 
 

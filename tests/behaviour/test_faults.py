@@ -54,9 +54,9 @@ def test_an_output_may_change_between_calls_but_not_within_one(start):
 
 
 def test_unusable_outputs_are_named(start):
-    outputs = [None, {"a": "text"}, torch.ones(3), [torch.ones(1), object()]]
+    outputs = [None, {"a": b"bytes"}, torch.ones(3), [torch.ones(1), object()]]
     engine = start(torch.nn.Identity(), forward=lambda _, which: outputs[which[0]])
-    texts = ["no array", r"output\['a'\] is a str", "has 3 rows", r"output\[1\]"]
+    texts = ["no array", r"output\['a'\] is a bytes", "has 3 rows", r"output\[1\]"]
     for which, text in enumerate(texts):
         with pytest.raises(prefetch.ModelError, match=text):
             engine.infer(which)

@@ -129,7 +129,7 @@ def test_ragged_elements_differ_in_structure_and_span_batches():
 
 @pytest.mark.parametrize(
     ("model", "message"),
-    [(lambda x: x, "must be a list of 1"), (lambda x: [{"a": "cat"}], r"output\[0\]\['a'\]")],
+    [(lambda x: x, "must be a list of 1"), (lambda x: [{"a": b"cat"}], r"output\[0\]\['a'\]")],
 )
 def test_ragged_refuses_any_other_output(model, message):
     with (

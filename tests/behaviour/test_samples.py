@@ -128,8 +128,8 @@ def doubled(x, times, kind):
 
 
 REFUSED = {
-    "string": ({"text": "hello"}, r"sample\['text'\] is a str"),
-    "strings": ({"a": [np.ones(1), np.array(["x"])]}, r"sample\['a'\]\[1\] .* strings"),
+    "encoded text": ({"text": b"hello"}, r"sample\['text'\] is a bytes"),
+    "an array of them": ({"a": [np.ones(1), np.array([b"x"])]}, r"sample\['a'\]\[1\] .* bytes"),
     "ragged": ({"ids": [[1, 2], [3]]}, r"sample\['ids'\] is a ragged"),
     "objects": (Point(1, np.array([None])), r"sample\['y'\] .* object"),
     "set": ((1, {2}), r"sample\[1\] is a set"),

@@ -56,7 +56,7 @@ def test_filler_is_at_most_a_third(count):
         ({"device": []}, ValueError, "device"),
         ({"device": "gpu"}, ValueError, "'gpu'"),
         ({"device": ["cpu", "meta"]}, ValueError, "'meta'"),
-        ({"example": "text"}, prefetch.InputError, "str"),
+        ({"example": b"text"}, prefetch.InputError, "bytes"),
     ],
 )
 def test_bad_arguments(options, error, words):

@@ -17,7 +17,9 @@ import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+import torch
 import trustme
 
 import prefetch
@@ -193,14 +195,31 @@ def test_the_service_has_several_workers_on_one_engine():
     with service("--workers", 2) as ask:
         workers = set()
         until(lambda: workers.add(json.loads(ask("/health")[1])["worker"]) or len(workers) == 2)
-        bodies = ["[1, 2, 3, 4]"] * 5 + ["[1]", '"text"', "{"]
-        assert [ask("/score", body)[0] for body in bodies] == [200] * 5 + [400] * 3
+        bodies = [
+            "Stack the cups.",
+            "{",
+            " ",
+            "杯子".encode(),
+            "x" * 100_000,
+            b"\xff",
+            "x" * 5_000_000,
+        ]
+        assert [ask("/score", body)[0] for body in bodies] == [200] * 5 + [400] * 2
         until(lambda: 'prefetch_rows_total{model="scorer"} 5.0' in ask("/metrics")[1])
 
 
 @pytest.mark.slow
-def test_the_service_notices_a_hung_pass(engine, gate, path):
-    with engine.serve(path), service("--workers", 1, "--engine", path) as ask:
+def test_the_service_notices_a_hung_pass(gate, path):
+    def forward(probe, x):
+        return probe(x if torch.is_tensor(x) else torch.tensor(list(map(json.loads, x))))
+
+    with (
+        prefetch.Engine(Probe(gate), forward=forward, device="cpu") as engine,
+        engine.serve(path),
+        service("--workers", 1, "--engine", path) as ask,
+        contextlib.ExitStack() as stack,
+    ):
+        stack.callback(gate.open)
         gate.occupy(engine)
         until(lambda: "hung" in ask("/health")[1])
         assert (ask("/health")[0], ask("/score", "[1, 2]")) == (503, (503, "1"))
@@ -211,9 +230,9 @@ def test_the_service_notices_a_hung_pass(engine, gate, path):
 
 @pytest.mark.slow
 def test_the_service_says_when_to_come_back_while_it_is_overloaded(path):
-    def model(x):
+    def model(texts):
         time.sleep(0.3)
-        return x
+        return np.ones((len(texts), 2))
 
     with (
         prefetch.Engine(model, max_batch=1, device="cpu") as engine,
@@ -221,7 +240,7 @@ def test_the_service_says_when_to_come_back_while_it_is_overloaded(path):
         service("--workers", 1, "--engine", path) as ask,
         ThreadPoolExecutor(20) as pool,
     ):
-        engine.infer_many([sample(1)] * 3)  # so that the engine knows how long such a pass takes
+        engine.infer_many(["a"] * 3)  # so that the engine knows how long such a pass takes
         answers = list(pool.map(ask, ["/score"] * 20, ["[1, 2]"] * 20))
         assert engine.stats().refused > 0
     assert {status for status, _ in answers} == {200, 503}
