@@ -230,6 +230,8 @@ def layout_from(code: bytes) -> Layout:
             raise ValueError("its leaves don't match its structure")
         if any(node.kind == "whole" and len(node.children) != 1 for node in trees.nodes_of(tree)):
             raise ValueError("a whole value has one structure")
+        if any(dtype == TEXT and 0 in shape[1:] for dtype, shape in leaves):
+            raise ValueError("a leaf of text has empty rows")
         return layout_of(tree, leaves, target)
     except (msgspec.DecodeError, KeyError, RecursionError) as error:
         raise ValueError(f"not a layout: {error}") from None

@@ -4,6 +4,7 @@ In between, a text is its UTF-8 bytes, and a leaf of texts is a NumPy array of t
 their lengths are no part of a layout, and rows with any texts share a batch without padding.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -26,6 +27,8 @@ def read(value: Any, longest: int = MAX_BYTES) -> Array | None:
     """
     if (strings := _strings_in(value)) is None:
         return None
+    if 0 in strings.shape[1:]:  # Its empty lists would take memory that no limit has counted.
+        raise UnsupportedValue(f"is an array of strings with empty rows: {strings.shape}")
     items = strings.ravel().tolist()
     for place, item in enumerate(items):
         if not isinstance(item, str):
@@ -48,6 +51,7 @@ def _strings_in(value: Any) -> Array | None:
     kind = getattr(getattr(value, "dtype", None), "kind", None)  # A column of pandas has one too.
     if kind not in ("U", "T", "O"):
         return None
+    check_size(OVERHEAD * math.prod(max(1, size) for size in value.shape))  # before it is expanded
     items = np.asarray(value, object)
     return items if kind != "O" or _has_a_string(items.flat) else None
 

@@ -254,13 +254,15 @@ def test_the_cache_counts_the_texts_that_it_keeps():
         ({"a": ["", "é" * (LIMIT // 2 + 1)]}, True, r"sample\['a'\] has a text of over"),
         ({"x": np.zeros(600), "a": "x" * LIMIT}, True, "the limit for a call|served engine"),
         (["x" * LIMIT] * 100_000, True, "the limit for a call"),
+        (np.broadcast_to("", 2**31), False, "the limit for a call"),
+        (np.zeros((1000, 0), str), False, "empty rows"),
         ("cups", True, "has no batch axis"),
         (["a", None], True, "holds strings, but also None at index 1"),
         (np.array([float("nan"), "a"], object), True, "also nan at index 0"),
         (b"cups", False, "decode it"),
         (args("cups"), False, r"np\.str_"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_bad_texts_are_refused(reader, sample, batched, message):
     with pytest.raises(prefetch.InputError, match=message):
@@ -380,3 +382,19 @@ def test_prompts_that_are_passed_as_constants_get_a_warning():
     ):
         for n in range(8):
             engine.method("tell").infer(args(np.zeros(1), f"stack {n} cups"))
+
+
+def test_texts_count_against_a_limit_in_bytes(gate):
+    def model(probe, x):
+        return probe(x) if torch.is_tensor(x) else torch.tensor(list(map(len, x)))
+
+    with prefetch.Engine(Probe(gate), forward=model, max_pending="1MB") as engine:
+        gate.occupy(engine)
+        first = engine.submit("x" * 600_000)
+        try:
+            with pytest.raises(TimeoutError):
+                engine.submit("x" * 600_000, timeout=0)
+        finally:
+            gate.open()
+        assert first.result() == 600_000
+        assert list(engine.stream(["x" * 2_000_000, ""] * 2)) == [2_000_000, 0] * 2

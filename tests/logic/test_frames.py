@@ -6,8 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prefetch._data.layout import layout_from
+from prefetch._data.layout import Leaf, layout_from, layout_of
 from prefetch._data.messages import STEP, Cancel, Command, GetStats, Promote, Request
+from prefetch._data.rows import Rows
+from prefetch._data.tree import LEAF, Tree
 from prefetch._transport import frames
 from tests.logic.support import LAYOUTS, rows_of
 
@@ -76,3 +78,26 @@ def test_any_bytes_are_a_layout_or_a_value_error(code):
 def test_an_oversized_frame_is_refused_by_its_header():
     with pytest.raises(frames.ProtocolError, match="oversized"):
         decode(struct.pack("<Q", frames.MAX_FRAME + 1))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "buffer", "is_sound"),
+    [
+        ("text", [b"", b"cups"], True),
+        ("text", [b"cups"], False),
+        ("text", b"ab", False),
+        ("text", ["a", "b"], False),
+        ("text", [[b"a"], b"b"], False),
+        ("uint8", [b"a", b"b"], False),
+    ],
+)
+def test_only_a_leaf_of_text_has_a_list_of_texts(dtype, buffer, is_sound):
+    leaves = Leaf("text", ()), Leaf(dtype, ())
+    rows = Rows(layout_of(Tree("tuple", (LEAF, LEAF)), leaves), 2, ([b"a", b"b"], buffer))
+    (request,) = decode(encoded([Request(1, rows)]))
+    assert frames.is_sound(request) is is_sound
+
+
+def test_a_leaf_of_text_can_not_stand_for_countless_empty_lists():
+    with pytest.raises(ValueError, match="empty rows"):
+        layout_from(layout_of(LEAF, (Leaf("text", (2**30, 0)),)).code)
