@@ -2,7 +2,7 @@
 
 import os
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -99,3 +99,14 @@ class Binding:
         elif key is not None and not rows.layout.whole:
             cache_keys(rows, batched, key)  # A bad key is an error with or without a cache.
         return Request(channel.next_id(), rows, keys, batched=form.batched), form
+
+
+class Owner(Protocol):
+    """What a queue or a session needs of the handle that made it, to follow a reconnection."""
+
+    _binding: Binding | None
+
+    @property
+    def _reconnects(self) -> bool: ...
+
+    def _connect(self) -> Binding: ...

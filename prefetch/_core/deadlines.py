@@ -87,7 +87,7 @@ class Deadlines:
         scheduler, timeout, rows = self._scheduler, request.timeout or 0.0, request.rows
         if (line := scheduler.line_of(key)) is None:
             return
-        queues, shape = scheduler.queues, self._shape_of(rows.layout, alone=not line.layout)
+        queues, shape = scheduler.queues, self._shape_of(rows.layout, alone=not line.form)
         is_idle = not busy_since and queues.rows <= max(self._max_batch, rows.count)
         if is_idle := is_idle or 0 < request.made_at == self._came_when_idle:
             self._came_when_idle = request.made_at
@@ -98,7 +98,7 @@ class Deadlines:
                 layout, alone, count = queues.last_taken
                 seconds = self._pass_time(self._shape_of(layout, alone), count, now)
                 wait += max(0.0, busy_since + seconds - now)
-            count = min(line.rows, self._max_batch) if line.layout else last.rows.count
+            count = min(line.rows, self._max_batch) if line.form else last.rows.count
             # A line that stays full serves no more calls for being long. It only leaves each less
             # time to spare. So once it has overflowed it is kept short, until it next empties.
             limit = _due(request, sent)
@@ -126,7 +126,7 @@ class Deadlines:
             self._deferred_until = math.inf
             for key, request, sent in scheduler.with_time_outs():
                 if key not in self._judged and (line := scheduler.line_of(key)):
-                    shape = self._shape_of(request.rows.layout, alone=not line.layout)
+                    shape = self._shape_of(request.rows.layout, alone=not line.form)
                     came_when_idle = 0 < request.made_at == self._came_when_idle
                     self._watch(key, request, sent, shape, came_when_idle)
         for shape, heap in list(self.waiting.items()):
@@ -134,7 +134,7 @@ class Deadlines:
             while heap:
                 due, _, key, timeout, came_when_idle = heap[0]
                 if line := scheduler.line_of(key):
-                    if not line.layout:
+                    if not line.form:
                         rows = scheduler.last_item_of(key).rows.count
                     elif rows is None:
                         rows = min(scheduler.queues.rows_like(line), self._max_batch)
@@ -163,7 +163,7 @@ class Deadlines:
     def _wait_in(self, line: Line, shape: _Shape, now: float) -> tuple[int, float]:
         """Returns how many turns the line needs before its last row's, and for how many seconds."""
         window = self._scheduler.window
-        if not line.layout:  # Its items may be of any shape that runs alone, and of any size.
+        if not line.form:  # Its items may be of any shape that runs alone, and of any size.
             self._learn()
             times = [self._pass_time(x, line.rows // len(line.items), now) for x in self._alone()]
             turns = len(line.items) - 1

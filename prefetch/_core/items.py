@@ -11,13 +11,12 @@ peer's calls with about the same time-out, and about the same number of passes e
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol
 
 import msgspec
 
 from prefetch._core.sessions import SessionStep
-from prefetch._data.layout import Layout
 from prefetch._data.messages import Part, Reply, Request
 from prefetch._data.rows import Rows
 
@@ -145,10 +144,12 @@ class BatchItem(msgspec.Struct, eq=False, gc=False):
 
 
 class Line(msgspec.Struct, eq=False):
-    """The waiting items of one priority, flow and layout, oldest first. It ends when it empties."""
+    """The waiting items of one priority, flow and form, oldest first. It ends when it empties."""
 
     flow: Flow
-    layout: Layout | None  # `None` for the items that must run alone
+    # What items must have in common to share a batch: their layout, and for a session's step also
+    # the shapes of its state. It is `None` for the items that must run alone.
+    form: Hashable
     items: OrderedDict[BatchItem, None]
     grade: Grade
     rows: int = 0

@@ -8,7 +8,7 @@ lock. The time is passed in, and never read.
 import itertools
 import math
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from operator import attrgetter
 
 from prefetch._calls.patience import Patience
@@ -40,18 +40,20 @@ class ReadyQueues:
         self.last_taken: tuple[Layout, bool, int] | None = None
         self._led_at: dict[Grade, float] = {}  # when `arrange` last put such a flow first
         self._max_batch = max_batch
-        self._flows: list[dict[Flow, dict[Layout | None, Line]]] = [{}, {}, {}]  # by priority
+        self._flows: list[dict[Flow, dict[Hashable, Line]]] = [{}, {}, {}]  # by priority
 
     def add(self, items: list[BatchItem]) -> None:
         group, by_priority, count = self.group, self._flows, 0
         for item in items:
             rows, flows = item.rows, by_priority[item.priority]
-            layout = None if item.alone else group(rows.layout) if group else rows.layout
+            form: Hashable = None if item.alone else group(rows.layout) if group else rows.layout
+            if form and item.session_step:
+                form = form, item.session_step.before.shapes
             if (lines := flows.get(item.flow)) is None:
                 lines = flows[item.flow] = {}
-            if (line := lines.get(layout)) is None:
+            if (line := lines.get(form)) is None:
                 grade = item.flow.grade if type(item.flow) is GradedFlow else _USUAL
-                line = lines[layout] = Line(item.flow, layout, OrderedDict(), grade)
+                line = lines[form] = Line(item.flow, form, OrderedDict(), grade)
             item.line, line.items[item] = line, None
             line.rows += rows.count
             count += rows.count
@@ -69,7 +71,7 @@ class ReadyQueues:
         self.item_count -= 1
         if not line.items:
             flows = self._flows[item.priority]
-            del flows[line.flow][line.layout]
+            del flows[line.flow][line.form]
             if not flows[line.flow]:
                 del flows[line.flow]
         return True
@@ -84,7 +86,7 @@ class ReadyQueues:
 
     def rows_like(self, line: Line) -> int:
         """Returns the rows of all the direct calls that could share a batch with the line's."""
-        lines = map(dict.get, self._flows[DIRECT].values(), itertools.repeat(line.layout))
+        lines = map(dict.get, self._flows[DIRECT].values(), itertools.repeat(line.form))
         return sum(map(_ROWS, filter(None, lines)))
 
     def note_giving_up(self, flows: list[Flow], waited: float, now: float, batches: int) -> None:
@@ -96,7 +98,7 @@ class ReadyQueues:
         self.patience.gave_up(waited, now, batches)
 
     def take(self, divide: Divide, now: float) -> list[BatchItem]:
-        """Returns the next batch, whose layout is that of the line whose turn it is.
+        """Returns the next batch, whose form is that of the line whose turn it is.
 
         The most urgent flows share its rows evenly, and less urgent ones get those to spare.
         """
@@ -105,10 +107,10 @@ class ReadyQueues:
             return batch
         most_urgent = next(filter(None, self._flows))
         first = next(iter(next(iter(most_urgent.values())).values()))
-        layout, room = first.layout, self._max_batch
-        for flows in filter(None, self._flows) if layout else [most_urgent]:
-            lines = [*filter(None, map(dict.get, flows.values(), itertools.repeat(layout)))]
-            if layout is None:
+        form, room = first.form, self._max_batch
+        for flows in filter(None, self._flows) if form else [most_urgent]:
+            lines = [*filter(None, map(dict.get, flows.values(), itertools.repeat(form)))]
+            if form is None:
                 lines, rows = [first], self._take_from(first, 0, math.inf, batch, divide, now)
             elif (rows := sum(map(_ROWS, lines))) <= room:
                 for line in lines:
@@ -122,16 +124,16 @@ class ReadyQueues:
                 # A line that only filled spare rows has not used up its flow's turn.
                 own = flows[line.flow]
                 was_its_turn = next(iter(own.values())) is line
-                del own[layout]
+                del own[form]
                 if line.items:
-                    own[layout] = line
+                    own[form] = line
                 if was_its_turn:
                     del flows[line.flow]
                     if own:
                         flows[line.flow] = own
         for item in batch:
             item.line = None
-        self.last_taken = batch[0].rows.layout, not layout, self._max_batch - room
+        self.last_taken = batch[0].rows.layout, not form, self._max_batch - room
         self.rows -= self._max_batch - room
         self.item_count -= len(batch)
         return batch

@@ -113,7 +113,7 @@ class State:
         self.allowed_classes: frozenset[Identity] = frozenset()
         self._max_batch, self._replicas = max_batch, replicas
         self._key_order = KeyOrder()
-        self._sessions = SessionTable()
+        self._sessions = SessionTable(self._ordered)
         self._examples = _Examples()
         self._updated_by: dict[bytes, int] = {}  # each client's newest connection, but its first
         # A batch runs between two operations, so that a series of updates can't starve the calls.
@@ -208,8 +208,6 @@ class State:
         return connection < newest
 
     def _admit_step(self, peer: Peer, request: Request, step: bytes, sent: float) -> None:
-        if request.initial:
-            request = msgspec.structs.replace(request, initial=self._ordered(request.initial))
         if isinstance(session_step := self._sessions.begin(peer, request, step), Fault):
             self.reply((peer, request.id), fault=session_step)
         else:

@@ -15,7 +15,7 @@ import numpy as np
 
 from prefetch._data import leaves, padding
 from prefetch._data import tree as trees
-from prefetch._data.decode import AS_TENSOR, AS_TENSORS, BATCHED, SINGLE, ResultFormat, present
+from prefetch._data.decode import AS_TENSOR, AS_TENSORS, BATCHED, SINGLE, ResultFormat
 from prefetch._data.errors import InputError
 from prefetch._data.layout import Array, KeyOrder, Layout, Leaf, Target, clear_if_full, layout_of
 from prefetch._data.messages import KEY_BYTES, Info
@@ -311,93 +311,3 @@ def _stacked_arrays(arrays: Any) -> Array | None:
     except TypeError:  # one of them is not contiguous
         data = bytearray().join(map(_ndarray.tobytes, arrays))
     return _ndarray((count, *shape), dtype, data)
-
-
-# ---- A session's initial state
-
-
-def _most_rows(state: Any, axis: int) -> int:
-    """Returns how many rows a batched state has at most, without reading it."""
-    try:
-        values = trees.flatten(state, sample=True)[1]
-    except trees.UnsupportedValue:  # Encoding it will say why.
-        return 1
-    shapes = [getattr(value, "shape", ()) for value in values]
-    return max([1, *(size for shape in shapes for size in (*shape[:1], *shape[axis : axis + 1]))])
-
-
-class InitialState:
-    """A copy of the state that a session starts from, which `cut` prepares for its requests.
-
-    `axis` is where the model wants the rows in each leaf of the state.
-    """
-
-    def __init__(self, state: Any, batched: bool, axis: int, info: Info) -> None:
-        limit = info.largest_message
-        if batched and limit:  # A served engine's limit is on each batch's worth of the state.
-            limit *= -(-_most_rows(state, axis) // info.max_batch)
-        encoder = Encoder(msgspec.structs.replace(info, pad=None, largest_message=limit))
-        try:
-            rows, given_as = encoder.encode(state, batched=False)
-        except InputError as error:
-            raise InputError(str(error).replace("sample", "state", 1)) from None
-        self.result_format = ResultFormat(batched=batched, tensors=given_as.tensors)
-        self.given_axis = 0  # where the user has put the rows
-        self._rows, self._axis, self._ambiguous = rows, axis, False
-        # Encoding has added a leading axis of one row, which a batched state does not need.
-        self._arrays = [array[0, ...] if batched else array for array in rows.arrays()]
-        for path, array in zip(trees.paths(rows.layout.tree), self._arrays, strict=True):
-            if array.ndim <= axis:
-                axes = array.ndim if batched else array.ndim - 1
-                asked = f"batched=True and axis={axis}" if batched else f"axis={axis}"
-                name = trees.spell("state", path)
-                raise InputError(f"{name} has {axes} axes, too few for {asked}")
-
-    def value(self) -> Any:
-        """Returns a copy of the state as it was given."""
-        as_given = ResultFormat(tensors=self.result_format.tensors)
-        return present(self._rows.layout, self._rows.arrays(), as_given)
-
-    def cut(self, count: int, longest: int) -> tuple[bytes, list[Rows]]:
-        """Cuts the state of `count` rows into runs of at most `longest` rows.
-
-        Returns the digest of the layout of one row's state, and the state of each run. A run
-        travels as a single row, whose leaves have the shapes that the model sees.
-        """
-        self.given_axis = self._axis_with(count)
-        arrays = [np.moveaxis(array, self.given_axis, 0) for array in self._arrays]
-        runs = [[x[n : n + longest] for x in arrays] for n in range(0, count, longest)]
-        digest = self._as_one_row([x[:1] for x in arrays]).layout.digest
-        return digest, list(map(self._as_one_row, runs))
-
-    def _as_one_row(self, arrays: list[Array]) -> Rows:
-        moved, layout = [np.moveaxis(x, 0, self._axis) for x in arrays], self._rows.layout
-        leaves = [Leaf(leaf.dtype, x.shape) for leaf, x in zip(layout.leaves, moved, strict=True)]
-        return Rows.copied(layout_of(layout.tree, tuple(leaves)), moved, count=1, pool=None)
-
-    def _axis_with(self, count: int) -> int:
-        """Finds the state's axis of `count` rows: the first, or else the one the model wants."""
-        arrays, axis = self._arrays, self._axis
-        fits = [n for n in (0, axis) if count and all(x.shape[n] == count for x in arrays)]
-        if not fits:
-            raise InputError(
-                f"the sample has {count} rows, but the state is {self._rows.layout}; with "
-                "batched=True, each of its leaves starts with an axis of the rows"
-            )
-        self._ambiguous = len(set(fits)) > 1
-        self.refuse_if_ambiguous(arrays)
-        return fits[0]
-
-    def refuse_if_ambiguous(self, arrays: list[Array]) -> None:
-        """Raises `ValueError` if either of two axes could hold the rows, and it matters which.
-
-        For a state of zeros, it does not matter.
-        """
-        axis = self._axis
-        if self._ambiguous and any((x != x.swapaxes(0, axis)).any() for x in arrays):
-            raise ValueError(
-                f"axes 0 and {axis} of the state both have {len(arrays[0])} rows, so either could "
-                "be the batch's. To say which, give the state with its rows first and axis=0, and "
-                f"let forward= pass the model state.movedim(0, {axis}).contiguous() and return "
-                f"new_state.movedim({axis}, 0)."
-            )

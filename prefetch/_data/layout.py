@@ -58,7 +58,7 @@ class Target(msgspec.Struct, frozen=True, array_like=True):
 
     method: str = ""
     weights: bytes = b""  # the name of frozen weights
-    state: bytes = b""  # for a session's step: the digest of the layout of one row's state
+    state: bytes = b""  # for a session's step: the digest of its state's layout, but for the sizes
     axis: int = 0  # where the rows are in that state
     reads: bool = False  # the result is the state itself, and the model does not run
 

@@ -26,6 +26,9 @@ TOKEN_SIZE: Final = 16  # random bytes that name a session or a frozen handle
 KEY_BYTES: Final = 200  # no cache key takes more in a message
 # A session's token, the serial of the step whose state to start from (or 0), and this step's.
 STEP: Final = struct.Struct(f"<{TOKEN_SIZE}sQQ")
+SAVED: Final = 2**64 - 1  # in place of the serial to start from: a state that the caller has set
+# Resets a row while others of its session go on, perhaps in other requests. Otherwise that takes 1.
+RESET_SOME: Final = 2
 
 
 class Info(msgspec.Struct, frozen=True):
@@ -182,7 +185,8 @@ class Request(Message, frozen=True):
     independent: bool = False  # each row is a sample, with a version or a fault of its own
     # For a step of a session: a `STEP`, and then a byte for each row that says whether to reset it.
     step: bytes | None = None
-    # A session's initial state, as one row. It is sent until the first step has returned.
+    # A session's initial state, as one row. It is sent until the first step has returned. For a
+    # step that starts from `SAVED`, it is a tuple of the initial state and that one.
     initial: Rows | None = None
     # The seconds that it has waited for room under `max_pending`, which count in its latency.
     waited: Seconds = 0.0

@@ -186,6 +186,16 @@ def test_an_interrupted_step_has_not_advanced_the_state(start_once, first, step)
         assert session.step(1, timeout=PATIENCE) == total, moment.where
 
 
+def test_an_interrupted_setting_of_the_state_is_whole_or_absent():
+    with prefetch.Engine(lambda x, state: (state + x, state + x), device="cpu") as engine:
+        session, total = engine.session(0), 0
+        for moment in moments():
+            with contextlib.suppress(KeyboardInterrupt):
+                moment.run(partial(setattr, session, "state", -total), raising(KeyboardInterrupt))
+            before, total = total, int(session.step(1, timeout=PATIENCE))
+            assert total in (1 + before, 1 - before), moment.where
+
+
 @pytest.mark.quick_on("in-process")
 @pytest.mark.parametrize("call", FEW_QUICK)
 def test_a_handler_may_use_the_engine(handle, call):

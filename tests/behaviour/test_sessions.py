@@ -201,7 +201,8 @@ def test_two_rows_of_two_layers_are_not_taken_for_each_other():
         (lambda x, state: (x, x, state), "got a tuple of 3"),
         (lambda x, state: (x, state["h"]), r"must be like the old, but it is one tensor\. forward"),
         (lambda x, state: (x, {"c": state["h"]}), r"named \['c'\]"),
-        (lambda x, state: (x, {"h": state["h"][:, :1]}), r"has leaves \[\(1, 1\)\]"),
+        (lambda x, state: (x, {"h": state["h"][:, 0]}), r"as many axes.*has leaves \[\(1,\)\]"),
+        (lambda x, state: (x, {"h": state["h"].T}), r"rows at axis 0, but it has leaves \[\(2, 1"),
         (lambda x, state: (x @ torch.ones(3), state), r"as \(rows, 2\).*Check the initial state"),
     ],
 )

@@ -97,6 +97,8 @@ def test_a_restarted_replica_has_the_frozen_weights_and_says_that_a_session_is_l
     engine.update(weights(4))
     assert [handle.infer(sample(1))[0] for handle in handles] == [1, 2, 7, 3, 4]
     assert unused.step(sample(1))[0] == 4
+    session.state = sample(3)
+    assert [session.step(sample(1), reset=reset)[0] for reset in (False, True)] == [7, 4]
 
 
 def test_sessions_spread_over_the_replicas_and_stay_there(engine_on, gate):

@@ -22,7 +22,7 @@ HANDLE = {
     "stream": "(source, *, capacity=None, batched=False, prepare=None, max_staleness=0, "
     "workers=1, start=0)",
     "chunks": "(*, refill_at='auto', delay=None, blend=1.0, prepare=None, batched=False, "
-    "history=None, on_empty='wait')",
+    "history=None, on_empty='wait', select=None)",
     "version": None,
     "stats": "()",
 }
@@ -40,7 +40,7 @@ MEMBERS = {
     "Server": {"address": None, "close": "()"},
     "Client": SHARED,
     "Handle": HANDLE,
-    "Session": dict.fromkeys(["step", "astep"], "(x, *, reset=None, timeout=None)")
+    "Session": dict.fromkeys(["step", "astep"], "(x, *, reset=None, advance=True, timeout=None)")
     | {"close": "()", "state": None, "version": None},
     "Stream": {"get": "(timeout=None)", "aget": "()", "items": "()", "close": "()"}
     | dict.fromkeys(["ready", "waits", "wait_time"]),

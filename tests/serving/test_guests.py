@@ -92,6 +92,19 @@ def test_sessions_and_frozen_handles_are_limited_by_connection(path, monkeypatch
                 make(client)
 
 
+def test_a_state_can_be_set_at_the_limit_of_sessions(path, monkeypatch):
+    override(monkeypatch, sessions_per_connection=1)
+    with (
+        prefetch.Engine(lambda x, state: (x + state,) * 2, device="cpu") as engine,
+        engine.serve(path),
+        prefetch.connect(path) as client,
+    ):
+        session = client.session(sample(0))
+        for value in range(20):
+            session.state = sample(value)
+            assert [session.step(sample(1))[0] for _ in range(2)] == [value + 1, value + 2]
+
+
 def test_a_frame_beyond_the_limit_is_refused_at_its_first_bytes(server):
     with wire.enter(server.address)[0] as sock:
         sock.sendall(wire.frame(["Coming", 7]) + struct.pack("<Q", 2**30 + 1))

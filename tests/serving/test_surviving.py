@@ -181,6 +181,27 @@ def test_what_was_held_breaks_with_its_connection_and_the_rest_comes_back(far, r
             lost()
 
 
+def test_setting_its_state_revives_a_session_after_a_restart(path):
+    def engine():
+        return prefetch.Engine(Probe(), methods={"sum": lambda _, x, state: (x + state,) * 2})
+
+    with engine() as first, first.serve(path):
+        client = prefetch.connect(path)
+        session = client.method("sum").session(sample(10))
+        session.step(sample(1))
+        saved = session.state
+    away(client)
+    with pytest.raises(prefetch.BrokenError):
+        session.state = saved
+    with engine() as second, second.serve(path), client:
+        back(client)
+        with pytest.raises(prefetch.BrokenError):
+            session.step(sample(1))
+        session.state = saved
+        assert session.step(sample(1))[0] == 12
+        assert session.step(sample(1), reset=True)[0] == 11
+
+
 def test_a_new_engine_at_the_address_is_taken_as_it_is(path):
     with prefetch.Engine(Probe(), device="cpu") as first, first.serve(path):
         client = prefetch.connect(path)

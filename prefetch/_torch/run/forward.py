@@ -1,6 +1,7 @@
 """One pass: from a batch's tensors and its sessions' states to the leaves of the model's output."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, Protocol
@@ -11,9 +12,10 @@ import torch
 from prefetch._data import leaves, tensors
 from prefetch._data import tree as trees
 from prefetch._data.errors import Fault, Refused
-from prefetch._data.layout import Casts, Layout, Leaf, Target, clear_if_full, layout_of
+from prefetch._data.layout import FLOATS, Casts, Layout, Leaf, Target, clear_if_full, layout_of
 from prefetch._data.options import Options
 from prefetch._data.rows import Rows
+from prefetch._data.states import skeleton
 from prefetch._data.tree import Args, Path, Tree, UnsupportedValue
 from prefetch._torch.model.replica import Model
 from prefetch._torch.model.update import FrozenModels
@@ -30,22 +32,34 @@ STATE_FIX = "A recurrent state belongs in a session, with axis=1 for nn.LSTM and
 class SessionStep(Protocol):
     """One step of a session, as the scheduler has planned it.
 
-    `initial`, `before` and `after` are boxes whose attribute `tensors` this module reads and fills.
+    `initial`, `before` and `after` are boxes for a state. This module reads what the caller has
+    `given`, if it has, and reads and fills `tensors` and `shapes`.
     """
 
     count: int  # the session's number of rows
-    given: Rows  # the initial state, as the caller has sent it
     initial: Any
     before: Any
     after: Any
-    reset: bytes  # a bool for each row that starts again, or nothing
+    reset: bytes  # for each row, whether it starts from `initial` and not `before`; or nothing
+
+
+def dtypes_of_state(step: SessionStep) -> list[str]:
+    """The dtypes by which to choose the casts of a session's state.
+
+    A state that the caller has set may have other floats than the initial one, and one cast must
+    suit both. Such a leaf counts as float64, since every cast is tried on that.
+    """
+    given = step.initial.given
+    pairs = zip(given.layout.leaves, (step.before.given or given).layout.leaves, strict=True)
+    return ["float64" if x.dtype != y.dtype and y.dtype in FLOATS else x.dtype for x, y in pairs]
 
 
 class States:
     """The states of one batch's sessions: gathered for the pass, and dealt out again after it.
 
     Each session has tensors of its own, and not rows of a table or views of a batch. So a closed
-    session frees its memory, and an idle one keeps no other's alive.
+    session frees its memory, and an idle one keeps no other's alive. The states have the same
+    shapes, but a pass may change those, as it does a decoder's cache.
     """
 
     def __init__(
@@ -53,7 +67,7 @@ class States:
     ) -> None:
         """With `alike`, every row of a pass gets the first row's state."""
         self._steps, self._axis, self._device, self._alike = steps, axis, device, alike
-        self._layout = steps[0].given.layout
+        self._layout: Layout = steps[0].initial.given.layout
         self._counts = [step.count for step in steps]
 
     def gathered(self, size: int, casts: Casts) -> Any:
@@ -78,33 +92,29 @@ class States:
         return joined
 
     def _state_before(self, step: SessionStep) -> list[torch.Tensor]:
-        if step.before is step.initial or (step.reset and 0 not in step.reset):
-            return self._initial(step)
-        before = self._on_this_device(step.before.tensors)
+        before = self._tensors_of(step.before)
         if not step.reset:
             return before
         mask = torch.from_numpy(np.frombuffer(step.reset, np.uint8) != 0)
         mask = mask.to(self._device, non_blocking=True)
         return [
             torch.where(mask.view(-1, *[1] * (x.ndim - self._axis - 1)), first, x)
-            for first, x in zip(self._initial(step), before, strict=True)
+            for first, x in zip(self._tensors_of(step.initial), before, strict=True)
         ]
 
-    def _initial(self, step: SessionStep) -> list[torch.Tensor]:
-        if step.initial.tensors is None:
-            pairs = zip(step.given.arrays(), step.given.layout.leaves, strict=True)
-            made = [tensors.wrap(array[0].copy(), leaf.dtype) for array, leaf in pairs]
-            step.initial.tensors = [x.to(self._device) for x in made]
-        return self._on_this_device(step.initial.tensors)
-
-    def _on_this_device(self, state: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _tensors_of(self, state: Any) -> list[torch.Tensor]:
         """Moves a state here, since a replica on another device may have taken the last step."""
-        return state if state[0].device == self._device else [x.to(self._device) for x in state]
+        if state.tensors is None:
+            pairs = zip(state.given.arrays(), state.given.layout.leaves, strict=True)
+            made = [tensors.wrap(array[0].copy(), leaf.dtype) for array, leaf in pairs]
+            state.tensors = [x.to(self._device) for x in made]
+        own: list[torch.Tensor] = state.tensors
+        return own if own[0].device == self._device else [x.to(self._device) for x in own]
 
     def split(self, output: Any, size: int) -> tuple[Any, list[torch.Tensor]]:
         """Splits what the model has returned into `y` and the new state's leaves.
 
-        Raises `ValueError` unless the new state has the structure and the shapes of the old one.
+        Raises `ValueError` unless the new state has the structure and the axes of the old one.
         """
         if not isinstance(output, (tuple, list)) or len(output) != 2:
             length = f" of {len(output)}" if isinstance(output, (tuple, list)) else ""
@@ -124,17 +134,21 @@ class States:
             except UnsupportedValue as problem:
                 raise ValueError(problem.describe("the new state")) from None
             found = list(map(self._as_a_tensor, found))
-        shapes = [getattr(leaf, "shape", None) if torch.is_tensor(leaf) else leaf for leaf in found]
-        wanted = [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for x in given.leaves]
-        rearranged = tree != given.tree and _skeleton(tree) != _skeleton(given.tree)
+        rearranged = tree != given.tree and skeleton(tree) != skeleton(given.tree)
         if rearranged and torch.is_tensor(state):
             raise ValueError(
                 f"the new state must be like the old, but it is one tensor. {_REARRANGE}"
             )
-        if rearranged or not all(map(torch.is_tensor, found)) or shapes != wanted:
+        if rearranged or not all(map(torch.is_tensor, found)):
             got = [tuple(x.shape) if torch.is_tensor(x) else type(x).__name__ for x in found]
             names = f" named {[trees.dotted(x) for x in trees.paths(tree)]}" if rearranged else ""
             raise ValueError(f"the new state must be like the old, but it has leaves {got}{names}")
+        for new, old in zip(found, given.leaves, strict=True):
+            if new.ndim != len(old.shape) or new.shape[axis] != size:
+                raise ValueError(
+                    f"the new state must be like the old, with as many axes and its {size} rows at "
+                    f"axis {axis}, but it has leaves {[tuple(x.shape) for x in found]}"
+                )
         return y, found
 
     def _as_a_tensor(self, leaf: Any) -> Any:
@@ -145,35 +159,28 @@ class States:
         """Stores copies of the new states, since a view would keep the whole batch alive."""
         axis, rows = self._axis, sum(self._counts)
         own = [x.narrow(axis, 0, rows) for x in found] if rows < size else found
+        shapes = tuple([(*x.shape[:axis], *x.shape[axis + 1 :]) for x in found])
         if len(self._steps) == 1:
-            self._steps[0].after.tensors = [x.clone() for x in own]
+            after = self._steps[0].after
+            after.tensors, after.shapes = [x.clone() for x in own], shapes
             return
         columns = [_split_copy(x, self._counts, axis) for x in own]
         for step, state in zip(self._steps, zip(*columns, strict=True), strict=True):
-            step.after.tensors = state
+            step.after.tensors, step.after.shapes = state, shapes
 
     def may_be_confused(self, size: int) -> bool:
-        """Whether the model could take another axis for the rows."""
-        axis, leaves = self._axis, self._layout.leaves
-        return size > 1 and any(size in x.shape[:axis] + x.shape[axis + 1 :] for x in leaves)
+        """Whether the model could take another axis for the rows, in the old state or the new."""
+        step = self._steps[0]
+        return size > 1 and size in itertools.chain(*step.before.shapes, *step.after.shapes)
 
     def advice(self) -> str:
-        axis, leaves = self._axis, self._layout.leaves
-        shapes = [
-            ", ".join(map(str, [*x.shape[:axis], "rows", *x.shape[axis + 1 :]])) for x in leaves
-        ]
+        axis, before = self._axis, self._steps[0].before
+        shapes = [", ".join(map(str, [*x[:axis], "rows", *x[axis:]])) for x in before.shapes]
         return (
             f"The session's state reaches the model as ({'), ('.join(shapes)}), in the last "
             "positional argument. Check the initial state's shapes, and axis=, which is 1 for "
             "nn.LSTM and nn.GRU."
         )
-
-
-def _skeleton(tree: trees.Tree) -> object:
-    """Tuples, lists and named tuples are alike, since models turn one into another."""
-    if not tree.children:
-        return tree.kind == "leaf"
-    return tree.keys if tree.kind in ("dict", "dataclass") else (), *map(_skeleton, tree.children)
 
 
 class Forward:

@@ -23,7 +23,7 @@ from prefetch._data.rules import FREE, Rules
 from prefetch._data.tree import Path, Tree
 from prefetch._torch.model.scratch import Scratch
 from prefetch._torch.model.watch import GeneratorWatch, Watch
-from prefetch._torch.run.forward import Forward, States, output_leaves
+from prefetch._torch.run.forward import Forward, States, dtypes_of_state, output_leaves
 
 _MOST_INCONCLUSIVE_PAIRS = 6
 _MOST_SAMPLES_OF_A_METHOD = 8
@@ -56,8 +56,8 @@ class Setup(msgspec.Struct):
 
     def dtypes_of(self, layout: Layout) -> list[str]:
         """The dtypes of the leaves and then of the session's state, in the order of `casts`."""
-        state = self.step.given.layout.leaves if self.step else ()
-        return [leaf.dtype for leaf in (*layout.leaves, *state)]
+        state = dtypes_of_state(self.step) if self.step else []
+        return [leaf.dtype for leaf in layout.leaves] + state
 
 
 class PaddingTrials(msgspec.Struct):
