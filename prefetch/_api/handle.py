@@ -245,6 +245,7 @@ class Handle(abc.ABC):
         batched: bool = False,
         history: int | None = None,
         on_empty: OnEmpty = "wait",
+        select: str | None = None,
     ) -> ActionQueue:
         """Returns an `ActionQueue`, for a model that gives `(H, ...)` actions for an observation.
 
@@ -258,10 +259,11 @@ class Handle(abc.ABC):
             history: Each leaf of the sample holds the values of so many last steps.
             on_empty: With no action in hand, a step waits ("wait"), repeats the last ("hold"), or
                 returns `on_empty(last)`.
+            select: The part of the output that is the chunk, such as "actions" or "0.arm".
         """
         binding = self._binding or self._connect()
         return ActionQueue(
-            binding, self, refill_at, delay, blend, prepare, batched, history, on_empty
+            binding, self, refill_at, delay, blend, prepare, batched, history, on_empty, select
         )
 
     def session(self, state: Any, *, batched: bool = False, axis: int = 0) -> Session:

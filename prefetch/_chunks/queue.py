@@ -11,13 +11,13 @@ import math
 import numbers
 import time
 import warnings
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
 
-from prefetch._calls.binding import Binding
+from prefetch._calls.binding import Binding, Owner
 from prefetch._calls.waiters import Notifier, Ticket, checkpoint
 from prefetch._chunks.history import History
 from prefetch._chunks.timeline import (
@@ -36,7 +36,7 @@ from prefetch._data.errors import Fault, InputError, ModelError
 from prefetch._data.layout import Layout, Leaf, layout_of
 from prefetch._data.messages import Reply, Request
 from prefetch._data.rows import Rows
-from prefetch._data.tree import UnsupportedValue
+from prefetch._data.tree import Path, Tree, UnsupportedValue
 from prefetch._system.signals import new_reentrant_lock, reraise_interruption
 
 T = TypeVar("T")
@@ -45,17 +45,6 @@ RefillAt = int | float | Literal["auto"]
 Blend = float | Callable[[Any, Any], Any]
 Prepare = Callable[[Any, Any, int], Any] | None
 OnEmpty = Literal["wait", "hold"] | Callable[[Any], Any]
-
-
-class _Handle(Protocol):
-    """What a queue needs of the engine or client that made it, to follow a reconnection."""
-
-    _binding: Binding | None
-
-    @property
-    def _reconnects(self) -> bool: ...
-
-    def _connect(self) -> Binding: ...
 
 
 class _Call(NamedTuple):
@@ -92,9 +81,9 @@ class ActionQueue:
     """Hands out one action per step, from a model that returns a chunk of H actions per call.
 
     Make one with `Engine.chunks`. It asks for the next chunk before the current one runs out, so
-    the control loop need not wait for the model. Each leaf of the model's output must be shaped
-    `(batch, H, ...)`. Row `i` of a chunk asked for at step `t` is the action for step `t + i`, and
-    rows whose step has passed are dropped.
+    the control loop need not wait for the model. Each leaf of the model's output, or of the part
+    that `select` names, must be shaped `(batch, H, ...)`. Row `i` of a chunk asked for at step `t`
+    is the action for step `t + i`, and rows whose step has passed are dropped.
 
     Example:
         actions = engine.chunks()
@@ -105,7 +94,7 @@ class ActionQueue:
     def __init__(
         self,
         binding: Binding,
-        handle: _Handle,
+        handle: Owner,
         refill_at: RefillAt,
         delay: int | None,
         blend: Blend,
@@ -113,6 +102,7 @@ class ActionQueue:
         batched: bool,
         history: int | None,
         on_empty: OnEmpty,
+        select: str | None,
     ) -> None:
         delay = None if delay is None else validate.count("delay", delay, least=0)
         threshold = _checked_refill_at(refill_at, delay)
@@ -122,6 +112,9 @@ class ActionQueue:
         self._batched = validate.flag("batched", batched)
         self._history = None if history is None else History(history, self._batched)
         self._on_empty = _checked_on_empty(on_empty)
+        if not isinstance(select, str | None):
+            raise TypeError(f'select must be a name, such as "actions" or "0"; got {select!r}')
+        self._select = select
         self._binding = binding
         self._handle = handle  # holding it also keeps the engine from being collected
         self._outage()
@@ -142,7 +135,8 @@ class ActionQueue:
             timeline, horizons = self._timeline, {}
             for request in timeline.requests:
                 reply = request.call.ticket.reply
-                if reply and reply.rows and (shape := reply.rows.layout.leaves[0].shape):
+                rows = reply and reply.rows and _selected(reply.rows, self._select)
+                if rows and (shape := rows.layout.leaves[0].shape):
                     horizons[request] = shape[0]
             return timeline.remaining_with(horizons) if timeline.environments else 0
 
@@ -176,8 +170,8 @@ class ActionQueue:
             TimeoutError: The chunk that this step needs did not come in time.
             InputError: The observation is no valid sample, or the number of environments changed.
             ModelError: A chunk failed, or has no horizon axis. The next step asks again.
-            ValueError: A chunk does not fit the options or the actions in hand, or a hook
-                returned something that is no action.
+            ValueError: A chunk does not fit the options or the actions in hand, `select` names no
+                part of it, or a hook returned something that is no action.
             BrokenError: The engine is lost. A client that reconnects first plays what it has.
             ClosedError: The engine or client has been closed.
         """
@@ -404,7 +398,7 @@ class ActionQueue:
         if not timeline.accepts(request):
             return timeline
         try:
-            new_format, chunk = _read_chunk(reply, call.form)
+            new_format, chunk = _read_chunk(reply, call.form, self._select, timeline.environments)
             if timeline.holds_actions and self._format.layout.tree != new_format.layout.tree:
                 raise ValueError(
                     f"the actions changed from {self._format.layout} to {new_format.layout}"
@@ -461,18 +455,55 @@ class _ActionFormat(NamedTuple):
             raise ValueError(f"{name} must return an action, got {answer!r}") from None
 
 
-def _read_chunk(reply: Reply, form: ResultFormat) -> tuple[_ActionFormat, Leaves]:
+def _parts(tree: Tree, path: Path = (), first: int = 0) -> Iterator[tuple[str, Tree, slice]]:
+    """Yields each part of an output that has leaves: its name, its structure, and their places."""
+    tree = tree.children[0] if tree.kind == "whole" else tree
+    for key, child in zip(tree.keys or range(len(tree.children)), tree.children, strict=True):
+        if count := len(list(trees.paths(child))):
+            yield trees.dotted((*path, key)), child, slice(first, first + count)
+            yield from _parts(child, (*path, key), first)
+        first += count
+
+
+def _selected(output: Rows, select: str | None) -> Rows | None:
+    """Returns the part of an output that has this name, if any. No other leaf is read."""
+    if select is None:
+        return output
+    for name, tree, places in _parts(output.layout.tree):
+        if name == select:
+            own, count = output.layout.leaves[places], output.count
+            if output.layout.whole:  # Some leaf has no batch axis, but this part may have one.
+                if len(firsts := {leaf.shape[:1] for leaf in own}) == 1 and () not in firsts:
+                    own, count = tuple(Leaf(x.dtype, x.shape[1:]) for x in own), own[0].shape[0]
+                else:
+                    tree = trees.whole(tree)
+            return Rows(layout_of(tree, own), count, output.leaves[places])
+    return None
+
+
+def _read_chunk(
+    reply: Reply, form: ResultFormat, select: str | None, environments: int
+) -> tuple[_ActionFormat, Leaves]:
     """Returns the reply's actions and their format, or raises the reply's error."""
+    if output := reply.rows:
+        if output.layout.tree == trees.RAGGED:
+            raise ValueError("chunks() needs actions of one shape, so not ragged=True")
+        if (chunk := _selected(output, select)) is None:
+            names = [name for name, _, _ in _parts(output.layout.tree)]
+            found = f"it has {names}" if names else "it is one array, so leave select out"
+            raise ValueError(f"select={select!r} names no part of the output; {found}")
+        horizons = {leaf.shape[:1] for leaf in chunk.layout.leaves}
+        lacks_rows = chunk.layout.whole or chunk.count != environments
+        if lacks_rows or len(horizons) > 1 or horizons & {(), (0,)}:
+            subject = "the output" if select is None else f"the output's part {select!r}"
+            raise ModelError(
+                "ValueError",
+                f"{subject} has no horizon axis: a row of it is {chunk.layout}, but chunks() needs "
+                "every leaf as (batch, H, ...), with one H of at least 1. If only a part of it "
+                "holds the actions, name that with select=",
+            )
+        reply = Reply(reply.id, chunk)
     layout, arrays = decode.arrays_of(reply, form)
-    if layout.tree == trees.RAGGED:
-        raise ValueError("chunks() needs actions of one shape, so not ragged=True")
-    horizons = {array.shape[1:2] for array in arrays}
-    if len(horizons) > 1 or horizons & {(), (0,)}:
-        raise ModelError(
-            "ValueError",
-            f"the output has no horizon axis: a row of it is {layout}, but chunks() needs "
-            "every leaf as (batch, H, ...), with one H of at least 1",
-        )
     # NumPy can't compute with bfloat16, which blending would need, so it becomes float32 for good.
     arrays = [
         leaves.widen(array) if leaf.dtype == "bfloat16" else array

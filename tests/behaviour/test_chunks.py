@@ -162,3 +162,46 @@ def test_a_model_may_take_gradients_and_return_structure(start):
     ]
     with pytest.raises(prefetch.ModelError, match="no horizon axis"):
         engine.chunks().step(1.0)
+
+
+def with_a_value(x):
+    plan = x[:, None] + torch.arange(8)[:, None]
+    return {"value": x[:, 0], "none": None, "plans": ({"arm": plan, "grip": -plan}, plan[:, :3])}
+
+
+@pytest.mark.conformance
+def test_select_names_the_part_that_is_the_chunk(start):
+    engine = start(with_a_value)
+    actions = engine.chunks(select="plans.0.arm", refill_at=7)
+    assert play(actions, 2) == [0, 1]
+    until(lambda: actions.remaining == 7)
+    action = engine.chunks(select="plans.0", batched=True).step(rows(1, 2))
+    assert {name: x[:, 0].tolist() for name, x in action.items()} == {
+        "arm": [1, 2],
+        "grip": [-1, -2],
+    }
+    for select in None, "value", "plans":
+        with pytest.raises(prefetch.ModelError, match=r"no horizon axis.*select="):
+            engine.chunks(select=select).step(sample(0))
+    with pytest.raises(ValueError, match=r"select='plan' names no part.*'plans.0.grip', 'plans.1'"):
+        engine.chunks(select="plan").step(sample(0))
+    with pytest.raises(TypeError, match="select must be a name"):
+        engine.chunks(select=0)
+
+
+def test_select_needs_an_output_with_parts(engine):
+    with pytest.raises(ValueError, match="one array, so leave select out"):
+        engine.chunks(select="actions").step(sample(0))
+
+
+@pytest.mark.filterwarnings("ignore:prefetch. the model has an output without the batch")
+def test_select_passes_over_a_leaf_that_has_no_batch_axis():
+    def model(x):
+        return x[:, None] + torch.arange(8)[:, None], torch.ones(5, 8), x.mean()
+
+    with prefetch.Engine(model, device="cpu") as engine:
+        actions = engine.chunks(select="0", batched=True, refill_at=0)
+        assert [actions.step(rows(1, 2))[:, 0].tolist() for _ in range(2)] == [[1, 2], [2, 3]]
+        for select in None, "1", "2":
+            with pytest.raises(prefetch.ModelError, match=r"every leaf as \(batch, H"):
+                engine.chunks(select=select, batched=True).step(rows(1, 2))
