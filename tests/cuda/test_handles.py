@@ -58,19 +58,21 @@ def test_a_state_stays_on_the_device():
             assert_array_equal(session.state, last := x)
 
 
-def test_a_state_grows_on_the_device_beside_filler_rows():
-    def remember(x, past):
-        assert past.is_cuda
-        return x.clone(), torch.cat([past, x[:, None]], 1)
+def test_a_state_grows_on_the_device_and_is_set():
+    def delay(x, state):
+        assert state.is_cuda
+        return state.clone(), x.clone()
 
-    with prefetch.Engine(remember) as engine:
-        session = engine.session(distinct(-1, 5)[:, None][:, :0], batched=True)
+    with prefetch.Engine(delay) as engine:
+        session = engine.session(empty := distinct(-1, 4)[:, :0], batched=True)
         for seed in schedules():
-            inputs = [distinct(3 * seed + n, 5) for n in range(3)]
-            for n, x in enumerate(inputs):
-                assert_array_equal(session.step(x, reset=n == 0), x)
-                session.state = saved = session.state
-                assert_array_equal(saved, np.stack(inputs[: n + 1], 1))
+            last = empty
+            for length in range(1, 5):
+                x = distinct(seed, 4)[:, :length]
+                assert_array_equal(session.step(x, reset=length == 1), last)
+                assert_array_equal(session.state, last := x)
+                if length == 2:
+                    session.state = last = -x
 
 
 def test_a_state_follows_its_session_from_one_replica_to_another():

@@ -69,6 +69,7 @@ class States:
         self._steps, self._axis, self._device, self._alike = steps, axis, device, alike
         self._layout: Layout = steps[0].initial.given.layout
         self._counts = [step.count for step in steps]
+        self._new_shapes: tuple[tuple[int, ...], ...] = ()  # of the leaves, without the rows' axis
 
     def gathered(self, size: int, casts: Casts) -> Any:
         """The batched state for a pass of `size` rows, in memory that the model may change."""
@@ -143,12 +144,15 @@ class States:
             got = [tuple(x.shape) if torch.is_tensor(x) else type(x).__name__ for x in found]
             names = f" named {[trees.dotted(x) for x in trees.paths(tree)]}" if rearranged else ""
             raise ValueError(f"the new state must be like the old, but it has leaves {got}{names}")
-        for new, old in zip(found, given.leaves, strict=True):
-            if new.ndim != len(old.shape) or new.shape[axis] != size:
+        self._new_shapes = ()
+        for new, old in zip(found, given.leaves):  # noqa: B905 (a keyword is slow)
+            shape = [*new.shape]
+            if len(shape) != len(old.shape) or shape.pop(axis) != size:
                 raise ValueError(
                     f"the new state must be like the old, with as many axes and its {size} rows at "
                     f"axis {axis}, but it has leaves {[tuple(x.shape) for x in found]}"
                 )
+            self._new_shapes += (tuple(shape),)
         return y, found
 
     def _as_a_tensor(self, leaf: Any) -> Any:
@@ -157,9 +161,8 @@ class States:
 
     def keep(self, found: list[torch.Tensor], size: int) -> None:
         """Stores copies of the new states, since a view would keep the whole batch alive."""
-        axis, rows = self._axis, sum(self._counts)
+        axis, rows, shapes = self._axis, sum(self._counts), self._new_shapes
         own = [x.narrow(axis, 0, rows) for x in found] if rows < size else found
-        shapes = tuple([(*x.shape[:axis], *x.shape[axis + 1 :]) for x in found])
         if len(self._steps) == 1:
             after = self._steps[0].after
             after.tensors, after.shapes = [x.clone() for x in own], shapes
@@ -170,8 +173,8 @@ class States:
 
     def may_be_confused(self, size: int) -> bool:
         """Whether the model could take another axis for the rows, in the old state or the new."""
-        step = self._steps[0]
-        return size > 1 and size in itertools.chain(*step.before.shapes, *step.after.shapes)
+        old = self._steps[0].before.shapes
+        return size > 1 and size in itertools.chain(*old, *self._new_shapes)
 
     def advice(self) -> str:
         axis, before = self._axis, self._steps[0].before
