@@ -1,7 +1,7 @@
 """Drives LeRobot's ACT and Diffusion policies, unmodified, through `chunks`.
 
 They are small and have random weights here; `from_pretrained` gives real ones. Needs the `lerobot`
-extra, and so a torch below 2.11.
+extra, which limits the version of torch.
 """
 
 import argparse
