@@ -205,6 +205,14 @@ def test_chunks_take_a_prompt(reader, history):
         queue.reset()
 
 
+def test_chunks_select_the_actions_beside_a_text(reader):
+    echo, obs = reader.method("echo"), {"plan": np.arange(3), "why": "because"}
+    assert echo.chunks(select="plan").step(obs) == 0
+    for select in None, "why":
+        with pytest.raises(prefetch.ModelError, match="select="):
+            echo.chunks(select=select).step(obs)
+
+
 def test_sessions_take_and_return_texts(reader):
     add, a, b = reader.method("add"), code("a"), code("bb")
     with add.session(np.zeros(1, int)) as session:

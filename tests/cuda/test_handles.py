@@ -58,6 +58,23 @@ def test_a_state_stays_on_the_device():
             assert_array_equal(session.state, last := x)
 
 
+def test_a_state_grows_on_the_device_and_is_set():
+    def delay(x, state):
+        assert state.is_cuda
+        return state.clone(), x.clone()
+
+    with prefetch.Engine(delay) as engine:
+        session = engine.session(empty := distinct(-1, 4)[:, :0], batched=True)
+        for seed in schedules():
+            last = empty
+            for length in range(1, 5):
+                x = distinct(seed, 4)[:, :length]
+                assert_array_equal(session.step(x, reset=length == 1), last)
+                assert_array_equal(session.state, last := x)
+                if length == 2:
+                    session.state = last = -x
+
+
 def test_a_state_follows_its_session_from_one_replica_to_another():
     def play(seed):
         session, inputs = engine.session(np.zeros(4)), distinct(seed, 10)
