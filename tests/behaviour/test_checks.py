@@ -579,6 +579,25 @@ def test_another_threads_draws_are_not_taken_for_the_models():
         asked.release()
 
 
+def test_the_checks_use_up_none_of_a_seeded_programs_draws():
+    own = torch.Generator()
+
+    def model(x):
+        noise = (
+            torch.randn(x.shape) + torch.rand(x.shape, generator=own) + torch.randint(9, x.shape)
+        )
+        choice = torch.distributions.Categorical(logits=x).sample()
+        return torch.normal(x + noise, 1.0) + torch.distributions.Beta(x, x).sample(), choice
+
+    def seeded(call):
+        torch.manual_seed(1)
+        own.manual_seed(2)
+        return [call(torch.full((1, 5), float(n))) for n in (1, 2, 3)]
+
+    with prefetch.Engine(model, device="cpu") as engine:
+        torch.testing.assert_close(seeded(engine.proxy(batched=True)), seeded(model))
+
+
 def test_drawing_until_the_outcome_is_liked_ends():
     def legal_action(x):
         while not (action := torch.randint(3, (len(x),))).all():

@@ -107,7 +107,8 @@ class Watch(compat.ThreadDispatchMode):
             ]
             if sources and not name.endswith("_like"):
                 self.choices.append(sources[0].clone())
-        output = op(*args, **kwargs)
+        run = _on_a_spare_generator(op, args, kwargs, inputs) if draws else op
+        output = run(*args, **kwargs)
         reads_no_values = op.is_view or name.endswith("_like") or name.startswith("new_")
         if not reads_no_values:
             overwrites = "out" in kwargs or self._overwrites(name, given)
@@ -158,6 +159,40 @@ def _constant(name: str, output: torch.Tensor, given: dict[str, Any]) -> float:
     if name.startswith(("randint", "random", "uniform")):
         return given.get("low") or given.get("from") or 0.5 * (name == "uniform_")
     return 0.5 if output.is_floating_point() else 0
+
+
+def _on_a_spare_generator(op: Any, args: Any, kwargs: dict[str, Any], inputs: Tensors) -> Any:
+    """Returns a form of a drawing operator that leaves the program's generators where they are.
+
+    A seeded model then draws what it would without the checks. Saving and restoring a generator
+    would not do, since other threads would get the same numbers twice.
+    """
+    device = torch.device(kwargs.get("device") or (inputs[0].device if inputs else "cpu"))
+    overload, place = _overload_with_a_generator(op)
+    if overload is None or place < len(args) or device.type not in ("cpu", "cuda"):
+        return op
+    return lambda *args, **kwargs: overload(*args, **kwargs | {"generator": _spare(device)})
+
+
+@functools.cache
+def _spare(device: torch.device) -> torch.Generator:
+    return torch.Generator(device)
+
+
+@functools.cache
+def _overload_with_a_generator(op: Any) -> tuple[Any, int]:
+    """The overload, if any, that takes the same arguments and a generator; and that one's place."""
+
+    def others(overload: Any) -> list[tuple[str, str]]:
+        return [
+            (x.name, str(x.type)) for x in compat.arguments_of(overload) if x.name != "generator"
+        ]
+
+    for name in op.overloadpacket.overloads():
+        names = _describe_operator(overload := getattr(op.overloadpacket, name))[1]
+        if "generator" in names and others(overload) == others(op):
+            return overload, names.index("generator")
+    return None, 0
 
 
 def _tensors_in(values: list[Any]) -> Iterator[torch.Tensor]:
