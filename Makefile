@@ -21,6 +21,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # What the tests need beside torch and NumPy.
 TEST_PACKAGES := -c constraints.txt anyio cloudpickle hypothesis msgspec pytest pytest-timeout pytest-xdist rich xxhash
+# openpi's client asks for NumPy 1, though it works with 2. So what it imports is installed apart.
+OPENPI_CLIENT := $(PIP_INSTALL) -c constraints.txt --no-deps openpi-client
 # The machine that `gpu-wheels` are for.
 GPU_PYTHON ?= 3.12
 GPU_ARCH ?= x86_64
@@ -129,18 +131,21 @@ $(BIN)/python:
 
 .venv/dev .venv/bench: .venv/%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e '.[$*]'
+	$(BIN)/python $(OPENPI_CLIENT)
 	touch $@
 
 .venv/free-threaded/made: constraints.txt | $(BIN)/python
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge python-freethreading=3.14 pip
 	$(@D)/bin/python $(PIP_INSTALL) $(TEST_PACKAGES) prometheus-client starlette trio trustme uvicorn \
-		filelock fsspec jinja2 networkx numpy sympy typing-extensions
+		filelock fsspec jinja2 networkx numpy sympy typing-extensions msgpack websockets
+	$(@D)/bin/python $(OPENPI_CLIENT)
 	touch $@
 
 .venv/pair-%/made: constraints.txt | $(BIN)/python
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge pip \
 		python=$(subst -, pytorch-cpu=,$*)
-	$(@D)/bin/python $(PIP_INSTALL) $(TEST_PACKAGES) pillow prometheus-client trio trustme
+	$(@D)/bin/python $(PIP_INSTALL) $(TEST_PACKAGES) msgpack pillow prometheus-client trio trustme websockets
+	$(@D)/bin/python $(OPENPI_CLIENT)
 	$(@D)/bin/python $(PIP_INSTALL) 'torch==$(lastword $(subst -, ,$*)).*' tensordict==0.11.0
 	touch $@
 
@@ -155,4 +160,5 @@ $(BIN)/python:
 	.venv/conda/bin/python -m venv --system-site-packages $(@D)
 	grep -Ev '^(gymnasium|stable-baselines3|tensordict|torchvision)=' constraints.txt > $(@D)/pins
 	$(@D)/bin/python $(PIP_INSTALL) torch==2.7.1 $(PACKAGES)
+	$(@D)/bin/python $(OPENPI_CLIENT)
 	touch $@

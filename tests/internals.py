@@ -21,6 +21,8 @@ _SETTINGS = {
     "bytes_of_unread_replies": [f"_transport.{x}.MOST_UNREAD" for x in ("backlog", "connection")],
     "seconds_that_a_scrape_waits": ["prometheus._PATIENCE"],
     "seconds_for_a_handshake": ["_transport.sockets.PATIENCE"],
+    "seconds_for_a_robots_handshake": ["_transport.openpi.PATIENCE"],
+    "robots_in_a_handshake": ["_transport.openpi.MOST_HANDSHAKES"],
     "keep_alive": ["_transport.sockets._KEEP_ALIVE"],
     "seconds_of_silence": ["_transport.frames.SILENCE", "_transport.client.SILENCE"],
     "seconds_until_idle_memory_is_freed": ["_system.pool._SHRINK_EVERY"],

@@ -261,33 +261,38 @@ class Engine(BaseEngine):
         self,
         address: str | os.PathLike[str],
         *,
-        secret: str | bytes | None = None,
+        secret: str | bytes | Literal[False] | None = None,
         ssl: "ssl.SSLContext | Literal[False] | None" = None,
         allow_update: bool = False,
+        metadata: Mapping[str, Any] | None = None,
     ) -> Server:
         """Lets other programs `prefetch.connect` to this engine, and returns the `Server`.
 
         Args:
-            address: A path, for programs of this user on this machine, or "tcp://host:port".
-            secret: At least 16 long. TCP needs one, by default `PREFETCH_SECRET`.
+            address: A path, for programs of this user on this machine, or "tcp://host:port". For
+                openpi's clients it is "ws://host:port", or "wss://host:port" with `ssl`.
+            secret: At least 16 long. All but a path need one, by default `PREFETCH_SECRET`. It is
+                the `api_key` of openpi's clients, and `False` serves those that have none.
             ssl: A server's context. Beyond loopback it is needed, or else `False` for a network
                 that is encrypted already.
             allow_update: Let clients send weights.
+            metadata: What openpi's clients are told as they connect.
 
         Raises:
             ValueError: The address is beyond loopback, and `ssl` is `None`.
             OSError: The address is taken, or is not this machine's.
+            ImportError: The address is a websocket's, and the extra `openpi` is not installed.
         """
-        served = ServedAddress(address, secret, ssl, allow_update)
+        served = ServedAddress(address, secret, ssl, allow_update, metadata)
         self.client()  # which starts the server
         served.open(self._host, self._channel)
         self._served = [each for each in (*self._served, served) if each.is_open]
         return Server(served, self)
 
-    def _drain(self) -> None:
+    def _drain(self, timeout: float) -> None:
         """Gives up the addresses. The engine closes once their clients have their answers."""
         for served in self._served:
-            served.ended()
+            served.drain(timeout)
         self._host.drain()
 
     def _after_closing(self) -> None:

@@ -3,8 +3,11 @@
 import os
 import socket
 import threading
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
+from prefetch._api.handle import Handle
+from prefetch._calls.binding import Binding
 from prefetch._calls.channel import Channel
 from prefetch._data import validate
 from prefetch._system import process
@@ -15,6 +18,7 @@ from prefetch._system.threads import off_main_thread, refuse_green_threads
 if TYPE_CHECKING:  # The transport needs POSIX, so it is imported only when it is used.
     from prefetch._transport.acceptor import ListenerConfig
     from prefetch._transport.address import Address, Listening
+    from prefetch._transport.openpi import OpenpiServer
     from prefetch._transport.tls import TlsListener
 
 NEEDS_UNIX = "needs Unix sockets, which this platform lacks; only the in-process engine works here"
@@ -46,6 +50,10 @@ def checked_address(address: Any, context: Any, serving: bool) -> "Address":
     from prefetch._transport.address import Address
 
     parsed = Address.parsed(address)
+    if parsed.is_websocket and not serving:
+        raise ValueError(f"{parsed} is for openpi-client; connect needs a path, or tcp://host:port")
+    if parsed.is_websocket and (parsed.scheme == "wss") != bool(context):
+        raise ValueError(f"wss:// goes with ssl= or --cert, and ws:// without; got {parsed}")
     if context is None:
         parsed = parsed._replace(loopback_only=True)
         try:
@@ -60,11 +68,22 @@ def checked_address(address: Any, context: Any, serving: bool) -> "Address":
     if not isinstance(context, ssl.SSLContext):
         raise TypeError(f"ssl must be an ssl.SSLContext or False, got {type(context).__name__}")
     if parsed.is_local:
-        raise ValueError("ssl is for a tcp:// address; a path never leaves this machine")
+        raise ValueError("ssl is for a tcp:// or wss:// address; a path never leaves this machine")
     if context.protocol == (ssl.PROTOCOL_TLS_CLIENT if serving else ssl.PROTOCOL_TLS_SERVER):
         purpose = "CLIENT_AUTH" if serving else "SERVER_AUTH"
         raise ValueError(f"ssl is the other side's; use create_default_context(Purpose.{purpose})")
     return parsed
+
+
+class _Caller(Handle):
+    """Makes the robots' calls. The engine itself would never close when its user dropped it."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._binding = Binding(channel)
+
+    def _connect(self) -> Binding:
+        assert self._binding
+        return self._binding
 
 
 class ServedAddress:
@@ -72,7 +91,9 @@ class ServedAddress:
 
     _open: ClassVar[set["ServedAddress"]] = set()
 
-    def __init__(self, address: Any, secret: Any, context: Any, allow_update: bool) -> None:
+    def __init__(
+        self, address: Any, secret: Any, context: Any, allow_update: bool, metadata: Any = None
+    ) -> None:
         """Only checks its arguments."""
         self.address = address = checked_address(address, context, serving=True)
         from prefetch._transport.acceptor import ListenerConfig
@@ -85,6 +106,18 @@ class ServedAddress:
             allow_update=validate.flag("allow_update", allow_update),
         )
         self._context = context
+        if address.is_websocket:
+            if allow_update:
+                raise ValueError(
+                    "openpi's protocol has no updates; serve a second address for them"
+                )
+            from prefetch._data.openpi import greeting
+            from prefetch._transport.openpi import OpenpiServer  # It raises without the extra.
+
+            first = greeting({} if metadata is None else metadata)
+            self._serve_robots = partial(OpenpiServer, context or None, self._config.key, first)
+        elif metadata is not None:
+            raise ValueError("metadata is for openpi's clients, at a ws:// or wss:// address")
         self._after_fork()
 
     def _after_fork(self) -> None:
@@ -92,6 +125,7 @@ class ServedAddress:
         self._lock = threading.Lock()  # The main thread never takes it.
         self._host: Host | None = None
         self._tls: TlsListener | None = None
+        self._robots: OpenpiServer | None = None
         self._inner: Listening | None = None  # the engine's own socket, behind any TLS
 
     @property
@@ -112,14 +146,18 @@ class ServedAddress:
         with self._lock:
             process.fork_aware.add(self)
             outer = self._inner = Listening(self.address)
-            if self._context:
-                from prefetch._transport.tls import TlsListener
-
-                self._inner = Listening(Address.private())
-                self._tls = TlsListener(outer.socket, self._context, self._inner.address.name)
-            self.address, self._host = outer.address, host
+            self.address = outer.address
             self._open.add(self)
-            host.add_listener(self._inner.socket, self._config)
+            if self.address.is_websocket:
+                self._robots = self._serve_robots(outer.socket, _Caller(channel).ainfer)
+            else:
+                if self._context:
+                    from prefetch._transport.tls import TlsListener
+
+                    self._inner = Listening(Address.private())
+                    self._tls = TlsListener(outer.socket, self._context, self._inner.address.name)
+                self._host = host
+                host.add_listener(self._inner.socket, self._config)
             channel.watch(self)
 
     def close(self) -> None:
@@ -128,8 +166,16 @@ class ServedAddress:
             self.ended()
             if self._tls:
                 self._tls.join()
+            if self._robots:
+                self._robots.close()
             if host:
                 host.remove_listener(self._config.name)
+
+    def drain(self, timeout: float) -> None:
+        """Gives up the address. Robots are no guests of the engine's, so it waits for them here."""
+        self.ended()
+        if self._robots:
+            self._robots.join(timeout)
 
     def updated(self) -> None:
         pass
@@ -141,6 +187,8 @@ class ServedAddress:
             self._inner.remove_its_file()
         if self._tls:
             self._tls.stop()
+        if self._robots:
+            self._robots.stop()
 
 
 class Server(ClosedByWith):
@@ -154,7 +202,7 @@ class Server(ClosedByWith):
 
     @property
     def address(self) -> str:
-        """What to give `connect`. It has the real port, where 0 was asked for."""
+        """What to give a client. It has the real port, where 0 was asked for."""
         return str(self._served.address)
 
     def close(self) -> None:

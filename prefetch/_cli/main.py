@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
 
     about = "find the engine options that suit your model"
     tune = commands.add_parser("tune", help=about, description=about)
-    about = "serve a model at a path or over TCP, for prefetch.connect"
+    about = "serve a model to prefetch.connect, or to openpi's clients"
     serving = commands.add_parser("serve", help=about, description=about)
     serve.add_arguments(serving)
     for command in tune, serving:

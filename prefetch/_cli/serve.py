@@ -18,11 +18,15 @@ _GRACE = 10.0  # seconds at the end: for the accepted calls after SIGTERM, or el
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = (
-        "TCP takes its secret from PREFETCH_SECRET, since others can see a command line."
+    parser.epilog = "The secret comes from PREFETCH_SECRET, since others can see a command line."
+    parser.add_argument(
+        "--listen",
+        required=True,
+        metavar="ADDRESS",
+        help="a path, tcp://host:port, or for openpi's clients ws://host:port or wss://host:port",
     )
     parser.add_argument(
-        "--listen", required=True, metavar="ADDRESS", help="a path, or tcp://host:port"
+        "--no-secret", action="store_true", help="serve openpi's clients that send no api_key"
     )
     parser.add_argument("--allow-update", action="store_true", help="let clients send weights")
     parser.add_argument("--cert", metavar="FILE", help="serve with TLS, and this PEM certificate")
@@ -75,9 +79,11 @@ def run(arguments: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, _end)
     engine, deadline = None, None
     try:
-        options, terms = engine_options(arguments), {"allow_update": arguments.allow_update}
+        options, context = engine_options(arguments), _context(arguments)
+        terms: dict[str, Any] = {"allow_update": arguments.allow_update}
+        terms["secret"] = False if arguments.no_secret else None
         # Only for its checks, so that a bad address fails before the model loads.
-        ServedAddress(arguments.listen, None, context := _context(arguments), **terms)
+        ServedAddress(arguments.listen, context=context, **terms)
         with contextlib.redirect_stdout(sys.stderr):  # so that the first line says "ready"
             model, example = flags.load_model(arguments.factory)
             engine = prefetch.Engine(model, example=example, **options)
@@ -87,11 +93,11 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"serving {arguments.factory} at {server.address}", flush=True)
             _wait_for_its_end(engine, math.inf)
         deadline = time.monotonic() + _GRACE
-        engine._drain()
+        engine._drain(_GRACE)
         with contextlib.suppress(prefetch.ClosedError):
             _wait_for_its_end(engine, deadline)
         return 0
-    except (UsageError, ValueError, TypeError, OSError) as error:
+    except (UsageError, ValueError, TypeError, OSError, ImportError) as error:
         print(f"prefetch serve: {str(error).partition(chr(10))[0]}", file=sys.stderr)
         return 2
     except prefetch.Error as error:

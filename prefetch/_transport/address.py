@@ -17,9 +17,10 @@ from urllib.parse import urlsplit
 
 from prefetch._system import process
 
-NO_KEY = bytes(32)  # where the file's permissions say who may come in
+NO_KEY = bytes(32)  # where a file's permissions say who may come in, or anyone may
 
-_FORMS = 'a path, or "tcp://host:port"'
+_FORMS = 'a path, "tcp://host:port", or "ws://host:port" to serve openpi'
+_SCHEMES = "tcp", "ws", "wss"
 _SHORTEST_SECRET = 16
 _LONGEST_PATH = 107 if sys.platform == "linux" else 103  # bytes
 
@@ -28,6 +29,7 @@ class Address(NamedTuple):
     name: str  # a host, or a path
     port: int | None = None
     loopback_only: bool = False  # as it is without TLS, unless the user has chosen otherwise
+    scheme: str = "tcp"  # where there is a port
 
     @classmethod
     def parsed(cls, address: Any) -> Self:
@@ -38,11 +40,11 @@ class Address(NamedTuple):
             with contextlib.suppress(ValueError):
                 url = urlsplit(text.rstrip("/"))
                 extras = url.path or url.query or url.fragment or "@" in url.netloc
-                if url.scheme == "tcp" and url.hostname and url.port is not None and not extras:
-                    return cls(url.hostname, url.port)
+                if url.scheme in _SCHEMES and url.hostname and url.port is not None and not extras:
+                    return cls(url.hostname, url.port, scheme=url.scheme)
             raise ValueError(f"address must be {_FORMS}; got {re.sub('//.*@', '//...@', text)!r}")
         if isinstance(address, str) and re.fullmatch(r"([^/]*:)?\d*", text):
-            raise ValueError(f"address must be {_FORMS}, with the tcp://; got {text!r}")
+            raise ValueError(f"address must be {_FORMS}, with the scheme; got {text!r}")
         path = os.path.abspath(os.path.expanduser(text))
         if len(os.fsencode(path)) > _LONGEST_PATH:
             raise ValueError(
@@ -60,9 +62,13 @@ class Address(NamedTuple):
     def is_local(self) -> bool:
         return self.port is None
 
+    @property
+    def is_websocket(self) -> bool:
+        return self.scheme != "tcp"
+
     def __str__(self) -> str:
         host = f"[{self.name}]" if ":" in self.name else self.name
-        return self.name if self.is_local else f"tcp://{host}:{self.port}"
+        return self.name if self.is_local else f"{self.scheme}://{host}:{self.port}"
 
     def routes(self) -> list[tuple[int, Any]]:
         """Each a family and a socket's address. IPv4 first, so that both sides agree.
@@ -79,13 +85,20 @@ class Address(NamedTuple):
 
     def key_for(self, secret: Any, serving: bool) -> bytes:
         """A path needs no secret, so its engine doesn't take one from the environment."""
+        if secret is False:
+            if not self.is_websocket:
+                raise ValueError("secret=False, or --no-secret, is only for serving at ws://")
+            return NO_KEY
         source = "secret" if secret is not None else "PREFETCH_SECRET"
         if secret is None and not (self.is_local and serving):
             secret = os.environ.get(source) or None
         if secret is None and self.is_local:
             return NO_KEY
         if secret is None:
-            raise ValueError("TCP needs a secret: pass secret=, or set PREFETCH_SECRET")
+            fix = "pass secret=, or set PREFETCH_SECRET"
+            if self.is_websocket:
+                fix += "; for robots without an api_key, pass secret=False, or --no-secret"
+            raise ValueError(f"{self} needs a secret: {fix}")
         if not isinstance(secret, (str, bytes)):
             raise TypeError(f"secret must be text or bytes, got {type(secret).__name__}")
         data = secret.encode(errors="surrogatepass") if isinstance(secret, str) else secret
@@ -93,7 +106,13 @@ class Address(NamedTuple):
             raise ValueError(f"{source} must be at least {_SHORTEST_SECRET} long")
         trimmed = data.strip()  # as a file's last line has an end, and a shell's $(...) has none
         data = trimmed if len(trimmed) >= _SHORTEST_SECRET else data
-        return hashlib.blake2b(data, digest_size=len(NO_KEY), person=b"prefetch").digest()
+        if self.is_websocket and not re.fullmatch(rb"[!-~][ -~]*[!-~]", data):
+            raise ValueError(f"{source} travels in an HTTP header, so it must be printable ASCII")
+        return key_of(data)
+
+
+def key_of(secret: bytes) -> bytes:
+    return hashlib.blake2b(secret, digest_size=len(NO_KEY), person=b"prefetch").digest()
 
 
 def _is_loopback(host: str) -> bool:
@@ -121,7 +140,7 @@ class Listening:
         except OSError as error:
             sock.close()
             raise type(error)(error.errno, f"can't serve at {address}: {error.strerror}") from None
-        self.address = address if address.is_local else Address(address.name, sock.getsockname()[1])
+        self.address = address._replace(port=None if address.is_local else sock.getsockname()[1])
 
     def _bind_to_a_file(self, path: str) -> None:
         folder = os.open(os.path.dirname(path), os.O_RDONLY)

@@ -7,7 +7,7 @@ from tests.support import ROOT
 # The text is searched, and not the syntax, since many tests hold their scripts in strings.
 PRIVATE = re.compile(r"(?:\w+\.)*\w*[\w)\]]\._[A-Za-z]\w*|from prefetch import _\w+|tests\.logic")
 NOT_THE_PACKAGES = re.compile(r"self\._\w+$|(torch|os|argparse|trio|concurrent)\.")
-OTHER_LIBRARIES_NAMES = "._fields", "._actions", "._modules"
+OTHER_LIBRARIES_NAMES = "._fields", "._actions", "._modules", "._ws"
 
 
 def test_no_other_test_names_a_private_part():

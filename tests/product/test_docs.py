@@ -59,10 +59,11 @@ def test_serve_runs(words, project):
     certificate = pytest.importorskip("trustme").CA().issue_cert("localhost")
     certificate.cert_chain_pems[0].write_to_path(project / "cert.pem")
     certificate.private_key_pem.write_to_path(project / "key.pem")
-    words[words.index("--listen") + 1] = "tcp://127.0.0.1:0"
+    scheme = words[place := words.index("--listen") + 1].partition(":")[0]
+    words[place] = f"{scheme}://127.0.0.1:0"
     options = {"cwd": project, "env": os.environ | {"PREFETCH_SECRET": SECRET}}
     with Script([sys.executable, "-m", *words], stdout=subprocess.PIPE, **options) as server:
-        assert b"at tcp://127.0.0.1:" in server.stdout.readline()
+        assert f"at {scheme}://127.0.0.1:".encode() in server.stdout.readline()
         server.terminate()
         assert server.wait() == 0
 

@@ -13,6 +13,7 @@ from tests.support import ROOT, Script, slow
 pytestmark = [pytest.mark.install, pytest.mark.timeout(900)]
 
 OUTSIDE = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+OUTSIDE["no_proxy"] = ",".join(filter(None, [OUTSIDE.get("no_proxy"), "127.0.0.1"]))
 MODEL = """
 def make():
     import numpy, torch
@@ -22,6 +23,11 @@ CLIENT = """
 import importlib.util, prefetch
 assert not importlib.util.find_spec("torch")
 print(prefetch.connect("./engine").infer([-1.0, 2.0]).tolist())
+"""
+ROBOT = """
+import numpy, sys
+from openpi_client.websocket_client_policy import WebsocketClientPolicy
+print(WebsocketClientPolicy(sys.argv[1]).infer(numpy.array([-1.0, 2.0]))["actions"].tolist())
 """
 
 
@@ -59,5 +65,17 @@ def test_the_commands_run(home, source):
     with Script(serve, cwd=home, env=OUTSIDE, stdout=subprocess.PIPE, text=True) as server:
         assert server.stdout.readline().startswith("serving models:make")
         assert output("light/bin/python", "-c", CLIENT, cwd=home) == "[0.0, 2.0]\n"
+        server.terminate()
+        assert server.wait() == 0
+
+
+def test_the_extra_serves_openpis_client(home):
+    wheel = next(home.glob("*.whl"))
+    output("full/bin/pip", "install", "torch==2.13.0", f"{wheel}[openpi]", cwd=home)
+    listen = "--listen", "ws://127.0.0.1:0", "--no-secret"
+    serve = home / "full/bin/prefetch", "serve", "models:make", *listen
+    with Script(serve, cwd=home, env=OUTSIDE, stdout=subprocess.PIPE, text=True) as server:
+        address = server.stdout.readline().split()[-1]
+        assert output(sys.executable, "-c", ROBOT, address, cwd=home) == "[0.0, 2.0]\n"
         server.terminate()
         assert server.wait() == 0

@@ -36,7 +36,7 @@ MEMBERS = {
     "Engine": SHARED
     | {"warmup": "(x, *, method=None)", "client": "()", "profile": "(path)"}
     | dict.fromkeys(["close", "aclose"], "(timeout=None)")
-    | {"serve": "(address, *, secret=None, ssl=None, allow_update=False)"},
+    | {"serve": "(address, *, secret=None, ssl=None, allow_update=False, metadata=None)"},
     "Server": {"address": None, "close": "()"},
     "Client": SHARED,
     "Handle": HANDLE,
