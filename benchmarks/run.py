@@ -24,6 +24,7 @@ CONTESTS = {
     "calls": "calls.py",
     "handles": "features.py handles",
     "serving": "serving.py",
+    "robots": "robots.py",
     "overload": "overload.py",
     "ceilings": "ceilings.py",
     "main_job": "main_job.py",

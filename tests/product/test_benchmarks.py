@@ -14,6 +14,13 @@ def test_soak():
     assert "none lost, wrong or hung" in out
 
 
+@pytest.mark.slow
+@linux_only
+def test_openpis_robots_get_their_own_answers():
+    out = run("benchmarks/robots.py", "8 robots", "--rounds", 1, "--seconds", 0.1).stdout
+    assert "| prefetch |" in out and "| one at a time |" in out
+
+
 @pytest.mark.cuda
 def test_gpu_benchmark():
     out = run("benchmarks/gpu.py", "U-Net", "one caller", "busy", "--rounds", 1).stdout

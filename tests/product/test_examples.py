@@ -1,6 +1,7 @@
 """Each example, in a short form."""
 
 import re
+import signal
 import tracemalloc
 import types
 from functools import partial
@@ -12,7 +13,8 @@ import torch
 import prefetch
 from examples import league, sweep
 from tests.product.support import run
-from tests.support import ROOT, until
+from tests.serving.test_programs import running
+from tests.support import ROOT, SECRET, until
 
 
 def example(name, *arguments, **options):
@@ -146,6 +148,19 @@ def test_control_asks_ahead_and_never_waits_for_a_chunk_that_comes_in_time(monke
     assert (blocking.asked, blocking.waits) == ([0, 30, 60], 2)
     assert (ahead.asked, ahead.waits, ahead.missed) == (list(range(0, 70, 6)), 0, [])
     assert min(ahead.in_hand.values()) == 24
+
+
+@pytest.mark.slow
+def test_openpis_robots_reach_what_their_prompts_name():
+    command = "examples/openpi_policy.py", "--listen", "ws://127.0.0.1:0"
+    environment = {"PREFETCH_SECRET": SECRET, "no_proxy": "127.0.0.1"}
+    with running(*command, **environment) as server:
+        address = server.stdout.readline().split()[-1]
+        out = example("openpi_robots", "--address", address, "--tasks", 10, **environment).stdout
+        assert out == "8 robots reached 80 of 80 goals\n"
+        server.send_signal(signal.SIGINT)
+        assert figures(r"([\d,]+) observations in", server.stdout.readline())[0] >= 80
+        assert server.wait() == 0
 
 
 @pytest.mark.ray
