@@ -82,6 +82,8 @@ def _numpy_value(raw: Raw) -> Any:
     shape, data = _shape(fields[b"shape"]), msgpack.decode(fields[b"data"], type=memoryview)
     if not dtype.itemsize or len(data) != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"{len(data):,} bytes are no array of {dtype} with shape {tuple(shape)}")
+    if dtype.kind == "U":  # NumPy does not check its characters, and fails later on a bad one.
+        str(data, "utf-32-be" if dtype.str[0] == ">" else "utf-32-le", "surrogatepass")
     return np.frombuffer(data, dtype).reshape(shape)
 
 

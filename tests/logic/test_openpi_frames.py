@@ -96,6 +96,7 @@ BAD = {
     "too many bytes": (array(shape=[1]), "8 bytes are no array"),
     "a negative size": (array(shape=[-1]), ">= 0"),
     "endless nothing": (array(dtype="<U0", data=b"", shape=[2**40]), "no array"),
+    "no Unicode": (array(dtype="<U1", data=b"\xff" * 8), "code point not in range"),
     "strides": (array(strides=[0]), "neither a map with str keys"),
     "an int key": (msgpack.packb({1: 2}), "neither a map with str keys"),
     "an overflow": (scalar(300, "|u1"), "out of bounds"),

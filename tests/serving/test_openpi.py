@@ -160,6 +160,30 @@ def test_an_observation_reaches_the_model_as_a_sample_would(robot):
         assert msgpack_numpy.packb(result) == msgpack_numpy.packb(engine.infer(observation))
 
 
+def test_robots_with_different_prompts_share_a_batch(gate, robot, pool):
+    def forward(model, batch):
+        return {"y": model(batch["state"]), "said": [text.upper() for text in batch["prompt"]]}
+
+    prompts = [
+        "",
+        "öffne die Tür 🚪",
+        np.str_("wave"),
+        np.array("pour " * 999),
+        np.array("é", ">U3"),
+    ]
+    with prefetch.Engine(Probe(gate), forward=forward, device="cpu") as engine:
+        address = engine.serve(WS, secret=SECRET).address
+        gate.shut()
+        engine.submit({"state": sample(9), "prompt": "wait"})
+        gate.wait_for_pass()
+        observations = [{"state": sample(n), "prompt": text} for n, text in enumerate(prompts)]
+        calls = [pool.submit(robot(address).infer, each) for each in observations]
+        until(lambda: engine.stats().pending == 6)
+        gate.open()
+        assert [call.result()["said"] for call in calls] == [str(x).upper() for x in prompts]
+        assert sorted(gate.batches[-1]) == [0, 1, 2, 3, 4]
+
+
 @dataclasses.dataclass
 class Plan:
     moves: torch.Tensor
