@@ -15,7 +15,7 @@ from msgspec import DecodeError, Meta, Raw, ValidationError, msgpack
 from prefetch._data.errors import InputError
 from prefetch._data.tree import MAX_DEPTH, Path, spell
 
-_MOST_VALUES = 1 << 20  # in one frame, where an array counts as one
+_MOST_VALUES = 1 << 16  # in a frame, since others wait while it is read; an array counts as one
 # The first bytes of these kinds of value.
 _MAPS, _LISTS = {*range(0x80, 0x90), 0xDE, 0xDF}, {*range(0x90, 0xA0), 0xDC, 0xDD}
 _EXTENSIONS = {*range(0xC7, 0xCA), *range(0xD4, 0xD9)}

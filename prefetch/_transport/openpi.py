@@ -111,7 +111,6 @@ class OpenpiServer:
         server = await serve(
             self._attend,
             sock=self._listener,
-            backlog=socket.SOMAXCONN,
             ssl=self._context,
             process_request=self._screen,
             open_timeout=PATIENCE,
@@ -122,6 +121,8 @@ class OpenpiServer:
             server_header=None,
             logger=_UNHEARD,
         )
+        # Not as `backlog`, which is also how often asyncio tries in vain when out of descriptors.
+        self._listener.listen(socket.SOMAXCONN)
         await asyncio.wait([self._stopped])
         server.close(close_connections=False)
         self._listener.dismiss(keep=0)
