@@ -11,6 +11,7 @@ import signal
 import socket
 import ssl
 import struct
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
@@ -451,6 +452,24 @@ def test_the_command_ends_as_it_does_for_tcp(number, flags, gate, robot, pool):
             assert msgpack_numpy.unpackb(waiting.recv())["actions"][0] == 2
         assert in_the_pass.result() == 1 and 9 not in gate.seen
         assert process.wait(PATIENCE) == (0 if number == signal.SIGTERM else 130)
+
+
+@pytest.mark.slow
+def test_after_sigterm_it_waits_for_a_robot_to_read_its_answer():
+    command = "serve", FACTORY, "--listen", WS
+    with (
+        running("-m", "prefetch", *command, PREFETCH_SECRET=SECRET) as process,
+        bare_robot(process.stdout.readline().split()[-1]) as slow,
+    ):
+        frame = msgpack_numpy.packb(large := sample(1, 8_000_000))
+        slow.sendall(header(len(frame)) + frame)
+        until(lambda: b"actions" in slow.recv(1000, socket.MSG_PEEK))
+        process.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(3)
+        with slow.makefile("rb") as answer:
+            assert len(answer.read(large.nbytes)) == large.nbytes
+    assert process.returncode == 0
 
 
 def test_without_the_extra_only_this_address_fails_and_before_the_model_loads():
