@@ -23,8 +23,9 @@ if TYPE_CHECKING:  # The transport needs POSIX, so it is imported only when it i
 
 NEEDS_UNIX = "needs Unix sockets, which this platform lacks; only the in-process engine works here"
 _IN_THE_CLEAR = (
-    "{} {}, so whoever is on the way could read and change the traffic; pass ssl= a context, or "
-    "ssl=False if the network is encrypted already (for prefetch serve, --cert or --plaintext)"
+    "{} {}, so whoever is on the way could read and change the traffic; pass ssl= a context, "
+    "with wss:// for ws://, or ssl=False if the network is encrypted already (for prefetch serve, "
+    "--cert or --plaintext)"
 )
 
 

@@ -87,7 +87,7 @@ class Address(NamedTuple):
         """A path needs no secret, so its engine doesn't take one from the environment."""
         if secret is False:
             if not self.is_websocket:
-                raise ValueError("secret=False, or --no-secret, is only for serving at ws://")
+                raise ValueError("secret=False, or --no-secret, is only for ws:// and wss://")
             return NO_KEY
         source = "secret" if secret is not None else "PREFETCH_SECRET"
         if secret is None and not (self.is_local and serving):

@@ -150,7 +150,8 @@ class OpenpiServer:
         talk.cancel()
         # Closing waits until all has been written, which for a robot that does not read is never.
         bye = asyncio.create_task(robot.close(CloseCode.GOING_AWAY, "the server has stopped"))
-        await asyncio.wait([bye, self._cut], timeout=PATIENCE, return_when=asyncio.FIRST_COMPLETED)
+        unread = PATIENCE if robot.transport.get_write_buffer_size() else 0
+        await asyncio.wait([bye, self._cut], timeout=unread, return_when=asyncio.FIRST_COMPLETED)
         if not (await asyncio.wait([bye], timeout=_FAREWELL))[0]:
             robot.transport.abort()
 

@@ -18,8 +18,7 @@ SHAPES = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
 PLAIN = st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.text()
 LEAVES = st.one_of(
     PLAIN,
-    st.binary(),
-    arrays.arrays(NUMBERS | st.sampled_from(["<U3", "S2"]), SHAPES),
+    arrays.arrays(NUMBERS | st.just("<U3"), SHAPES),
     NUMBERS.flatmap(arrays.from_dtype),
 )
 
@@ -65,6 +64,26 @@ def test_each_side_reads_what_the_other_writes(value):
     assert theirs.packb(theirs.unpackb(encode(value))) == frame
 
 
+def test_bytes_are_read_as_text_and_sent_as_they_are():
+    data = "杯子".encode()
+    value = [data, np.bytes_(data), np.array([data])]
+    first, second, array = decode(theirs.packb(value))
+    assert [first, second, *array] == ["杯子"] * 3
+    assert theirs.unpackb(encode(value)) == value
+
+
+def test_int_keys_are_sent_as_strings():
+    assert theirs.unpackb(encode({"aux": ({0: 1},)})) == {"aux": [{"0": 1}]}
+
+
+def with_text_for_bytes(value):
+    if isinstance(value, dict):
+        return {key: with_text_for_bytes(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(with_text_for_bytes, value))
+    return value.decode() if isinstance(value, bytes) else value
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("count", [100, pytest.param(3000, marks=pytest.mark.slow)])
 def test_a_bad_frame_is_refused_or_read_as_openpi_reads_it(count):
@@ -75,7 +94,7 @@ def test_a_bad_frame_is_refused_or_read_as_openpi_reads_it(count):
             value = decode(frame)
         except InputError:
             return
-        assert theirs.packb(value) == theirs.packb(theirs.unpackb(frame))
+        assert theirs.packb(value) == theirs.packb(with_text_for_bytes(theirs.unpackb(frame)))
 
     check()
 
@@ -96,9 +115,11 @@ BAD = {
     "too many bytes": (array(shape=[1]), "8 bytes are no array"),
     "a negative size": (array(shape=[-1]), ">= 0"),
     "endless nothing": (array(dtype="<U0", data=b"", shape=[2**40]), "no array"),
-    "no Unicode": (array(dtype="<U1", data=b"\xff" * 8), "code point not in range"),
-    "strides": (array(strides=[0]), "neither a map with str keys"),
-    "an int key": (msgpack.packb({1: 2}), "neither a map with str keys"),
+    "no Unicode": (array(dtype="<U1", data=b"\xff" * 8), "no valid text"),
+    "a JPEG": (msgpack.packb({"x": b"\xff\xd8"}), "as an array of uint8"),
+    "many strings": (theirs.packb(np.full(70_000, "a")), "65,536 values"),
+    "strides": (array(strides=[0]), "needs str keys"),
+    "an int key": (msgpack.packb({1: 2}), "needs str keys"),
     "an overflow": (scalar(300, "|u1"), "out of bounds"),
     "a size for a string": (scalar(2**40, "|S1"), "Expected `bytes`"),
     "an extension": (msgpack.packb([msgpack.ExtType(1, b"")]), "extension"),

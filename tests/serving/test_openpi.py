@@ -221,7 +221,7 @@ def test_an_error_is_one_frame_of_text_and_the_robot_goes_on(address, robot, cap
     objects = {b"__ndarray__": True, b"data": b"\1" * 8, b"dtype": "|O", b"shape": [1]}
     with pytest.raises(RuntimeError, match=r"observation\['x'\] can't be read: its dtype"):
         policy.infer({"x": objects})
-    for frame in "text", b"\xc1", b"", msgpack.packb(None), msgpack.packb([b"x"]):
+    for frame in "text", b"\xc1", b"", msgpack.packb(None), msgpack.packb([b"\xff"]):
         policy._ws.send(frame)
         assert policy._ws.recv().startswith("InputError: ")
     assert act(policy, 3) == 3
@@ -255,13 +255,12 @@ def test_the_secret_is_the_api_key(engine, address, robot, monkeypatch):
         (WS, {"metadata": [1]}, "must be a mapping"),
         (WS, {"metadata": {"x": torch.ones(1)}}, "metadata can't be sent.*Tensor"),
         (WS, {"metadata": {"x": np.array([None])}}, "metadata can't be sent.*object"),
-        (WS, {"metadata": {"x": {1: 2}}}, "metadata can't be sent.*str keys"),
         ("wss://127.0.0.1:0", {}, "wss:// goes with ssl="),
         ("wss://127.0.0.1:0", {"ssl": False}, "wss:// goes with ssl="),
         ("ws://0.0.0.0:0", {}, "beyond loopback"),
         ("ws://127.0.0.1", {}, "ws://host:port"),
-        ("tcp://127.0.0.1:0", {"secret": False}, "only for serving at ws://"),
-        ("engine", {"secret": False}, "only for serving at ws://"),
+        ("tcp://127.0.0.1:0", {"secret": False}, "only for ws://"),
+        ("engine", {"secret": False}, "only for ws://"),
         ("tcp://127.0.0.1:0", {"metadata": {}}, "metadata is for openpi"),
     ],
 )
@@ -386,6 +385,15 @@ def test_a_broken_engine_says_so_and_is_not_healthy(robot):
         with pytest.raises(RuntimeError, match="BrokenError"):
             act(robot(address), DIE)
         until(lambda: status(address) is None)
+
+
+@pytest.mark.slow
+def test_a_frozen_robot_that_is_owed_nothing_is_not_waited_for(monkeypatch, threads_as_before):
+    override(monkeypatch, seconds_for_a_robots_handshake=1000)
+    with prefetch.Engine(Probe(), device="cpu") as engine:
+        frozen = bare_robot(engine.serve(WS, secret=SECRET).address)
+    with frozen:
+        threads_as_before()
 
 
 def test_it_outlives_its_server_object_but_not_its_engine(robot, threads_as_before):
