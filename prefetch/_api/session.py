@@ -219,7 +219,8 @@ class Session(ClosedByWith):
         size = shards.initial[0].layout.row_bytes
         if not (pool and pool.shared):
             # The first shard is the longest, and each of several also takes the first row along.
-            size += (shards.bounds[1] + (len(shards.initial) > 1)) * rows.layout.row_bytes
+            size += rows.slice(0, shards.bounds[1]).size()
+            size += rows.slice(0, 1).size() if len(shards.initial) > 1 else 0
         if 0 < limit < size:
             why = trees.too_large_to_serve(size, limit)
             raise InputError(f"a first step, with its session's state, {why}")

@@ -38,7 +38,7 @@ class History:
 
     def frame_of(self, obs: Any) -> Frame:
         try:
-            tree, values = trees.flatten(obs, sample=True, batched=self._batched)
+            tree, values = trees.flatten(obs, sample=True)
         except UnsupportedValue as problem:
             raise InputError(problem.describe("obs")) from None
         located = zip(values, trees.paths(tree), strict=True)
@@ -87,7 +87,7 @@ def _copied(value: Any, path: trees.Path) -> Any:
         return _Text(value)
     is_image = hasattr(value, "__array_interface__") and not hasattr(value, "__array__")
     try:
-        if text.read(value) is not None:
+        if text.strings_in(value) is not None:
             return _Text(value)
         return leaves.inspect(np.asarray(value) if is_image else value)[1].copy()
     except UnsupportedValue as problem:

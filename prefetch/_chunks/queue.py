@@ -496,11 +496,13 @@ def _read_chunk(
         lacks_rows = chunk.layout.whole or chunk.count != environments
         if lacks_rows or chunk.layout.texts or len(horizons) > 1 or horizons & {(), (0,)}:
             subject = "the output" if select is None else f"the output's part {select!r}"
+            fix = (
+                "" if select else ". If only a part of it holds the actions, name that with select="
+            )
             raise ModelError(
                 "ValueError",
                 f"{subject} has no horizon axis: a row of it is {chunk.layout}, but chunks() needs "
-                "every leaf as (batch, H, ...) numbers, with one H of at least 1. If only a part "
-                "of it holds the actions, name that with select=",
+                f"every leaf as (batch, H, ...) numbers, with one H of at least 1{fix}",
             )
         reply = Reply(reply.id, chunk)
     layout, arrays = decode.arrays_of(reply, form)

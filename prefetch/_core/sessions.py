@@ -89,6 +89,7 @@ class SessionTable:
             session.newest, session.states = serial, {base: before, serial: after}
         if reset := step[STEP.size :]:
             initial = session.initial
+            # A shard whose rows are all reset refuses too, if the session's other rows go on.
             if before.shapes != initial.shapes and (0 in reset or RESET_SOME in reset):
                 shapes = list(before.shapes), list(initial.shapes)
                 return Fault("ValueError", _CHANGED_SHAPE.format(*shapes))

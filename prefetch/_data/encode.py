@@ -299,7 +299,8 @@ def _stacked(samples: Any, depth_left: int = 4) -> Any:
         array = _stacked_arrays(arrays) if countOf(map(type, arrays), _ndarray) == count else None
         return None if array is None else leaves.tensors().wrap(array)
     if kind is str:
-        return text.array_of(samples, (count,))
+        fits = sum(map(len, samples)) <= _MAX_STACKED_BYTES
+        return text.array_of(samples, (count,)) if fits else None
     if kind in _NUMBERS or issubclass(kind, (np.number, np.bool_)):
         array = np.array(samples)
         return array if array.dtype.kind == _NUMBERS.get(kind, array.dtype.kind) else None

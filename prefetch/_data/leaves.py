@@ -115,7 +115,8 @@ def _as_array(value: Any) -> Array:
         name = type(value).__name__
         reason = f"is a {name}; expected an array, a tensor or a number"
         if name.endswith("Cache"):
-            reason += ". For a transformers decoder, pass use_cache=False"
+            reason += ". For a transformers decoder, pass use_cache=False, or keep a session whose "
+            reason += "forward= turns the cache into tuples of tensors and back"
         if hasattr(value, "log_prob"):
             reason += ". For a distribution, use its parameters or a sample"
         raise UnsupportedValue(reason)

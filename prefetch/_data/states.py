@@ -98,8 +98,10 @@ class GivenState:
         digest = layout_of(layout.tree, tuple(leaves)).digest
         if saved:
             saved._find_rows(count, like=self)
-            # In a shared batch, a wider dtype would spread to the other sessions' states.
-            if not all(map(np.can_cast, saved._rows.layout.storage, layout.storage)):
+            # In a shared batch, a wider dtype would spread to the other sessions' states, and ints
+            # would become floats.
+            pairs = zip(saved._rows.layout.storage, layout.storage, strict=True)
+            if not all(new.kind == old.kind and np.can_cast(new, old) for new, old in pairs):
                 digest += " ".join(leaf.dtype for leaf in saved._rows.layout.leaves).encode()
         states, starts = [self, saved] if saved else [self], range(0, count, longest)
         return digest, [self._as_one_row(states, n, n + longest) for n in starts]
@@ -124,7 +126,7 @@ class GivenState:
         fits = [n for n in (0, axis) if count and all(x.shape[n] == count for x in arrays)]
         if not fits:
             raise InputError(
-                f"a step has {count} rows, but the state is {self._rows.layout}; with "
+                f"the session has {count} rows, but the state is {self._rows.layout}; with "
                 "batched=True, each of its leaves starts with an axis of the rows"
             )
         if like and not like._ambiguous and like.given_axis in fits:

@@ -5,6 +5,7 @@ their lengths are no part of a layout, and rows with any texts share a batch wit
 """
 
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -25,35 +26,34 @@ def read(value: Any, longest: int = MAX_BYTES) -> Array | None:
     Raises:
         UnsupportedValue: A text has more bytes than `longest`, or only some items are strings.
     """
-    if (strings := _strings_in(value)) is None:
+    if (strings := strings_in(value)) is None:
         return None
     if 0 in strings.shape[1:]:  # Its empty lists would take memory that no limit has counted.
         raise UnsupportedValue(f"is an array of strings with empty rows: {strings.shape}")
-    items = strings.ravel().tolist()
-    for place, item in enumerate(items):
+    check_size(sum(map(operator.length_hint, strings.flat)))  # before any is copied
+    texts = []
+    for place, item in enumerate(strings.flat):
         if not isinstance(item, str):
             raise UnsupportedValue(f"holds strings, but also {item!r:.40} at index {place}")
-    lengths = list(map(len, items))  # A character takes at least a byte.
-    check_size(sum(lengths))
-    if max(lengths, default=0) <= longest:
-        items = [str.encode(item, errors=_ERRORS) for item in items]
-    if max(map(len, items), default=0) > longest:
-        raise TooLarge(f"has a text of over {longest:,} bytes as UTF-8, which is the limit")
-    return array_of(items, strings.shape)
+        if len(item) > longest or len(data := str.encode(item, errors=_ERRORS)) > longest:
+            raise TooLarge(f"has a text of over {longest:,} bytes as UTF-8, which is the limit")
+        texts.append(data)
+    return array_of(texts, strings.shape)
 
 
-def _strings_in(value: Any) -> Array | None:
-    """Returns an array of the value's items, if any of them is a string."""
+def strings_in(value: Any) -> Array | None:
+    """Returns an array of a leaf's items if it is meant as text, and otherwise `None`."""
     if isinstance(value, str):
         return array_of([value], ())
     if isinstance(value, (list, tuple)):
-        return array_of(value, (len(value),)) if _has_a_string(value) else None
+        is_text = value and _has_a_string(value[0] if type(value[0]) is list else value)
+        return np.array(value, object) if is_text else None
     kind = getattr(getattr(value, "dtype", None), "kind", None)  # A column of pandas has one too.
-    if kind not in ("U", "T", "O"):
+    if kind not in ("U", "T", "O") or np.ma.is_masked(value):
         return None
     check_size(OVERHEAD * math.prod(max(1, size) for size in value.shape))  # before it is expanded
     items = np.asarray(value, object)
-    return items if kind != "O" or _has_a_string(items.flat) else None
+    return items if kind != "O" or not items.size or _has_a_string(items.flat) else None
 
 
 def _has_a_string(items: Iterable[Any]) -> bool:

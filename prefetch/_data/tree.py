@@ -131,7 +131,7 @@ def flatten(
         sample: Whether the value is a sample, and not an output. A sample's keys are sorted, and
             an empty list in it is a leaf.
         batched: Whether a sample has many rows. In that and in an output, a list or a tuple of
-            strings is a leaf.
+            strings is a leaf, as is a list of such lists that are equally long.
         least: The fewest leaves that the value may have.
 
     Raises:
@@ -142,6 +142,10 @@ def flatten(
     batched = batched or not sample
     if sample and type(value) is Args:
         given = dict(enumerate(value.positional)) | value.named
+        for key, x in given.items():
+            if isinstance(x, str) and type(x) not in (str, np.str_):  # It could be meant as either.
+                fix = "pass a plain str for a constant, or np.str_(text) for a text"
+                raise UnsupportedValue(f"is a {type(x).__name__}; {fix}", (key,))
         marked = {key: _constant(x) if type(x) in CONSTANTS else x for key, x in given.items()}
         tree = _walk(marked, nodes, sample, batched, MAX_DEPTH)
         tree = msgspec.structs.replace(tree, kind="args")
@@ -265,15 +269,19 @@ def _holds_only_numbers(value: list[Any]) -> bool:
 
 
 def _holds_only_text(value: Any, sample: bool) -> bool:
-    """Whether it is a string for each row.
+    """Whether it has a string for each row, or a list of equally many.
 
     A sample's list counts even with gaps, such as a table's `None` or NaN, so that reading it can
     say where they are.
     """
     kinds = set(map(type, value))
-    others = {kind for kind in kinds if not issubclass(kind, str)}
-    gaps = {type(None), float} if sample and type(value) is list else set()
-    return others != kinds and others <= gaps
+    if kinds == {list} and type(value) is list and len(set(map(len, value))) == 1:
+        if len(value) * len(value[0]) > _MAX_LIST_ITEMS:
+            return False
+        kinds = {kind for row in value for kind in set(map(type, row))}
+    elif sample and type(value) is list:
+        kinds -= {type(None), float, int}
+    return bool(kinds) and all(issubclass(kind, str) for kind in kinds)
 
 
 def unflatten(tree: Tree, leaves: Iterator[Any], own_mappings: bool = False) -> Any:

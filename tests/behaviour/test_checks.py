@@ -586,6 +586,7 @@ def test_the_checks_use_up_none_of_a_seeded_programs_draws():
         noise = (
             torch.randn(x.shape) + torch.rand(x.shape, generator=own) + torch.randint(9, x.shape)
         )
+        noise += torch.poisson(x, generator=own)
         choice = torch.distributions.Categorical(logits=x).sample()
         return torch.normal(x + noise, 1.0) + torch.distributions.Beta(x, x).sample(), choice
 

@@ -180,8 +180,8 @@ def test_select_names_the_part_that_is_the_chunk(start):
         "arm": [1, 2],
         "grip": [-1, -2],
     }
-    for select in None, "value", "plans":
-        with pytest.raises(prefetch.ModelError, match=r"no horizon axis.*select="):
+    for select, end in (None, "select="), ("value", "least 1"), ("plans", "least 1"):
+        with pytest.raises(prefetch.ModelError, match=f"no horizon axis.*{end}$"):
             engine.chunks(select=select).step(sample(0))
     with pytest.raises(ValueError, match=r"select='plan' names no part.*'plans.0.grip', 'plans.1'"):
         engine.chunks(select="plan").step(sample(0))

@@ -1,5 +1,6 @@
 """A session's state may change its shapes, be left as it was by a step, and be set."""
 
+import asyncio
 import concurrent.futures
 import warnings
 
@@ -201,7 +202,7 @@ def test_a_state_that_does_not_fit_is_not_set(gate):
             (None, "state holds no array"),
             ({"c": rows(1, 2, 3)}, "needs the structure"),
             ({"h": np.zeros(3)}, "number of axes"),
-            ({"h": rows(1, 2)}, "a step has 3 rows"),
+            ({"h": rows(1, 2)}, "the session has 3 rows"),
         ]:
             with pytest.raises(prefetch.InputError, match=message):
                 session.state = state
@@ -241,3 +242,88 @@ def test_setting_the_state_frees_the_old_one(start):
         session.step(0)
     session.state = np.ones(1234)
     until(lambda: alive([0]) == 0)
+
+
+def appended(past, x):
+    return torch.cat([past, x[:, None]], 1)
+
+
+def mixing_a_cache(x, past):
+    return x + past.mean(0).sum(0), appended(past, x)
+
+
+def mixing_a_fixed_state(x, h):
+    return x + h.mean(0), h + x
+
+
+def together(sessions, samples):
+    """Steps them in one batch."""
+
+    async def main():
+        return await asyncio.gather(*map(prefetch.Session.astep, sessions, samples))
+
+    return asyncio.run(main())
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"), [(mixing_a_cache, (0, 3)), (mixing_a_fixed_state, (3,))]
+)
+def test_rows_that_mix_only_through_their_states_are_found(model, shape):
+    steps = torch.arange(24.0).view(4, 2, 3)
+    with prefetch.Engine(model, device="cpu") as engine:
+        sessions = [engine.session(torch.zeros(shape)) for _ in range(2)]
+        with pytest.warns(RuntimeWarning, match="beside other rows"):
+            results = [together(sessions, samples) for samples in steps]
+    for row in range(2):
+        state = torch.zeros(1, *shape)
+        for samples, result in zip(steps, results, strict=True):
+            y, state = model(samples[row][None], state)
+            assert result[row].tolist() == y[0].tolist()
+
+
+def test_a_state_may_grow_past_its_number_of_rows():
+    def model(x, past):
+        return x, appended(past, x + torch.arange(4.0)[:, None])  # which takes only four rows
+
+    with prefetch.Engine(model, device="cpu", check=False) as engine:
+        session = engine.session(torch.zeros(4, 0, 8), batched=True)
+        for _ in range(6):
+            session.step(torch.ones(4, 8))
+        assert session.state.shape == (4, 6, 8)
+
+
+def test_a_row_is_never_tried_on_a_state_of_other_sizes():
+    def model(index, table):
+        return table.gather(1, index[:, None])[:, 0], table
+
+    with prefetch.Engine(model, device="cpu") as engine:
+        assert engine.session(np.arange(100.0)).step(90) == 90
+        sessions = [engine.session(np.arange(5.0)) for _ in range(4)]
+        assert together(sessions, range(4)) == [0, 1, 2, 3]
+        assert engine.stats().batches == 2
+
+
+def test_a_session_that_fails_leaves_the_others_their_precision():
+    def forward(_, x, h):
+        return h + x, h + x
+
+    with prefetch.Engine(torch.nn.Linear(1, 1), forward=forward, check=False) as engine:
+        session = engine.session(np.full(2, 1e9 + 1))
+        session.step(np.ones(2))
+        with pytest.raises(prefetch.ModelError):
+            engine.session(np.zeros(3)).step(np.ones(2))
+        assert session.step(np.ones(2))[0] == 1e9 + 3
+
+
+def test_a_state_that_takes_in_other_sessions_rows_by_broadcasting_is_refused():
+    with prefetch.Engine(lambda x, h: (x, h + x), device="cpu", check=False) as engine:
+        session = engine.session(np.zeros((2, 1, 5)), batched=True)
+        with pytest.raises(prefetch.ModelError, match="grows with the number of rows"):
+            session.step(np.ones((2, 5)))
+
+
+def test_ints_that_are_set_stay_ints_beside_floats():
+    with prefetch.Engine(lambda x, h: (h, h), device="cpu") as engine:
+        sessions = [engine.session(np.zeros(1)) for _ in range(2)]
+        sessions[0].state = np.array([2**53 + 1])
+        assert int(together(sessions, [0, 1])[0][0]) == 2**53 + 1

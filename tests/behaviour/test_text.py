@@ -1,5 +1,7 @@
 """Strings in samples and in results."""
 
+import enum
+import logging
 import zlib
 
 import numpy as np
@@ -10,7 +12,7 @@ from hypothesis import strategies as st
 
 import prefetch
 from prefetch import args
-from tests.support import Probe, sample, until
+from tests.support import Probe, is_a_check, sample, until
 
 LIMIT = 4 << 20
 ODD = [
@@ -48,9 +50,6 @@ class Reader(torch.nn.Module):
     def echo(self, sample):
         return sample
 
-    def first(self, pairs):
-        return [one for one, _ in pairs]
-
     def spell(self, numbers):
         return {"word": ["x" * n for n in numbers.tolist()], "next": numbers + 1}
 
@@ -67,7 +66,7 @@ class Reader(torch.nn.Module):
         ]
 
 
-METHODS = ["echo", "first", "spell", "act", "add", "tell"]
+METHODS = ["echo", "spell", "act", "add", "tell"]
 
 
 @pytest.fixture(scope="module")
@@ -138,9 +137,18 @@ def test_a_single_string_stands_for_every_row(reader):
 
 def test_no_rows_give_an_empty_result(reader):
     assert reader.infer([], batched=True).shape == (0,)
-    for prompt in [], "go":
+    for prompt in [], "go", np.array([], object):
         obs = {"state": np.zeros((0, 2), int), "prompt": prompt}
         assert reader.method("act").infer(obs, batched=True).shape == (0, 4)
+
+
+def test_no_rows_are_tried_with_a_real_text_if_one_has_come():
+    def model(x):
+        return x["reward"].abs() + torch.tensor([{"go": 1}[task] for task in x["task"]])
+
+    with prefetch.Engine(model) as engine:
+        assert engine.infer({"reward": 1.0, "task": "go"}) == 2
+        assert engine.infer({"reward": np.zeros(0), "task": []}, batched=True).shape == (0,)
 
 
 def test_the_model_may_return_strings(reader):
@@ -168,13 +176,14 @@ TEXTS = st.text(st.characters(), max_size=6) | st.sampled_from(ODD)
 @given(texts=st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=11), uses_cache=st.booleans())
 def test_texts_come_back_as_they_went(reader, cached, texts, uses_cache):
     echo = (cached if uses_cache else reader).method("echo")
-    samples = [{"pair": [one, other], "n": len(one)} for one, other in texts]
+    samples = [{"pair": (one, other), "n": len(one)} for one, other in texts]
     assert echo.infer(samples[0]) == samples[0]
     assert echo.infer_many(samples) == list(echo.stream(iter(samples))) == samples
     columns = {"one": [one for one, _ in texts], "other": [other for _, other in texts]}
     assert echo.infer(columns, batched=True) == columns
-    first = (cached if uses_cache else reader).method("first")
-    assert first.infer(np.array(texts, object), batched=True) == columns["one"]
+    pairs = list(map(list, texts))
+    assert echo.infer(np.array(texts, object), batched=True) == pairs
+    assert echo.infer(pairs, batched=True) == pairs
 
 
 def test_streams_take_texts(reader):
@@ -209,7 +218,7 @@ def test_chunks_select_the_actions_beside_a_text(reader):
     echo, obs = reader.method("echo"), {"plan": np.arange(3), "why": "because"}
     assert echo.chunks(select="plan").step(obs) == 0
     for select in None, "why":
-        with pytest.raises(prefetch.ModelError, match="select="):
+        with pytest.raises(prefetch.ModelError, match="numbers, with one H"):
             echo.chunks(select=select).step(obs)
 
 
@@ -237,7 +246,7 @@ def test_a_text_has_one_cache_key_in_any_kind_of_call(cached):
 def test_keys_tell_where_one_text_ends(cached):
     for pair in ("ab", "c"), ("a", "bc"), ("abc", ""), ("", "abc"):
         assert cached.method("echo").infer(pair) == pair
-        assert cached.method("first").infer(np.array(pair)) == pair[0]
+        assert cached.method("echo").infer(np.array(pair)) == list(pair)
 
 
 def test_hinted_texts_are_hits(cached):
@@ -267,10 +276,12 @@ def test_the_cache_counts_the_texts_that_it_keeps():
         ("cups", True, "has no batch axis"),
         (["a", None], True, "holds strings, but also None at index 1"),
         (np.array([float("nan"), "a"], object), True, "also nan at index 0"),
+        (np.ma.array(["a", "b"], mask=[0, 1]), True, "masked"),
+        (args(np.ones(1), mode=enum.StrEnum("Mode", "a").a), False, "is a Mode; pass a plain str"),
         (b"cups", False, "decode it"),
         (args("cups"), False, r"np\.str_"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_bad_texts_are_refused(reader, sample, batched, message):
     with pytest.raises(prefetch.InputError, match=message):
@@ -320,7 +331,7 @@ def test_a_model_that_mixes_texts_runs_each_call_alone():
 
     with (
         prefetch.Engine(shorten) as engine,
-        pytest.warns(RuntimeWarning, match="beside other rows"),
+        pytest.warns(RuntimeWarning, match="beside other texts"),
     ):
         assert engine.infer_many(["a", "bbb", "cc"]) == ["a", "bbb", "cc"]
 
@@ -331,28 +342,98 @@ def test_one_string_for_a_whole_batch_comes_back_as_it_is():
         assert engine.infer("c") == "c"
 
 
-class Instructed(torch.nn.Module):
-    goal = ""
+def words_of(texts):
+    """Pads each text's tokens, which are the lengths of its words, to the longest text's."""
+    rows = [torch.tensor(list(map(len, text.split()))).float() for text in texts]
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
 
-    def instruct(self, texts):
-        self.goal = texts[0]
+
+@pytest.mark.parametrize("model", [lambda x: words_of(x).mean(1), words_of], ids=["mean", "each"])
+@pytest.mark.parametrize(
+    ("earlier", "last"),
+    [(1, ["a b c", "abcde"]), (6, ["stop", "put the red cup on the top shelf"])],
+    ids=["as long", "far apart"],
+)
+def test_padding_that_shows_is_found_after_texts_that_needed_none(model, earlier, last):
+    with prefetch.Engine(model, cache="1MiB") as engine:
+        for n in range(earlier):
+            engine.infer_many([f"pick cup {n}", f"open drawer {n}"])
+        with pytest.warns(RuntimeWarning, match="beside other texts"):
+            results = engine.infer_many(last)
+        for text, result in zip(last, results, strict=True):
+            assert result.tolist() == engine.infer(text).tolist() == model([text])[0].tolist()
+
+
+def test_padding_that_does_no_harm_is_tried_only_a_few_times(caplog):
+    def model(texts):
+        if is_a_check():
+            logging.warning("a trial")
+        return words_of(texts).sum(1)
+
+    with prefetch.Engine(model) as engine:
+        for n in range(1, 200):
+            assert engine.infer_many(["a", "bb " * n]) == [1, 2 * n]
+        assert engine.stats().batches == 199
+    assert 0 < caplog.text.count("a trial") < 60
+
+
+class Instructed(torch.nn.Module):
+    gain = 1
+
+    def __init__(self):
+        super().__init__()
+        self.goal = torch.zeros(())
+
+    def switch(self, texts):
+        self.gain = 2 if texts[0] == "fast" else 1
+        return torch.zeros(len(texts))
+
+    def aim(self, texts):
+        self.goal = torch.tensor(len(texts[0]))
         return torch.zeros(len(texts))
 
     def act(self, x):
-        return x + len(self.goal)
+        return x * (self.gain + self.goal)
 
 
-@pytest.mark.parametrize("acts_first", [False, True])
-def test_a_text_that_one_method_leaves_for_another_is_state(acts_first):
+@pytest.mark.parametrize(
+    "calls",
+    [
+        ["slow", 5, "fast", 5, "slow", 5],
+        [5, "fast", 5, "slow", 5],
+        ["fast", "slow", 5, "fast", 5],
+        ["slow", 0, "faster", 0, 5, "slow", 5],
+    ],
+)
+def test_a_text_that_one_method_leaves_for_another_is_state(calls):
+    direct, setter = Instructed(), "aim" if "faster" in calls else "switch"
     with (
-        prefetch.Engine(Instructed(), methods=["instruct", "act"], cache="1MiB") as engine,
+        prefetch.Engine(Instructed(), methods=[setter, "act"], cache="1MiB") as engine,
         pytest.warns(RuntimeWarning, match="keeps state"),
     ):
-        if acts_first:
-            assert engine.method("act").infer(np.int64(0)) == 0
-        for goal in "a", "bbb", "a":
-            engine.method("instruct").infer(goal)
-            assert engine.method("act").infer(np.int64(0)) == len(goal)
+        for x in calls:
+            if isinstance(x, str):
+                engine.method(setter).infer(x)
+                getattr(direct, setter)([x])
+            else:
+                assert engine.method("act").infer(np.int64(x)) == direct.act(x)
+
+
+def test_a_large_call_with_a_ragged_result_of_numbers_is_checked():
+    with (
+        prefetch.Engine(lambda x, _: x.tolist(), ragged=True) as engine,
+        pytest.warns(RuntimeWarning, match="differ in their number of rows"),
+    ):
+        assert len(engine.infer(args(np.arange(5000), np.ones(3)), batched=True)) == 5000
+
+
+def test_a_history_hands_prepare_texts_with_gaps(reader):
+    def prepare(obs, *_):
+        return obs | {"prompt": [text or "wait" for text in obs["prompt"]]}
+
+    queue = reader.method("act").chunks(history=2, batched=True, prepare=prepare)
+    obs = {"state": np.zeros((2, 1), int), "prompt": ["a", None]}
+    assert queue.step(obs).tolist() == [code("a"), code("wait")]
 
 
 def test_a_model_that_remembers_its_embeddings_still_shares_batches():

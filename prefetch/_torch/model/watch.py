@@ -61,6 +61,9 @@ class Watch(compat.ThreadDispatchMode):
         self.from_the_input = Taint()  # of any pass so far
         self.from_earlier_inputs = Taint()  # of the passes before this one
         self.reads_earlier_inputs = False
+        # Text is no tensor. To follow it, any tensor that is made from Python's or NumPy's values
+        # in a pass with text counts as input.
+        self.follows_text = self._has_text = False
         self.reads_foreign_memory = self.uses_half_precision = False
         self.draws = 0
         # The tensors that the pass has drawn from or chosen among, such as the logits before an
@@ -78,6 +81,7 @@ class Watch(compat.ThreadDispatchMode):
     def begin_a_pass(self, inputs: list[Any]) -> None:
         self.from_earlier_inputs = self.from_the_input.copy()
         self.from_the_input.add(inputs)
+        self._has_text = not all(map(torch.is_tensor, inputs))
         self.draws, self.choices = 0, []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -107,8 +111,9 @@ class Watch(compat.ThreadDispatchMode):
             ]
             if sources and not name.endswith("_like"):
                 self.choices.append(sources[0].clone())
-        run = _on_a_spare_generator(op, args, kwargs, inputs) if draws else op
-        output = run(*args, **kwargs)
+        output = _draw_from_a_spare(op, args, kwargs, inputs) if draws else op(*args, **kwargs)
+        if self.follows_text and self._has_text and name == "lift_fresh":
+            self.from_the_input.add([output])
         reads_no_values = op.is_view or name.endswith("_like") or name.startswith("new_")
         if not reads_no_values:
             overwrites = "out" in kwargs or self._overwrites(name, given)
@@ -161,17 +166,19 @@ def _constant(name: str, output: torch.Tensor, given: dict[str, Any]) -> float:
     return 0.5 if output.is_floating_point() else 0
 
 
-def _on_a_spare_generator(op: Any, args: Any, kwargs: dict[str, Any], inputs: Tensors) -> Any:
-    """Returns a form of a drawing operator that leaves the program's generators where they are.
+def _draw_from_a_spare(op: Any, args: Any, kwargs: dict[str, Any], inputs: Tensors) -> Any:
+    """Runs a drawing operator on a spare generator, so the program's stay where they are.
 
     A seeded model then draws what it would without the checks. Saving and restoring a generator
     would not do, since other threads would get the same numbers twice.
     """
     device = torch.device(kwargs.get("device") or (inputs[0].device if inputs else "cpu"))
     overload, place = _overload_with_a_generator(op)
-    if overload is None or place < len(args) or device.type not in ("cpu", "cuda"):
-        return op
-    return lambda *args, **kwargs: overload(*args, **kwargs | {"generator": _spare(device)})
+    if overload is None or device.type not in ("cpu", "cuda"):
+        return op(*args, **kwargs)
+    if overload is op and place < len(args):
+        return op(*args[:place], _spare(device), *args[place + 1 :], **kwargs)
+    return overload(*args, **kwargs | {"generator": _spare(device)})
 
 
 @functools.cache

@@ -7,6 +7,7 @@ The rest is for sessions, for padded or cast rows, and for calls that must run a
 import contextlib
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import Any
@@ -65,6 +66,7 @@ from prefetch._torch.tensors import RunPass, is_out_of_memory
 
 Run = Callable[[list[Rows], int], Flight]
 _LEAST_IN_PLACE = 2 << 20  # bytes; less is quicker copied than mapped
+_MOST_EMPTY_LISTS = 4  # that are tried as text, since each doubles the tries
 _FIRST_PROBE = 256  # passes; the memory may have been another program's, and free again by then
 
 
@@ -124,7 +126,14 @@ class BatchLauncher:
             return self._step(parts, rows, steps, self._launch)
         found, checks = self.known.cleared.get(layout), self._checks
         waiting = found.reference_row if found else None
-        if found is None or (waiting and checks.must_compare(waiting, batch, parts)):
+        has_states_to_try = (
+            steps and rows > 1 and found and found.state_trials_left and self._options.check
+        )
+        if (
+            found is None
+            or has_states_to_try
+            or (waiting and checks.must_compare(waiting, batch, parts))
+        ):
             if self.known.stateful and not self.forward.frozen.always_copies:
                 with self.pipeline.device_lock:
                     self.forward.frozen.copy_from_now_on()
@@ -140,8 +149,10 @@ class BatchLauncher:
             if not self._can_retry(error, batch, parts):
                 raise
         flight = flight or self._launch_adapted(batch, parts, rows)
-        if not found.accepted and self._options.check:
-            checks.ran_unexamined(found, layout)
+        if not found.accepted:
+            found.accepted = True
+            if self._options.check:
+                checks.ran_unexamined(found, layout)
         return flight
 
     def _can_retry(self, error: Exception, batch: Sequence[BatchItem], parts: list[Rows]) -> bool:
@@ -236,13 +247,11 @@ class BatchLauncher:
         try:
             flight = run(parts, rows)
             size = self.size_for(rows) if self.fixed_sizes else rows
-            if (
-                target not in self._checked_axes
-                and states.may_be_confused(size)
-                and not target.reads
-            ):
-                flight = flight.result()
-                self._check_axis(parts[0].slice(0, 1).repeated(2 if size != 2 else 3), steps[0])
+            if size > 1 and target not in self._checked_axes and not target.reads:
+                if states.may_be_confused(size):
+                    flight = flight.result()
+                    other_rows = parts[0].slice(0, 1).repeated(2 if size != 2 else 3)
+                    self._check_axis(other_rows, steps[0], states)
                 clear_if_full(self._checked_axes)
                 self._checked_axes.add(target)
             return flight
@@ -252,7 +261,7 @@ class BatchLauncher:
         finally:
             self._states = None
 
-    def _check_axis(self, rows: Rows, step: Any) -> None:
+    def _check_axis(self, rows: Rows, step: Any, states: States) -> None:
         """Tries another number of rows, and raises if the session's `axis` only fitted by chance.
 
         Two sessions of a two-layer LSTM would pass with axis=0, and get each other's layers.
@@ -260,6 +269,8 @@ class BatchLauncher:
         (outcome,) = self.trials.run(Setup(watched=self.found.watched, step=step), rows)
         if isinstance(outcome, Exception):
             raise outcome
+        if outcome.state_shapes() != states.new_shapes:
+            raise ValueError("the new state has another axis that grows with the number of rows")
 
     # ---- Passes outside the pipeline
 
@@ -291,21 +302,18 @@ class BatchLauncher:
 
     def _empty_result(self, layout: Layout) -> Output:
         """The result of no rows still has the structure and shapes of one."""
-        try:
-            return self._result_like(layout)
-        except Exception:
-            # An empty list is read as floats, but it may as well be one of texts.
-            as_text = [
-                Leaf(TEXT, ()) if x.dtype in FLOATS and not x.shape else x for x in layout.leaves
-            ]
-            with contextlib.suppress(Exception):
-                if (other := layout_of(layout.tree, tuple(as_text), layout.target)) is not layout:
-                    return self._result_like(other)
-            raise
+        errors = []
+        for each in sorted(_as_text_too(layout), key=lambda x: not self.known.of(x).accepted):
+            try:
+                return self._result_like(each)
+            except Exception as error:
+                errors.append(error)
+        raise errors[0]
 
     def _result_like(self, layout: Layout) -> Output:
-        row = self.examples.get(layout.code) or Rows.blank(layout)
         found = self.found = self.known.of(layout)
+        seen = (x.slice(0, 1) for x in found.samples.values() if x.layout is layout)
+        row = self.examples.get(layout.code) or next(seen, None) or Rows.blank(layout)
         if not found.accepted:
             self._adapter.refit(found, [row])
         row = cast_rows(self._adapter.padded_if_needed(found, row), found.casts)
@@ -421,6 +429,15 @@ class BatchLauncher:
             vars(self).pop(name, None)
         self.pipeline.close()
         del self.pipeline  # which refers back to this object
+
+
+def _as_text_too(layout: Layout) -> Iterator[Layout]:
+    """Yields what a sample without rows may stand for. `[]` is read as floats, but may be texts."""
+    places = [n for n, x in enumerate(layout.leaves) if x.dtype in FLOATS and not x.shape]
+    for count in range(len(places := places[:_MOST_EMPTY_LISTS]) + 1):
+        for chosen in itertools.combinations(places, count):
+            leaves = [Leaf(TEXT, ()) if n in chosen else x for n, x in enumerate(layout.leaves)]
+            yield layout_of(layout.tree, tuple(leaves), layout.target)
 
 
 class HostPipeline:

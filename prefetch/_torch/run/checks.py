@@ -6,11 +6,16 @@ one that errs on the side of caution costs only speed.
 
 The first row of a kind shows whether the model keeps state, and whether its output has a batch
 axis. That rows don't depend on each other shows only when a second, different one has come.
+A model that takes text may pad it, so further texts are tried as they come.
 """
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
+
+import msgspec
+import xxhash
 
 from prefetch._data import tree as trees
 from prefetch._data.errors import Fault, Refused
@@ -18,7 +23,7 @@ from prefetch._data.layout import Layout, clear_if_full
 from prefetch._data.messages import Request
 from prefetch._data.options import Options
 from prefetch._data.padding import Padder
-from prefetch._data.rows import Rows, are_copies
+from prefetch._data.rows import Rows, are_copies, to_msgpack
 from prefetch._data.rules import ALONE, FREE, IN_ORDER, SINGLE_ROWS, Replan, Rules
 from prefetch._torch.run.adapting import Adapter
 from prefetch._torch.run.forward import RAGGED_FIX, STATE_FIX, MisalignedError, lists_of_length
@@ -26,6 +31,7 @@ from prefetch._torch.run.trials import (
     Answer,
     Findings,
     FindingsTable,
+    PaddingTrials,
     Trials,
     Values,
     leaves_of,
@@ -33,6 +39,7 @@ from prefetch._torch.run.trials import (
 )
 from prefetch._torch.tensors import is_out_of_memory
 
+_TEXTS_TRIED = 4  # different ones, or pairs of them, for each question that a text may settle
 _ALONE = "so each call runs alone, uncached and without CUDA graphs"
 _KEEPS_STATE = (
     "keeps state inside itself, so every call runs alone, uncached and in order. To share batches, "
@@ -42,6 +49,11 @@ _MIXES = (
     f"gives a row another answer beside other rows, {_ALONE}. Look for a layer that lacks "
     "batch_first=True or is in training mode, a mean or maximum over the whole batch, or dynamic "
     "quantisation. If the difference doesn't matter to you, pass check=False."
+)
+_MIXES_TEXTS = (
+    f"gives a text another answer beside other texts, {_ALONE}. If it pads them, use the attention "
+    "mask, also for a mean and for the positions, and return nothing that has the padded length; "
+    "or pad to a fixed length. If the difference doesn't matter to you, pass check=False."
 )
 _NO_BATCH_AXIS = f"has an output without the batch as its first axis, {_ALONE}: "
 _NEEDS_WHOLE_CALLS = (
@@ -107,7 +119,8 @@ class Checks:
         if _breaks(batch, rules) or rules.stateful != self._runs_in_order:
             self._runs_in_order = rules.stateful
             raise Replan(rules)
-        if rules is FREE and (found.examined or not self._options.check):
+        is_settled = found.examined and not first.rows.layout.texts
+        if rules is FREE and (is_settled or not self._options.check):
             clear_if_full(known.cleared, 256)
             known.cleared[first.rows.layout] = found
         return found
@@ -144,7 +157,11 @@ class Checks:
         self._known.restrict(found, layout, _FAILS_WHEN_COPIED, alone=True)
 
     def _check(self, found: Findings, batch: Sequence[BatchItem], first: BatchItem) -> None:
-        row = first.rows.slice(0, 1)
+        row, step = first.rows.slice(0, 1), first.session_step
+        if step and found.state_shapes != step.before.shapes:
+            # A row that came with a state of other sizes may hold an index that is out of range.
+            found.state_shapes = step.before.shapes
+            found.reference_row = found.reference_row and row.singles()[0]
         must_pair = (
             not found.pair_tried
             and found.rules.shares_batches
@@ -156,6 +173,9 @@ class Checks:
                 if first.keys or not is_whole:  # so that each call gets its own error
                     raise Replan(ALONE, lasting=False)
                 return
+        parts = [item.rows for item in batch]
+        if row.layout.texts and self._options.methods:
+            self._keep_new_texts(found, parts)
         if not (self._known.stateful or found.rules.shares_batches):
             self._look_for_late_state(found, row.singles()[0])
         if first.alone or self._known.stateful or not found.rules.shares_batches:
@@ -168,7 +188,11 @@ class Checks:
             # The calls' other rows too, so that none is begun that will have to begin again.
             requests = [item.request for item in batch if item.request]
             others = [x.rows for x in requests] + [x.first for x in requests if x.first]
-            self._compare_with_another(found, row, others or [item.rows for item in batch])
+            self._compare_with_another(found, row, others or parts)
+        if step and found.state_trials_left and found.rules.shares_batches:
+            self._compare_states(found, batch)
+        for index in row.layout.texts:
+            self._compare_short_with_long(found, parts, index)
         self._watch_for_draws(found, row)
 
     def _watch_for_draws(self, found: Findings, row: Rows) -> None:
@@ -229,9 +253,12 @@ class Checks:
             return row_of(one, places[0]), row_of(other, places[1])
 
         pair = answers[0].row(places[0]), answers[1].row(places[1])
-        same_kernels = batches[0].count == batches[1].count and places[0] == places[1]
+        same_texts = _texts_of(batches[0]) == _texts_of(batches[1])  # or else of another length
+        same_size = batches[0].count == batches[1].count
+        same_kernels = same_size and same_texts and places[0] == places[1]
         if differ := self._trials.differ(pair, again, answers[0].half_precision, same_kernels):
-            self._known.restrict(found, batches[0].layout, _MIXES, alone=True)
+            why = _MIXES_TEXTS if same_size and not same_texts else _MIXES
+            self._known.restrict(found, batches[0].layout, why, alone=True)
         return bool(differ)
 
     # ---- The first row
@@ -273,8 +300,9 @@ class Checks:
             found.reference_row = None  # its calls are cut into single rows anyway
         if rows is pair:
             self._compare_with_itself(found, padded(row), first)
-        if options.methods and not (found.step or self._known.stateful):
-            self._compare_with_other_methods(found, padded(rows))
+        if options.methods or layout.texts:
+            found.samples = {}
+            self._keep_sample(found, padded(rows))
         return True
 
     def _compare_with_itself(self, found: Findings, row: Rows, pair: Answer) -> None:
@@ -299,14 +327,30 @@ class Checks:
                     single.leaves[path] = single.leaves[path][None]
             self._mixes_rows(found, (twice, row), (pair, single), (0, 0))
 
-    def _compare_with_other_methods(self, found: Findings, rows: Rows) -> None:
-        """Looks for state that one method sets and another reads, such as a goal."""
-        own = found, rows
-        for theirs in self._known.samples_of_other_methods(found.target):
-            if any(self._trials.reads_what_is_left(*x) for x in [(own, theirs), (theirs, own)]):
+    def _keep_sample(self, found: Findings, rows: Rows) -> None:
+        """Looks for state that one method sets and another reads, such as a goal.
+
+        Any sample may set it, and each kind's first one reads it.
+        """
+        own, is_first = (found, rows), not found.samples
+        found.samples[_texts_of(rows.slice(0, 1))] = rows
+        if found.step or self._known.stateful:
+            return
+        for other in self._known.of_other_methods(found.target):
+            theirs = [(other, sample) for sample in other.samples.values()]
+            pairs = [(own, theirs[0]), *[(each, own) for each in theirs if is_first]]
+            if any(itertools.starmap(self._trials.reads_what_is_left, pairs)):
                 self._known.restrict(found, rows.layout, _KEEPS_STATE, alone=True, stateful=True)
                 return
-        found.sample = rows
+
+    def _keep_new_texts(self, found: Findings, parts: list[Rows]) -> None:
+        """A command may change nothing until another one comes, so the first few are all tried."""
+        for row in _rows_in(parts):
+            if len(found.samples) >= _TEXTS_TRIED:
+                return
+            if _texts_of(row) not in found.samples:
+                padded = self._adapter.padded_if_needed(found, row)
+                self._keep_sample(found, padded.repeated(found.min_rows))
 
     def _look_for_state(self, found: Findings, one: Rows, other: Rows) -> None:
         first, _, last = self._trials.run(found, one, other, one)
@@ -332,9 +376,7 @@ class Checks:
 
     def _compare(self, found: Findings, row: Rows, other: Rows) -> None:
         """Runs two rows together, and each beside itself. Its neighbour must not matter."""
-        least = [found.least_lengths(self._padder.lengths(x.layout)) for x in (row, other)]
-        lengths = tuple(map(max, *least))
-        one, two = (self._padder.padded([x], lengths) for x in (row, other))
+        one, two = self._at_one_length(found, row, other)
         batches = Rows.joined([one, two]), one.repeated(2), two.repeated(2)
         *answers, last = self._trials.run(found, *batches, batches[0])
         good = [answer for answer in answers if isinstance(answer, Answer)]
@@ -363,6 +405,57 @@ class Checks:
             found.reference_row = reference_row if found.pairs_left > 0 else None
         else:
             found.inconclusive_pairs.clear()
+
+    def _at_one_length(self, found: Findings, *rows: Rows) -> list[Rows]:
+        least = [found.least_lengths(self._padder.lengths(x.layout)) for x in rows]
+        return [self._padder.padded([x], tuple(map(max, *least))) for x in rows]
+
+    def _compare_states(self, found: Findings, batch: Sequence[BatchItem]) -> None:
+        """Runs the first two rows of some sessions with their own states, once those have moved on.
+
+        The other trials give all rows one state, often an empty one, in which no mixing can show.
+        """
+        rows = list(itertools.islice(_rows_in([item.rows for item in batch]), 2))
+        steps = [item.session_step for item in batch[:2]]
+        if len(rows) < 2 or all(step.before is step.initial for step in steps):
+            return
+        found.state_trials_left -= 1
+        one, two = self._at_one_length(found, *rows)
+        own_states = msgspec.structs.replace(found, steps=steps)
+
+        def answers() -> list[Answer | Exception]:
+            together = self._trials.run(own_states, Rows.joined([one, two]))
+            return together + self._trials.run(found, one.repeated(2))
+
+        def again() -> tuple[Values, Values]:
+            together, beside_itself = answers()
+            return row_of(together, 0), row_of(beside_itself, 0)
+
+        both, itself = answers()
+        if isinstance(both, Answer) and isinstance(itself, Answer):
+            pair = both.row(0), itself.row(0)
+            if self._trials.differ(pair, again, both.half_precision, same_size=False):
+                self._known.restrict(found, one.layout, _MIXES, alone=True)
+
+    def _compare_short_with_long(self, found: Findings, parts: list[Rows], index: int) -> None:
+        """Tries a batch's shortest text beside its longest, since the model may pad them.
+
+        Only the model knows their tokens, so the first few pairs are tried whatever their lengths.
+        After those, a pair is tried if its lengths are twice as far apart as any before.
+        """
+        texts = [(len(x), x) for part in parts for x in map(b"".join, part.cells(index))]
+        short, long = min(texts), max(texts)
+        if short == long or self._known.stateful or not found.rules.shares_batches:
+            return
+        tried, filler = found.paddings.setdefault(index, PaddingTrials()), long[0] - short[0]
+        if len(tried.rows) >= _TEXTS_TRIED and filler <= 2 * tried.filler:
+            return
+        if (pair := xxhash.xxh3_128_digest(short[1] + long[1])) in tried.rows:
+            return
+        rows = list(_rows_in(parts))
+        self._compare(found, *[rows[texts.index(x)].singles()[0] for x in (short, long)])
+        tried.filler = max(filler, tried.filler)
+        tried.rows.add(pair)
 
     def _look_for_late_state(self, found: Findings, row: Rows) -> None:
         """For calls that run alone already: looks for state that only a second row shows."""
@@ -405,6 +498,15 @@ def _batch_axis_problem(found: Findings, pair: Answer, single: Answer | Exceptio
         elif one[1:] != two.shape[1:]:
             return f"the shape of {trees.spell('output', path)} depends on the number of rows."
     return None
+
+
+def _rows_in(parts: list[Rows]) -> Iterator[Rows]:
+    return (part.slice(place, place + 1) for part in parts for place in range(part.count))
+
+
+def _texts_of(rows: Rows) -> bytes:
+    """A digest of their texts alone."""
+    return xxhash.xxh3_128_digest(to_msgpack([rows.leaves[n] for n in rows.layout.texts]))
 
 
 def _hash_of(*rows: Rows) -> int:

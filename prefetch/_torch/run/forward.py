@@ -80,7 +80,7 @@ class States:
         self._steps, self._axis, self._device, self._alike = steps, axis, device, alike
         self._layout: Layout = steps[0].initial.given.layout
         self._counts = [step.count for step in steps]
-        self._new_shapes: tuple[tuple[int, ...], ...] = ()  # of the leaves, without the rows' axis
+        self.new_shapes: tuple[tuple[int, ...], ...] = ()  # of the leaves, without the rows' axis
 
     def gathered(self, size: int, casts: Casts) -> Any:
         """The batched state for a pass of `size` rows, in memory that the model may change."""
@@ -155,7 +155,7 @@ class States:
             got = [tuple(x.shape) if torch.is_tensor(x) else type(x).__name__ for x in found]
             names = f" named {[trees.dotted(x) for x in trees.paths(tree)]}" if rearranged else ""
             raise ValueError(f"the new state must be like the old, but it has leaves {got}{names}")
-        self._new_shapes = ()
+        self.new_shapes = ()
         for new, old in zip(found, given.leaves):  # noqa: B905 (a keyword is slow)
             shape = [*new.shape]
             if len(shape) != len(old.shape) or shape.pop(axis) != size:
@@ -163,7 +163,7 @@ class States:
                     f"the new state must be like the old, with as many axes and its {size} rows at "
                     f"axis {axis}, but it has leaves {[tuple(x.shape) for x in found]}"
                 )
-            self._new_shapes += (tuple(shape),)
+            self.new_shapes += (tuple(shape),)
         return y, found
 
     def _as_a_tensor(self, leaf: Any) -> Any:
@@ -172,7 +172,7 @@ class States:
 
     def keep(self, found: list[torch.Tensor], size: int) -> None:
         """Stores copies of the new states, since a view would keep the whole batch alive."""
-        axis, rows, shapes = self._axis, sum(self._counts), self._new_shapes
+        axis, rows, shapes = self._axis, sum(self._counts), self.new_shapes
         own = [x.narrow(axis, 0, rows) for x in found] if rows < size else found
         if len(self._steps) == 1:
             after = self._steps[0].after
@@ -185,7 +185,7 @@ class States:
     def may_be_confused(self, size: int) -> bool:
         """Whether the model could take another axis for the rows, in the old state or the new."""
         old = self._steps[0].before.shapes
-        return size > 1 and size in itertools.chain(*old, *self._new_shapes)
+        return size in itertools.chain(*old, *self.new_shapes)
 
     def advice(self) -> str:
         axis, before = self._axis, self._steps[0].before

@@ -26,7 +26,8 @@ from prefetch._torch.model.watch import GeneratorWatch, Watch
 from prefetch._torch.run.forward import Forward, OutputLeaf, States, dtypes_of_state, output_leaves
 
 _MOST_INCONCLUSIVE_PAIRS = 6
-_MOST_SAMPLES_OF_A_METHOD = 8
+_MOST_KINDS_OF_A_METHOD = 8
+_STATE_TRIALS = 2  # since a cache of length 1 may still hide that its axes are mixed up
 Values = dict[Path, torch.Tensor]
 
 _CHOICE, _STATE = "<choice>", "<state>"
@@ -53,6 +54,8 @@ class Setup(msgspec.Struct):
     watched: bool = True  # unless the model fails under a dispatch mode
     step: Any = None  # of the session whose rows are being tried
     choices: frozenset[Path] | None = None  # the choices made for each row, once that is known
+    # With these, each row has its own session's state. Otherwise all have that of `step`'s first.
+    steps: list[Any] | None = None
 
     def dtypes_of(self, layout: Layout) -> list[str]:
         """The dtypes of the leaves and then of the session's state, in the order of `casts`."""
@@ -79,18 +82,23 @@ class Findings(Setup):
     min_rows: int = 1  # the smallest batch that the model takes
     # A row that waits to be tried beside a different one. It is `None` once that is decided.
     reference_row: Rows | None = None
+    state_shapes: object = None  # of the session's state that came with that row
+    state_trials_left: int = _STATE_TRIALS  # of two rows with states of their own
     # The hashes of the pairs that decided nothing: their two rows got the same answer, or a
     # neighbour changed only its last bits.
     inconclusive_pairs: set[int] = msgspec.field(default_factory=set)
     pairs_left: int = _MOST_INCONCLUSIVE_PAIRS  # to try, before the rows count as independent
     may_hide_mixing: bool = False  # later weights might show a dependence that these do not
-    sample: Rows | None = None  # its first rows as they ran, to be tried with other methods' rows
+    # Its first rows as they ran, and the next few that had other texts, by the digest of those.
+    # They are tried with other methods' rows.
+    samples: dict[bytes, Rows] = msgspec.field(default_factory=dict)
     split_error: str = ""  # why the output can't be cut into rows, if it can't
     # The constant arguments with which a pass has been watched for random draws.
     watched_constants: set[object] = msgspec.field(default_factory=set)
     # The lengths at which the model fails, unless they are padded.
     refused_lengths: set[Lengths] = msgspec.field(default_factory=set)
-    # By the range of lengths, and by which leaves have filler, and as much as which others.
+    # By the range of lengths, and by which leaves have filler, and as much as which others. For a
+    # leaf of text, which the model may pad for itself, by its index.
     paddings: dict[object, PaddingTrials] = msgspec.field(default_factory=dict)
     fixed_sizes: frozenset[int] = frozenset()  # of the output's axes that filler has left alone
 
@@ -126,14 +134,14 @@ class FindingsTable:
                 found.casts = casts_to(Setup(step=step).dtypes_of(layout), "bfloat16")
         return found
 
-    def samples_of_other_methods(self, own: Target) -> list[tuple[Findings, Rows]]:
+    def of_other_methods(self, own: Target) -> list[Findings]:
         """The latest few of each method on the same weights, so that none crowds another out."""
-        by_method: dict[str, list[tuple[Findings, Rows]]] = {}
+        by_method: dict[str, list[Findings]] = {}
         for found in self._kinds.values():
             target = found.target
-            if found.sample and target.weights == own.weights and target.method != own.method:
-                by_method.setdefault(target.method, []).append((found, found.sample))
-        return [x for samples in by_method.values() for x in samples[-_MOST_SAMPLES_OF_A_METHOD:]]
+            if found.samples and target.weights == own.weights and target.method != own.method:
+                by_method.setdefault(target.method, []).append(found)
+        return [x for kinds in by_method.values() for x in kinds[-_MOST_KINDS_OF_A_METHOD:]]
 
     def forget_frozen_weights(self, but: Container[bytes]) -> None:
         """Findings hold samples, which would otherwise pile up with every frozen handle."""
@@ -170,6 +178,7 @@ class FindingsTable:
             if restructured or (is_due and (found.may_hide_mixing or found.inconclusive_pairs)):
                 found.examined, found.may_hide_mixing, found.choices = False, False, None
                 found.inconclusive_pairs = set()
+                found.state_trials_left = _STATE_TRIALS
                 found.pairs_left = _MOST_INCONCLUSIVE_PAIRS if restructured else 1
         self.cleared.clear()
 
@@ -192,6 +201,10 @@ class Answer(msgspec.Struct):
         """The choices whose first axis is as long as the batch, perhaps only by chance."""
         found = {path for path, x in self.leaves.items() if x.shape[:1] == (self.rows,)}
         return frozenset(path for path in found if path[:1] == (_CHOICE,))
+
+    def state_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of each leaf of a session's new state, without the rows' axis."""
+        return tuple(x.shape[1:] for path, x in self.leaves.items() if path[:1] == (_STATE,))
 
     def outputs(self) -> Values:
         return {path: self.leaves[path] for path in trees.paths(self.tree)}
@@ -246,7 +259,8 @@ class Trials:
         forward, rows = self._forward, cast_rows(rows, setup.casts)
         target = rows.layout.target
         axis = target.axis if target else 0
-        states = setup.step and States([setup.step], axis, forward.model.device, alike=True)
+        steps, device = setup.steps or [setup.step], forward.model.device
+        states = setup.step and States(steps, axis, device, alike=not setup.steps)
         try:
             watch.begin_a_pass(inputs := forward.inputs_from(rows))
             output = forward.output(rows.layout, inputs, rows.count, states, scratch.root[target])
@@ -254,8 +268,9 @@ class Trials:
             choices = watch.choices.copy()
             if self._ragged:
                 pack_ragged(output, len(output) if rows.layout.whole else rows.count)
-                # As a list, elements that are numbers or strings would be taken for one leaf.
-                output = dict(enumerate(output))
+                if len(output) <= trees.MAX_LEAVES:
+                    # As a list, elements that are numbers or strings would be taken for one leaf.
+                    output = dict(enumerate(output))
             tree, own = output_leaves(output, least=not self._ragged)
             found = list(map(_comparable_tensor, own))
             uses_earlier_input = watch.from_earlier_inputs.overlaps(found)
@@ -306,25 +321,23 @@ class Trials:
     def reads_what_is_left(self, first: tuple[Setup, Rows], second: tuple[Setup, Rows]) -> bool:
         """Whether the second call reads something that the first has made of its input."""
 
-        def after(rows: Rows) -> tuple[Values, Watch]:
+        def after(*earlier: tuple[Setup, Rows]) -> tuple[Values, Watch]:
             with self._scratch([first, second]) as (scratch, watch):
-                self._answer(first[0], scratch, watch, rows)
+                watch.follows_text = True
+                for setup, rows in earlier:
+                    self._answer(setup, scratch, watch, rows)
+                watch.follows_text = False
                 return leaves_of(self._answer(second[0], scratch, watch, second[1])), watch
 
-        answer, watch = after(rows := first[1])
-        if watch.reads_earlier_inputs or not rows.layout.texts:
+        def again() -> tuple[Values, Values]:
+            return after(first)[0], after()[0]
+
+        answer, watch = after(first)
+        if watch.reads_earlier_inputs or not first[1].layout.texts:
             return watch.reads_earlier_inputs
-        # No operator sees a string, so what is made of one shows only in another answer.
-        leaves = [[b"not " + t for t in x] if type(x) is list else x for x in rows.leaves]
-        other = Rows(rows.layout, rows.count, tuple(leaves))
-        return bool(
-            self.differ(
-                (answer, after(other)[0]),
-                lambda: (after(rows)[0], after(other)[0]),
-                watch.uses_half_precision,
-                same_size=True,
-            )
-        )
+        # No operator sees a string that the model keeps, so only the answer can show it.
+        pair = answer, after()[0]
+        return bool(self.differ(pair, again, watch.uses_half_precision, same_size=True))
 
     def are_alike(self, one: Values, other: Values, half_precision: bool) -> bool:
         share, least = (_HALF_PRECISION if half_precision else self._usual_precision)[0]
