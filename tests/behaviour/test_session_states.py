@@ -312,7 +312,7 @@ def test_a_session_that_fails_leaves_the_others_their_precision():
         session.step(np.ones(2))
         with pytest.raises(prefetch.ModelError):
             engine.session(np.zeros(3)).step(np.ones(2))
-        assert session.step(np.ones(2))[0] == 1e9 + 3
+        assert float(session.step(np.ones(2))[0]) == 1e9 + 3
 
 
 def test_a_state_that_takes_in_other_sessions_rows_by_broadcasting_is_refused():

@@ -388,12 +388,15 @@ def test_a_broken_engine_says_so_and_is_not_healthy(robot):
 
 
 @pytest.mark.slow
-def test_a_frozen_robot_that_is_owed_nothing_is_not_waited_for(monkeypatch, threads_as_before):
-    override(monkeypatch, seconds_for_a_robots_handshake=1000)
-    with prefetch.Engine(Probe(), device="cpu") as engine:
-        frozen = bare_robot(engine.serve(WS, secret=SECRET).address)
-    with frozen:
-        threads_as_before()
+def test_a_frozen_robot_that_is_owed_nothing_is_not_waited_for():
+    with (
+        running(
+            "-m", "prefetch", "serve", FACTORY, "--listen", WS, PREFETCH_SECRET=SECRET
+        ) as process,
+        bare_robot(process.stdout.readline().split()[-1]),
+    ):
+        process.terminate()
+        assert process.wait(8) == 0  # which is less than its 10 s of grace
 
 
 def test_it_outlives_its_server_object_but_not_its_engine(robot, threads_as_before):
