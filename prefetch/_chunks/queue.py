@@ -11,7 +11,7 @@ import math
 import numbers
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
@@ -19,6 +19,7 @@ import numpy as np
 
 from prefetch._calls.binding import Binding, Owner
 from prefetch._calls.waiters import Notifier, Ticket, checkpoint
+from prefetch._chunks.actions import ActionFormat, read_chunk, selected
 from prefetch._chunks.history import History
 from prefetch._chunks.timeline import (
     ChunkRequest,
@@ -28,15 +29,12 @@ from prefetch._chunks.timeline import (
     Schedule,
     Timeline,
 )
-from prefetch._data import decode, leaves, validate
-from prefetch._data import tree as trees
+from prefetch._data import validate
 from prefetch._data.decode import ResultFormat
 from prefetch._data.encode import require_rows
-from prefetch._data.errors import Fault, InputError, ModelError
-from prefetch._data.layout import Layout, Leaf, layout_of
+from prefetch._data.errors import Fault, InputError
 from prefetch._data.messages import Reply, Request
 from prefetch._data.rows import Rows
-from prefetch._data.tree import Path, Tree, UnsupportedValue
 from prefetch._system.signals import new_reentrant_lock, reraise_interruption
 
 T = TypeVar("T")
@@ -122,7 +120,7 @@ class ActionQueue:
         self._lock = new_reentrant_lock()  # guards the rest; the user's hooks run under it
         schedule = Schedule(threshold, delay, waits_when_empty=self._on_empty == "wait")
         self._timeline = Timeline.empty(schedule, environments=0)  # the first step shows how many
-        self._format: _ActionFormat  # set with the first chunk, before any action is needed
+        self._format: ActionFormat  # set with the first chunk, before any action is needed
         self._first_chunk = _FirstChunk()
         self._old_plans = OldPlanDetector(binding.channel.shares_the_gil)
         self._version: int | None = None
@@ -135,7 +133,7 @@ class ActionQueue:
             timeline, horizons = self._timeline, {}
             for request in timeline.requests:
                 reply = request.call.ticket.reply
-                rows = reply and reply.rows and _selected(reply.rows, self._select)
+                rows = reply and reply.rows and selected(reply.rows, self._select)
                 if rows and (shape := rows.layout.leaves[0].shape):
                     horizons[request] = shape[0]
             return timeline.remaining_with(horizons) if timeline.environments else 0
@@ -398,7 +396,7 @@ class ActionQueue:
         if not timeline.accepts(request):
             return timeline
         try:
-            new_format, chunk = _read_chunk(reply, call.form, self._select, timeline.environments)
+            new_format, chunk = read_chunk(reply, call.form, self._select, timeline.environments)
             if timeline.holds_actions and self._format.layout.tree != new_format.layout.tree:
                 raise ValueError(
                     f"the actions changed from {self._format.layout} to {new_format.layout}"
@@ -428,91 +426,6 @@ class ActionQueue:
                 first_took=first_chunk.took,
             )
         return new
-
-
-# ---- Between the timeline's arrays and the user's values
-
-
-class _ActionFormat(NamedTuple):
-    """The structure of one action, and whether the user wants it batched or as tensors."""
-
-    layout: Layout
-    form: ResultFormat
-
-    def present(self, arrays: Leaves) -> Any:
-        return decode.present(self.layout, arrays, self.form)
-
-    def apply(self, name: str, hook: Callable[..., Any], *actions: Leaves) -> Leaves:
-        """Calls a user's hook on these actions, and returns its answer in the last one's shapes."""
-        answer = hook(*map(self.present, actions))
-        try:
-            tree, values = trees.flatten(answer, sample=False)
-            by_path = dict(zip(trees.paths(tree), values, strict=True))
-            paths = trees.paths(self.layout.tree)
-            found = [leaves.inspect(by_path[path], "float64")[1] for path in paths]
-            return [np.broadcast_to(x, y.shape) for x, y in zip(found, actions[-1], strict=True)]
-        except (UnsupportedValue, KeyError, ValueError):
-            raise ValueError(f"{name} must return an action, got {answer!r}") from None
-
-
-def _parts(tree: Tree, path: Path = (), first: int = 0) -> Iterator[tuple[str, Tree, slice]]:
-    """Yields each part of an output that has leaves: its name, its structure, and their places."""
-    tree = tree.children[0] if tree.kind == "whole" else tree
-    for key, child in zip(tree.keys or range(len(tree.children)), tree.children, strict=True):
-        if count := len(list(trees.paths(child))):
-            yield trees.dotted((*path, key)), child, slice(first, first + count)
-            yield from _parts(child, (*path, key), first)
-        first += count
-
-
-def _selected(output: Rows, select: str | None) -> Rows | None:
-    """Returns the part of an output that has this name, if any. No other leaf is read."""
-    if select is None:
-        return output
-    for name, tree, places in _parts(output.layout.tree):
-        if name == select:
-            own, count = output.layout.leaves[places], output.count
-            if output.layout.whole:  # Some leaf has no batch axis, but this part may have one.
-                if len(firsts := {leaf.shape[:1] for leaf in own}) == 1 and () not in firsts:
-                    own, count = tuple(Leaf(x.dtype, x.shape[1:]) for x in own), own[0].shape[0]
-                else:
-                    tree = trees.whole(tree)
-            return Rows(layout_of(tree, own), count, output.leaves[places])
-    return None
-
-
-def _read_chunk(
-    reply: Reply, form: ResultFormat, select: str | None, environments: int
-) -> tuple[_ActionFormat, Leaves]:
-    """Returns the reply's actions and their format, or raises the reply's error."""
-    if output := reply.rows:
-        if output.layout.tree == trees.RAGGED:
-            raise ValueError("chunks() needs actions of one shape, so not ragged=True")
-        if (chunk := _selected(output, select)) is None:
-            names = [name for name, _, _ in _parts(output.layout.tree)]
-            found = f"it has {names}" if names else "it is one array, so leave select out"
-            raise ValueError(f"select={select!r} names no part of the output; {found}")
-        horizons = {leaf.shape[:1] for leaf in chunk.layout.leaves}
-        lacks_rows = chunk.layout.whole or chunk.count != environments
-        if lacks_rows or chunk.layout.texts or len(horizons) > 1 or horizons & {(), (0,)}:
-            subject = "the output" if select is None else f"the output's part {select!r}"
-            fix = (
-                "" if select else ". If only a part of it holds the actions, name that with select="
-            )
-            raise ModelError(
-                "ValueError",
-                f"{subject} has no horizon axis: a row of it is {chunk.layout}, but chunks() needs "
-                f"every leaf as (batch, H, ...) numbers, with one H of at least 1{fix}",
-            )
-        reply = Reply(reply.id, chunk)
-    layout, arrays = decode.arrays_of(reply, form)
-    # NumPy can't compute with bfloat16, which blending would need, so it becomes float32 for good.
-    arrays = [
-        leaves.widen(array) if leaf.dtype == "bfloat16" else array
-        for array, leaf in zip(arrays, layout.leaves, strict=True)
-    ]
-    action = tuple(Leaf(array.dtype.name, array.shape[2:]) for array in arrays)
-    return _ActionFormat(layout_of(layout.tree, action), form), arrays
 
 
 # ---- The arguments of `chunks`

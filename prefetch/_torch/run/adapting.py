@@ -7,7 +7,7 @@ filler, it learns whether the filler changes the answer, and what to cut from th
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -16,10 +16,14 @@ from prefetch._data import padding
 from prefetch._data import tree as trees
 from prefetch._data.flight import Flight, Output
 from prefetch._data.layout import (
+    FLOATS,
+    TEXT,
     Casts,
     Layout,
+    Leaf,
     candidate_casts,
     clear_if_full,
+    layout_of,
     milder_casts,
     round_up,
 )
@@ -41,6 +45,7 @@ from prefetch._torch.run.trials import (
 from prefetch._torch.tensors import is_out_of_memory
 
 _MOST_LEAVES_TRIED = 8  # for a milder cast
+_MOST_EMPTY_LISTS = 4  # that are tried as text, since each doubles the tries
 _SHOWS = (
     "gives another answer when padded, so only samples of equal lengths share a batch. Pass it a "
     "mask that `pad` names too; and if it is padded on the left, its position_ids."
@@ -122,6 +127,16 @@ class Adapter:
                     casts = milder
                     break
         return casts
+
+
+def readings_without_rows(layout: Layout) -> Iterator[Layout]:
+    """Yields what a sample without rows may stand for. `[]` is read as floats, but may be texts."""
+    places = [n for n, x in enumerate(layout.leaves) if x.dtype in FLOATS and not x.shape]
+    del places[_MOST_EMPTY_LISTS:]
+    for count in range(len(places) + 1):
+        for chosen in itertools.combinations(places, count):
+            leaves = [Leaf(TEXT, ()) if n in chosen else x for n, x in enumerate(layout.leaves)]
+            yield layout_of(layout.tree, tuple(leaves), layout.target)
 
 
 class Padding:

@@ -7,7 +7,6 @@ The rest is for sessions, for padded or cast rows, and for calls that must run a
 import contextlib
 import copy
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import Any
@@ -20,13 +19,9 @@ from prefetch._data import tensors
 from prefetch._data.errors import BrokenError, Fault, Refused
 from prefetch._data.flight import Flight, Output
 from prefetch._data.layout import (
-    FLOATS,
-    TEXT,
     Layout,
-    Leaf,
     Target,
     clear_if_full,
-    layout_of,
     round_up,
 )
 from prefetch._data.messages import Request
@@ -36,20 +31,15 @@ from prefetch._data.rows import (
     Rows,
     at_one_width,
     cast_rows,
-    columns,
-    join_into,
     pack_ragged,
-    strings_of,
 )
 from prefetch._data.rules import ALONE, NOT_IN_PARTS, Replan
-from prefetch._system import compat
-from prefetch._system.memory import Block, copy_on_write
-from prefetch._system.pool import LARGE, Pool
+from prefetch._system.pool import Pool
 from prefetch._torch.cuda.pipeline import CudaPipeline
 from prefetch._torch.model.replica import Model
 from prefetch._torch.model.scratch import Scratch
 from prefetch._torch.model.watch import Watch
-from prefetch._torch.run.adapting import Adapter, Padding
+from prefetch._torch.run.adapting import Adapter, Padding, readings_without_rows
 from prefetch._torch.run.checks import BatchItem, Checks
 from prefetch._torch.run.forward import (
     Call,
@@ -61,12 +51,11 @@ from prefetch._torch.run.forward import (
     flatten_output,
     output_leaves,
 )
+from prefetch._torch.run.host import HostPipeline
 from prefetch._torch.run.trials import Findings, FindingsTable, Setup, Trials
-from prefetch._torch.tensors import RunPass, is_out_of_memory
+from prefetch._torch.tensors import is_out_of_memory
 
 Run = Callable[[list[Rows], int], Flight]
-_LEAST_IN_PLACE = 2 << 20  # bytes; less is quicker copied than mapped
-_MOST_EMPTY_LISTS = 4  # that are tried as text, since each doubles the tries
 _FIRST_PROBE = 256  # passes; the memory may have been another program's, and free again by then
 
 
@@ -125,15 +114,8 @@ class BatchLauncher:
             self.found = Findings()
             return self._step(parts, rows, steps, self._launch)
         found, checks = self.known.cleared.get(layout), self._checks
-        waiting = found.reference_row if found else None
-        has_states_to_try = (
-            steps and rows > 1 and found and found.state_trials_left and self._options.check
-        )
-        if (
-            found is None
-            or has_states_to_try
-            or (waiting and checks.must_compare(waiting, batch, parts))
-        ):
+        is_open = found and (found.reference_row or (steps and found.state_trials_left))
+        if found is None or (is_open and checks.must_compare(found, batch, parts)):
             if self.known.stateful and not self.forward.frozen.always_copies:
                 with self.pipeline.device_lock:
                     self.forward.frozen.copy_from_now_on()
@@ -303,7 +285,9 @@ class BatchLauncher:
     def _empty_result(self, layout: Layout) -> Output:
         """The result of no rows still has the structure and shapes of one."""
         errors = []
-        for each in sorted(_as_text_too(layout), key=lambda x: not self.known.of(x).accepted):
+        for each in sorted(
+            readings_without_rows(layout), key=lambda x: not self.known.of(x).accepted
+        ):
             try:
                 return self._result_like(each)
             except Exception as error:
@@ -429,96 +413,6 @@ class BatchLauncher:
             vars(self).pop(name, None)
         self.pipeline.close()
         del self.pipeline  # which refers back to this object
-
-
-def _as_text_too(layout: Layout) -> Iterator[Layout]:
-    """Yields what a sample without rows may stand for. `[]` is read as floats, but may be texts."""
-    places = [n for n, x in enumerate(layout.leaves) if x.dtype in FLOATS and not x.shape]
-    for count in range(len(places := places[:_MOST_EMPTY_LISTS]) + 1):
-        for chosen in itertools.combinations(places, count):
-            leaves = [Leaf(TEXT, ()) if n in chosen else x for n, x in enumerate(layout.leaves)]
-            yield layout_of(layout.tree, tuple(leaves), layout.target)
-
-
-class HostPipeline:
-    """The pipeline for the CPU, and for every device but CUDA: one batch at a time."""
-
-    depth = 1
-    device_lock = contextlib.nullcontext()
-
-    def __init__(self, device: torch.device, forward: RunPass, pool: Pool) -> None:
-        self._device = None if device.type == "cpu" else device
-        self._forward = forward
-        self._pool = pool
-        # A large input is mapped copy-on-write, and not copied. Writing to such a mapping is slow,
-        # so this ends once the model is seen to change its input.
-        self._in_place = True
-
-    def launch(self, parts: list[Rows], count: int, size: int) -> Output:
-        """Runs a batch. `parts` holds `size` rows, of which the first `count` are real."""
-        start, layout = perf_counter(), parts[0].layout
-        if layout.bare:
-            shape, dtype = layout.bare
-            buffers: Sequence[Any] = (
-                parts[0].leaves if len(parts) == 1 else [part.leaves[0] for part in parts]
-            )
-            total = size * layout.row_bytes
-            memory = (
-                bytearray().join(buffers) if total < LARGE else self._input_from(buffers, total)
-            )
-            inputs: list[Any] = [torch.from_numpy(np.ndarray((size, *shape), dtype, memory))]
-        else:
-            inputs = self._inputs_from(parts, layout, size)
-        if self._device:
-            inputs = [x if type(x) is list else x.to(self._device) for x in inputs]
-            self.drain()
-        uploaded = perf_counter()
-        output, found = self._forward(layout, inputs, size)
-        if self._device:
-            self.drain()
-        computed = perf_counter()
-        if self._in_place and size * layout.row_bytes >= _LEAST_IN_PLACE:
-            self._in_place = not any(
-                map(compat.may_have_been_written, filter(torch.is_tensor, inputs))
-            )
-        is_one_tensor = len(found) == 1 and not output.texts
-        if is_one_tensor and count == size and size * output.row_bytes < LARGE:
-            rows = Rows(output, count, (tensors.read(found[0])[1].tobytes(),))
-        else:
-            arrays = [(x if type(x) is np.ndarray else tensors.read(x)[1])[:count] for x in found]
-            rows = Rows.copied(output, arrays, count, self._pool)
-        return Output(rows, uploaded - start, computed - uploaded, perf_counter() - computed)
-
-    def _inputs_from(self, parts: list[Rows], layout: Layout, size: int) -> list[Any]:
-        inputs = []
-        for index, column in enumerate(columns(parts)):
-            dtype, shape = layout.leaves[index]
-            if dtype == TEXT:
-                inputs.append(strings_of(parts, index))
-                continue
-            memory = self._input_from(column, size * layout.sizes[index])
-            array: Any = np.ndarray((size, *shape), layout.storage[index], memory)
-            inputs.append(tensors.wrap(array, dtype))
-        return inputs
-
-    def _input_from(self, buffers: Sequence[Any], size: int) -> Any:
-        """Joins buffers into memory that the model may keep or change, without spoiling a retry."""
-        whole = len(buffers) == 1 and size >= _LEAST_IN_PLACE and type(buffers[0]) is Block
-        if whole and self._in_place and (view := copy_on_write(buffers[0])) is not None:
-            return view
-        if size < LARGE or (block := self._pool.take(size)) is None:
-            return bytearray().join(buffers)
-        join_into(block.data, buffers)
-        return block
-
-    def drain(self) -> None:
-        """Waits until an accelerator, such as MPS, has done its work."""
-        accelerator = torch.accelerator.current_accelerator()
-        if self._device and accelerator and self._device.type == accelerator.type:
-            torch.accelerator.synchronize(self._device)
-
-    def close(self) -> None:
-        """Does nothing, since this pipeline keeps no memory."""
 
 
 class RowLimits:

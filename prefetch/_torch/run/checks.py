@@ -113,27 +113,29 @@ class Checks:
         if self._options.check:
             with found.trying(first.session_step):
                 self._check(found, batch, first)
+        else:
+            found.state_trials_left = 0
         rules = IN_ORDER if known.stateful else found.rules
         if rules.stateful and self._options.processes > 1:
             raise Refused(_STATE_IN_MANY_PROCESSES)
         if _breaks(batch, rules) or rules.stateful != self._runs_in_order:
             self._runs_in_order = rules.stateful
             raise Replan(rules)
-        is_settled = found.examined and not first.rows.layout.texts
+        is_settled = found.examined and not first.rows.layout.texts  # Any text may need a trial.
         if rules is FREE and (is_settled or not self._options.check):
             clear_if_full(known.cleared, 256)
             known.cleared[first.rows.layout] = found
         return found
 
-    def must_compare(
-        self, reference_row: Rows, batch: Sequence[BatchItem], parts: list[Rows]
-    ) -> bool:
-        """Whether this batch must wait for the comparison of two rows that its kind lacks."""
+    def must_compare(self, found: Findings, batch: Sequence[BatchItem], parts: list[Rows]) -> bool:
+        """Whether this batch must wait for a comparison of two rows that its kind lacks."""
         if not self._relies_on_independence(batch):
             return False
+        if found.reference_row is None:  # so it is their states that are still to be compared
+            return True
         # Only these can be parts of a call whose other rows have gone elsewhere.
         may_be_cut = self._options.processes > 1 or batch[0].session_step
-        return bool(may_be_cut) or not are_copies(parts, reference_row)
+        return bool(may_be_cut) or not are_copies(parts, found.reference_row)
 
     def _relies_on_independence(self, batch: Sequence[BatchItem]) -> bool:
         """Whether the batch rests on rows being independent. A lone call of one row does not."""
@@ -253,7 +255,8 @@ class Checks:
             return row_of(one, places[0]), row_of(other, places[1])
 
         pair = answers[0].row(places[0]), answers[1].row(places[1])
-        same_texts = _texts_of(batches[0]) == _texts_of(batches[1])  # or else of another length
+        # Other texts may be padded to another length, which takes other kernels too.
+        same_texts = _texts_of(batches[0]) == _texts_of(batches[1])
         same_size = batches[0].count == batches[1].count
         same_kernels = same_size and same_texts and places[0] == places[1]
         if differ := self._trials.differ(pair, again, answers[0].half_precision, same_kernels):
