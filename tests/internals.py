@@ -178,7 +178,7 @@ def record_decoded_bytes(monkeypatch):
 
 def before_each_cpu_batch(monkeypatch, hook):
     """The hook runs once a batch's calls are chosen, and before their samples are read."""
-    from prefetch._torch.run.batch import HostPipeline
+    from prefetch._torch.run.host import HostPipeline
 
     launch = HostPipeline.launch
 

@@ -1,1 +1,1 @@
-"""Action chunks for control loops. Start with `queue.py`, which drives the other two files."""
+"""Action chunks for control loops. Start with `queue.py`, which drives the other files."""

@@ -5,9 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefetch._chunks.timeline import (
-    Leaves,
-)
+from prefetch._chunks.timeline import Leaves
 from prefetch._data import decode, leaves
 from prefetch._data import tree as trees
 from prefetch._data.decode import ResultFormat

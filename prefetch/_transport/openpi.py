@@ -72,6 +72,10 @@ class OpenpiServer:
         listener: socket.socket,
         infer: Callable[[Any], Awaitable[Any]],
     ) -> None:
+        if context and context.protocol == ssl.PROTOCOL_TLS_SERVER:
+            # openpi's client reads TLS on one thread while it writes on another, and now and then
+            # hangs if a session ticket arrives meanwhile. It never resumes a session anyway.
+            context.num_tickets = 0
         self._listener, self._context, self._key = _Listener(listener), context, key
         self._greeting, self._infer = greeting, infer
         self._idle: set[asyncio.Task[None]] = set()  # the tasks of the robots that have no call
@@ -124,6 +128,8 @@ class OpenpiServer:
         # Not as `backlog`, which is also how often asyncio tries in vain when out of descriptors.
         self._listener.listen(socket.SOMAXCONN)
         await asyncio.wait([self._stopped])
+        # websockets would stop listening only later, and leave whoever came meanwhile unanswered.
+        server.server.close()
         server.close(close_connections=False)
         self._listener.dismiss(keep=0)
         for talk in self._idle:

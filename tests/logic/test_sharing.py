@@ -19,7 +19,7 @@ pytestmark = linux_only
 @either
 def test_a_full_batch_is_read_where_its_caller_put_it(remote, monkeypatch):
     monkeypatch.setattr(
-        "prefetch._torch.run.batch.join_into", lambda *_: pytest.fail("a second copy")
+        "prefetch._torch.run.host.join_into", lambda *_: pytest.fail("a second copy")
     )
     x = {"camera": np.stack([large(1), large(2)]), "gain": np.float32([3, 4])}
     with (

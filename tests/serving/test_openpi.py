@@ -87,7 +87,7 @@ def place_of(address):
 
 def status(address, path="/healthz", **headers):
     """Returns `None` if nothing answers there."""
-    with contextlib.closing(http.client.HTTPConnection(*place_of(address))) as link:
+    with contextlib.closing(http.client.HTTPConnection(*place_of(address), PATIENCE)) as link:
         try:
             link.request("GET", path, headers=headers)
             return link.getresponse().status
@@ -283,7 +283,8 @@ def test_tls(engine, robot, tmp_path, monkeypatch):
             robot(server.address)
         authority.cert_pem.write_to_path(tmp_path / "ca.pem")
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
-        assert act(robot(server.address), 5) == 5
+        assert act(policy := robot(server.address), 5) == 5
+        assert not policy._ws.socket.session.has_ticket  # One would now and then hang this client.
     with silent:
         assert all_from(silent) == b""
 
@@ -376,6 +377,27 @@ def test_closing_the_engine_answers_the_pass_and_fails_the_rest(isolate, gate, r
         assert "ClosedError: the engine was closed" in str(waiting.exception())
         gate.open()
         assert in_the_pass.result() == 1 and closing.result() is None
+
+
+@pytest.mark.slow
+def test_whoever_dials_just_as_the_engine_closes_is_not_left_waiting(gate, robot, pool):
+    def dial_until_refused(address):
+        while status(address):
+            pass
+
+    for _ in range(40):
+        with prefetch.Engine(Probe(gate), device="cpu", check=False) as engine:
+            address = engine.serve(WS, secret=SECRET).address
+            gate.shut()
+            try:
+                pool.submit(act, robot(address), 1)  # which keeps the server from ending
+                gate.wait_for_pass()
+                dialers = [pool.submit(dial_until_refused, address) for _ in range(5)]
+                assert status(address) == 200
+                pool.submit(engine.close)
+                assert [dialer.result(5) for dialer in dialers] == [None] * 5
+            finally:
+                gate.open()
 
 
 @pytest.mark.slow

@@ -18,21 +18,11 @@ import torch
 from prefetch._data import tensors
 from prefetch._data.errors import BrokenError, Fault, Refused
 from prefetch._data.flight import Flight, Output
-from prefetch._data.layout import (
-    Layout,
-    Target,
-    clear_if_full,
-    round_up,
-)
+from prefetch._data.layout import Layout, Target, clear_if_full, round_up
 from prefetch._data.messages import Request
 from prefetch._data.options import Options
 from prefetch._data.padding import Padder
-from prefetch._data.rows import (
-    Rows,
-    at_one_width,
-    cast_rows,
-    pack_ragged,
-)
+from prefetch._data.rows import Rows, at_one_width, cast_rows, pack_ragged
 from prefetch._data.rules import ALONE, NOT_IN_PARTS, Replan
 from prefetch._system.pool import Pool
 from prefetch._torch.cuda.pipeline import CudaPipeline

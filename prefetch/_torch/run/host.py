@@ -10,16 +10,8 @@ import torch
 
 from prefetch._data import tensors
 from prefetch._data.flight import Output
-from prefetch._data.layout import (
-    TEXT,
-    Layout,
-)
-from prefetch._data.rows import (
-    Rows,
-    columns,
-    join_into,
-    strings_of,
-)
+from prefetch._data.layout import TEXT, Layout
+from prefetch._data.rows import Rows, columns, join_into, strings_of
 from prefetch._system import compat
 from prefetch._system.memory import Block, copy_on_write
 from prefetch._system.pool import LARGE, Pool
