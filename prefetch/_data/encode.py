@@ -183,10 +183,9 @@ class Encoder:
         arrays: list[Array] = []
         try:
             for value in values:
-                texts = text.read(value, text.LONGEST)
-                dtype, array = (
-                    leaves.inspect(value, info.floats) if texts is None else (TEXT, texts)
-                )
+                dtype, array = TEXT, text.read(value, text.LONGEST)
+                if array is None:
+                    dtype, array = leaves.inspect(value, info.floats)
                 if batched and array.ndim and len(array) > MAX_ROWS:
                     raise UnsupportedValue(f"has {len(array):,} rows; the limit is {MAX_ROWS:,}")
                 dtypes.append(dtype)

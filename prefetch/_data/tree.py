@@ -131,7 +131,7 @@ def flatten(
         sample: Whether the value is a sample, and not an output. A sample's keys are sorted, and
             an empty list in it is a leaf.
         batched: Whether a sample has many rows. In that and in an output, a list or a tuple of
-            strings is a leaf, as is a list of such lists that are equally long.
+            strings is a leaf, as is a list of equally long lists of them.
         least: The fewest leaves that the value may have.
 
     Raises:

@@ -59,7 +59,7 @@ class Stream(ClosedByWith):
         workers: int,
         start: int,
     ) -> None:
-        if isinstance(source, str):
+        if isinstance(source, str) and prepare is None:
             raise TypeError("source is one str, whose elements are letters; pass a list of texts")
         per_batch = 1 if validate.flag("batched", batched) else binding.info.max_batch
         capacity = 4 * per_batch if capacity is None else validate.count("capacity", capacity)

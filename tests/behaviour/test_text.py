@@ -196,6 +196,7 @@ def test_streams_take_texts(reader):
     assert [text for texts, _ in batches for text in texts] == ODD
     with pytest.raises(TypeError, match="source is one str"):
         reader.stream("cups")
+    assert list(reader.stream("ab", prepare=str.upper)) == [code("A"), code("B")]
 
 
 @pytest.mark.parametrize("history", [None, 2])
