@@ -15,6 +15,7 @@ import mmap
 import select
 import socket
 import struct
+import threading
 import time
 import weakref
 from collections import deque
@@ -110,6 +111,7 @@ class ClientLanes:
         self._wake = wake
         self._sockets: process.WeakGroup[socket.socket] = process.WeakGroup()
         self._call_lane: Callable[[], CallLane | None] = lambda: None  # a weak reference
+        self._making = threading.Lock()  # held while that lane is being made
         self._poller: select.epoll | None = select.epoll()
         self.descriptor = self._poller.fileno()  # readable when a watched lane has a reply
         self._watched: dict[int, Callable[[], None]] = {}
@@ -123,15 +125,27 @@ class ClientLanes:
         return off_main_thread(self._new, StreamLane, plan) if may_make_one else None
 
     def keep_one_for_calls(self) -> None:
-        if not ((lane := self._call_lane()) and lane.socket.fileno() >= 0):
+        if not self._has_one_for_calls():
             off_main_thread(self._new_for_calls)
 
+    def _has_one_for_calls(self) -> bool:
+        return bool((lane := self._call_lane()) and lane.socket.fileno() >= 0)
+
     def _new_for_calls(self) -> None:
-        if lane := self._new(CallLane, _FOR_CALLS):
-            self._call_lane = weakref.ref(lane)
-            self.for_calls.append(lane)
-            if self.is_closed:
-                self.close_the_idle()
+        """Several callers may ask at once, and so may one whose last wait Ctrl-C has cut short.
+
+        There must never be two such lanes, since a caller that gives one back drops the other.
+        """
+        if not self._making.acquire(blocking=False):
+            return
+        try:
+            if not self._has_one_for_calls() and (lane := self._new(CallLane, _FOR_CALLS)):
+                self._call_lane = weakref.ref(lane)
+                self.for_calls.append(lane)
+        finally:
+            self._making.release()
+        if self.is_closed:
+            self.close_the_idle()
 
     def _new(self, kind: Callable[[Plan, socket.socket, "ClientLanes"], T], plan: Plan) -> T | None:
         """Returns `None` if descriptors or memory are short. The connection does the job then."""

@@ -3,9 +3,12 @@
 import gc
 import os
 import pickle
+import select
 import signal
 import subprocess
 import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -256,6 +259,30 @@ for value in range(3000):
 print(engine.infer(np.arange(2), batched=True, timeout=20))
 """
     assert output_of(script(code, isolate)) == "[ 0 -1]\n"
+
+
+@linux_only
+def test_callers_that_ask_for_the_short_path_at_once_drop_no_open_socket(monkeypatch):
+    """Python would close it with a warning, and lose a Ctrl-C that came while it did so."""
+
+    def poll_after_a_gate():
+        if not making.is_set():
+            making.set()
+            assert go_on.wait(PATIENCE)
+        return poll()
+
+    making, go_on, poll = threading.Event(), threading.Event(), select.poll
+    with prefetch.Engine(torch.neg, isolate=True) as engine, ThreadPoolExecutor() as pool:
+        monkeypatch.setattr(select, "poll", poll_after_a_gate)
+        first = pool.submit(engine.infer, 1)
+        assert making.wait(PATIENCE)
+        assert engine.infer(2) == -2
+        go_on.set()
+        assert first.result(PATIENCE) == -1
+        gc.collect()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            assert engine.infer(3) == -3
+    assert [str(each.message) for each in caught] == []
 
 
 def test_a_time_out_holds_when_a_signal_handler_outlasts_it():
