@@ -138,6 +138,21 @@ def shared_memory(handle):
     }
 
 
+def starve_the_inbox(monkeypatch):
+    """As on a busy machine, the thread that empties it runs only when a caller waits for it."""
+    from prefetch._calls import channel
+    from prefetch._calls.admission import OpenCalls
+    from prefetch._calls.waiting_room import RoomQuery
+
+    def take_if_waited_for(calls, fault):
+        is_waited_for = any(type(each) is RoomQuery for _, each, _ in calls.inbox.copy())
+        return take(calls, fault) if is_waited_for else []
+
+    take = OpenCalls.take
+    monkeypatch.setattr(OpenCalls, "take", take_if_waited_for)
+    monkeypatch.setattr(channel, "_CATCHING_UP", None)
+
+
 def loan(start, size, sealed):
     """The descriptor of a new shared page, and the leaf that lends these bytes of it."""
     from prefetch._system.memory import Segment, memfd

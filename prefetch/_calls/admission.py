@@ -79,6 +79,12 @@ class OpenCalls:
         load = unseen + self.load + self.reserved
         return not load or load + weight <= self.limit
 
+    def is_behind(self) -> bool:
+        """Whether there may be no room, and the inbox has a request that its owner has not seen."""
+        return not self.surely_fits(0) and any(
+            type(message) is Request for _, message, _ in self.inbox.copy()
+        )
+
     # ---- For the channel's threads
 
     def take(self, fault: Fault | None) -> list[Posted]:

@@ -54,6 +54,7 @@ from prefetch._system.threads import off_main_thread
 # Seconds that `stats` waits inside the model, where a finalizer may be holding the core's lock.
 _STATS_INSIDE = 10.0
 _BRIEFLY = 0.3  # seconds to wait for threads that the user's callbacks or sources may hold up
+_CATCHING_UP = 0.05  # the most seconds that a call which has timed out waits for the inbox's owner
 
 
 class Watcher(Protocol):
@@ -258,10 +259,21 @@ class Channel(abc.ABC):
             if waiter.wait(timeout) and waiter.reply:
                 return waiter.reply
             raise self.timed_out([request])
-        except BaseException:
+        except BaseException as error:
             waiter.give_up()
             self.cancel(request.id)
+            self._wait_if_behind(error)
             raise
+
+    def _wait_if_behind(self, error: BaseException) -> None:
+        """A cancelled request keeps its sample until the inbox's owner has seen it.
+
+        A loop of calls that time out at once never sleeps, so it could outrun the owner and hold
+        many times `max_pending`.
+        """
+        if isinstance(error, TimeoutError) and self.calls.is_behind():
+            self.post(query := RoomQuery(self.next_id(), withdraws=False))
+            query.seen.wait(_CATCHING_UP)
 
     def timed_out(self, requests: Sequence[Request]) -> Exception:
         """Returns the error of a call whose time has run out. Its caller has yet to cancel it.
@@ -285,8 +297,9 @@ class Channel(abc.ABC):
         try:
             group.post()
             return group.arrived.until(group.replies, timeout, group.timed_out)
-        except BaseException:
+        except BaseException as error:
             group.cancel()
+            self._wait_if_behind(error)
             raise
 
     async def acall_all(

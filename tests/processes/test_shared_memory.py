@@ -15,7 +15,13 @@ import torch
 from numpy.testing import assert_array_equal
 
 import prefetch
-from tests.internals import before_each_cpu_batch, override, record_frame_sizes, shared_memory
+from tests.internals import (
+    before_each_cpu_batch,
+    override,
+    record_frame_sizes,
+    shared_memory,
+    starve_the_inbox,
+)
 from tests.support import (
     HAS_GIL,
     PATIENCE,
@@ -168,6 +174,24 @@ def test_calls_that_time_out_on_a_stopped_engine_stay_within_max_pending(gate):
             for _ in range(100):
                 with pytest.raises(TimeoutError):
                     engine.infer(large(2), timeout=0)
+            assert shared_bytes(engine) < 10 * 4 * WIDTH
+        finally:
+            os.kill(gate.pid, signal.SIGCONT)
+        assert engine.infer(large(3))[0] == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [1, 2])
+def test_calls_that_time_out_faster_than_they_are_sent_do_not_pile_up(gate, count, monkeypatch):
+    with prefetch.Engine(Probe(gate), isolate=True, max_pending=4) as engine:
+        engine.infer(sample(1))
+        os.kill(gate.pid, signal.SIGSTOP)
+        try:
+            with monkeypatch.context() as patch:
+                starve_the_inbox(patch)
+                for _ in range(100):
+                    with pytest.raises(TimeoutError):
+                        engine.infer_many([large(2), sample(2)][:count], timeout=0)
             assert shared_bytes(engine) < 10 * 4 * WIDTH
         finally:
             os.kill(gate.pid, signal.SIGCONT)
