@@ -32,14 +32,13 @@ from prefetch._data.messages import (
     Request,
     Update,
 )
-from prefetch._ray.registry import PROMISE, merge_replies
+from prefetch._ray.registry import OUTAGE_LIMIT, PROMISE, merge_replies
 from prefetch._ray.router import Route, Router
 from prefetch._system.signals import Bell
 from prefetch._system.threads import Thread, let_a_waiting_thread_run
 from prefetch._transport import frames
 
 _MOST_EXCHANGES = 2  # in flight to one replica
-_OUTAGE_LIMIT = 60.0  # seconds with no replica up, before the engine counts as broken
 # Seconds that the registry always gets, or a reader that polls with `get(0)` would never succeed.
 _ROUND_TRIP = 1.0
 _GONE = Fault.gone("the engine's actors are gone: it was closed, or its owner died")
@@ -207,7 +206,7 @@ class RayChannel(Channel):
             self._conclude(Fault.closed() if self._closing else Fault.broken("Ray was shut down"))
             return
         if self._deadline is not None and time.monotonic() > self._deadline:
-            self._conclude(Fault.broken(f"no replica has been up for {_OUTAGE_LIMIT:.0f} s"))
+            self._conclude(Fault.broken(f"no replica has been up for {OUTAGE_LIMIT:.0f} s"))
         router.dispatch()
         for peer in self._peers:
             has_news = peer.route.outbox and peer.exchanges < _MOST_EXCHANGES
@@ -247,7 +246,7 @@ class RayChannel(Channel):
         self._router.died(peer.route, had_them=error is not None)
         peer.session, peer.exchanges, peer.sent = uuid.uuid4().hex, 0, 0
         if not any(route.up for route in self._router.routes):
-            self._deadline = self._deadline or time.monotonic() + _OUTAGE_LIMIT
+            self._deadline = self._deadline or time.monotonic() + OUTAGE_LIMIT
         # With retries, this call outlasts a restart, and fails only if there will be none.
         ready = peer.actor.ready.options(max_task_retries=-1).remote()
         self._when(ready, functools.partial(self._restarted, peer))

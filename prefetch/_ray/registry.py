@@ -42,12 +42,28 @@ from prefetch._torch.model.pickling import PickledModel
 
 # Seconds for which a stream may rely on a version that it was told. No update returns before then.
 PROMISE = 0.025
+OUTAGE_LIMIT = 60.0  # seconds with no replica up, before the engine counts as broken
+_RESTARTS_WHILE_LOADING = 2  # more, and it is the model that kills them
 
 
 async def until_gone(lifeline: Any) -> None:
     """Returns when the lifeline's client has left or died."""
     with contextlib.suppress(ray.exceptions.RayError):
         await lifeline
+
+
+async def _ready(replica: Any) -> Any:
+    """Returns what the replica's `ready` does, even if it has to restart on the way.
+
+    Ray's own retries can't set the limit: it uses them up while a lost node is out of reach.
+    """
+    for _ in range(_RESTARTS_WHILE_LOADING):
+        with contextlib.suppress(ray.exceptions.RayActorError):
+            return await replica.ready.remote()
+        restarted = replica.__ray_ready__.options(max_task_retries=-1).remote()
+        with contextlib.suppress(TimeoutError):  # the next call fails with Ray's reason
+            await asyncio.wait_for(restarted, OUTAGE_LIMIT)
+    return await replica.ready.remote()
 
 
 class Registry:
@@ -76,7 +92,7 @@ class Registry:
     async def start(self, replicas: list[Any]) -> Info | Fault:
         """Waits until every replica is ready, and returns their settings or the first failure."""
         self._replicas = replicas
-        answers: list[Info | Fault] = await asyncio.gather(*(r.ready.remote() for r in replicas))
+        answers: list[Info | Fault] = await asyncio.gather(*map(_ready, replicas))
         return next((answer for answer in answers if isinstance(answer, Fault)), answers[0])
 
     async def model(self, index: int, node: str) -> tuple[PickledModel, int]:

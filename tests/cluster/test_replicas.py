@@ -8,6 +8,7 @@ import threading
 import anyio
 import numpy as np
 import pytest
+import torch
 
 import prefetch
 from tests import zoo
@@ -19,6 +20,8 @@ pytestmark = [pytest.mark.ray, pytest.mark.timeout(300)]
 
 @pytest.fixture
 def engine_on(cluster, gate):
+    import ray
+
     from prefetch.ray import Engine
 
     engines = []
@@ -31,6 +34,8 @@ def engine_on(cluster, gate):
     gate.open()
     for engine in engines:
         engine.close()
+    # Until Ray gives a removed node up, it would place the next test's actors there.
+    until(lambda: sum(n["Alive"] for n in ray.nodes()) == len(cluster.list_all_nodes()), 120)
 
 
 def pids(gate):
@@ -65,6 +70,35 @@ def test_a_node_is_removed_under_load_and_nothing_is_lost(cluster, engine_on, ga
     assert engine.stats().version == 2
     engine.close()
     cluster.remove_node(nodes[0])
+
+
+@pytest.mark.parametrize("lost", ["process", slow("node")])
+def test_an_engine_starts_though_a_loading_replica_loses_its(cluster, engine_on, gate, lost):
+    def build():
+        probe(torch.ones(1, 1))  # stops at the gate
+        return Probe()
+
+    probe, where = Probe(gate), {"resources": {"spare": 1}} if lost == "node" else {}
+    node = where and cluster.add_node(num_cpus=1, **where)
+    gate.shut()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        starting = pool.submit(engine_on, None, factory=build, actor_options=where)
+        gate.wait_for_pass()
+        if node:
+            cluster.remove_node(node, allow_graceful=False)
+            node = cluster.add_node(num_cpus=1, **where)
+        else:
+            os.kill(gate.pid, signal.SIGKILL)
+        gate.open()
+        with starting.result() as engine:
+            assert (engine.infer(sample(3))[0], len(pids(gate))) == (3, 2)
+    if node:
+        cluster.remove_node(node)
+
+
+def test_a_model_that_kills_every_replica_as_it_loads_is_an_error(engine_on):
+    with pytest.raises(prefetch.BrokenError, match="failed to start"):
+        engine_on(None, factory=lambda: os._exit(9))
 
 
 def test_a_replica_restarts_with_the_current_weights(engine_on, gate):
