@@ -43,7 +43,8 @@ from prefetch._torch.model.pickling import PickledModel
 # Seconds for which a stream may rely on a version that it was told. No update returns before then.
 PROMISE = 0.025
 OUTAGE_LIMIT = 60.0  # seconds with no replica up, before the engine counts as broken
-_RESTARTS_WHILE_LOADING = 2  # more, and it is the model that kills them
+# A replica that dies more often while it loads is probably being killed by its own model.
+_RESTARTS_WHILE_LOADING = 2
 
 
 async def until_gone(lifeline: Any) -> None:
@@ -60,6 +61,8 @@ async def _ready(replica: Any) -> Any:
     for _ in range(_RESTARTS_WHILE_LOADING):
         with contextlib.suppress(ray.exceptions.RayActorError):
             return await replica.ready.remote()
+        # This waits only for the new process. `ready` also loads the model, so retrying it without
+        # a limit would never end if the model kills each process.
         restarted = replica.__ray_ready__.options(max_task_retries=-1).remote()
         with contextlib.suppress(TimeoutError):  # the next call fails with Ray's reason
             await asyncio.wait_for(restarted, OUTAGE_LIMIT)
