@@ -32,8 +32,8 @@ _SETTINGS = {
     "has_shared_memory": ["_system.pool.has_memfd", "_transport.handshake.has_memfd"],
     "can_capture_graphs": ["_system.compat.CAN_GRAPH"],
     "seconds_between_tries_at_a_capture": ["_torch.cuda.graphs._PAUSES"],
-    "seconds_that_a_capture_holds_up_others": ["_torch.cuda.graphs._SHORT_PASS"],
-    "seconds_that_a_capture_waits_for_a_pass": ["_torch.cuda.graphs._LONGEST_PASS"],
+    "seconds_that_a_capture_holds_up_others": ["_torch.cuda.lock._SHORT_PASS"],
+    "seconds_that_a_capture_waits_for_a_pass": ["_torch.cuda.lock._LONGEST_PASS"],
 }
 
 
@@ -208,7 +208,7 @@ def an_engine_waits_for_the_device():
     """Whether one waits for another's capture to end, or for its turn to capture."""
     import torch
 
-    from prefetch._torch.cuda.graphs import lock_of
+    from prefetch._torch.cuda.lock import lock_of
 
     return bool(lock_of(torch.device("cuda", torch.cuda.current_device()))._changed._waiters)
 

@@ -18,7 +18,7 @@ from prefetch._calls import trace
 from prefetch._calls.binding import Binding
 from prefetch._calls.channel import Channel
 from prefetch._calls.waiters import run_to_its_end
-from prefetch._core.channel import LocalChannel
+from prefetch._core.channel import DeviceChannel, LocalChannel
 from prefetch._core.core import Core
 from prefetch._data import validate
 from prefetch._data.errors import Fault
@@ -226,12 +226,16 @@ class Engine(BaseEngine):
             channel, self._connector, self._host = spawn(self._ownership.pack(model, options))
             self._start(channel, example)
         else:
+            from prefetch._torch.cuda.streams import follower_of_callers
             from prefetch._torch.model.update import snapshot
             from prefetch._torch.run.runner import loader
 
             self._core = Core(options, loader(model, options))
             try:
-                self._start(LocalChannel(self._core, snapshot), example)
+                if follow := follower_of_callers(options.devices):
+                    self._start(DeviceChannel(self._core, snapshot, follow), example)
+                else:
+                    self._start(LocalChannel(self._core, snapshot), example)
             except BaseException:
                 self._core.stop()
                 raise

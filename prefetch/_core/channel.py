@@ -7,11 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from prefetch._calls.channel import Channel
+from prefetch._calls.waiters import Waiter
+from prefetch._calls.waiting_room import RoomQuery
 from prefetch._core.core import Core
 from prefetch._data.errors import Fault, warn_from_thread
-from prefetch._data.messages import Reply
+from prefetch._data.messages import Command, Reply, Request, ToEngine
 from prefetch._system.pool import Pool
-from prefetch._system.process import HAS_GIL
+from prefetch._system.process import HAS_GIL, this_thread
 
 Snapshot = Callable[[dict[str, Any], Pool], dict[str, Any]]
 
@@ -60,3 +62,18 @@ class LocalChannel(Channel):
         self.last_stats = self._core.last_stats
         super().ended(fault)
         self.pool.close()
+
+
+class DeviceChannel(LocalChannel):
+    """For a model on a GPU, where a call must come after the work that its caller has queued."""
+
+    def __init__(self, core: Core, snapshot: Snapshot, follow: Callable[[], None]) -> None:
+        """`follow` has the device's later passes wait for the calling thread's work."""
+        super().__init__(core, snapshot)
+        self._follow = follow
+
+    def post(self, message: ToEngine | RoomQuery, waiter: Waiter | None = None) -> None:
+        # Finalizers post the other messages from anywhere, even from the middle of a capture.
+        if type(message) in (Request, Command) and not (self.fault or this_thread.inside):
+            self._follow()
+        super().post(message, waiter)

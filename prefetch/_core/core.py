@@ -25,13 +25,14 @@ import msgspec
 
 from prefetch._calls.admission import NEVER, OpenCalls, Posted
 from prefetch._calls.waiters import relay
+from prefetch._core.flights import Flights, InFlight
 from prefetch._core.items import BatchItem, Peer
 from prefetch._core.latency import Latencies
 from prefetch._core.scheduler import Replies, Scheduler
 from prefetch._core.state import Perform, RunBatch, Sleep, State
 from prefetch._data.classes import Identity
 from prefetch._data.errors import BrokenError, Fault, warn_from_thread
-from prefetch._data.flight import Flight, LoadRunner, Output, Runner
+from prefetch._data.flight import LoadRunner, Output, Runner
 from prefetch._data.messages import (
     DIRECT,
     HINT,
@@ -119,8 +120,7 @@ class Worker:
         self.bell = Bell()
         self._loaded: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         self._load = load
-        # The batches that are launched and unfinished, oldest first, with their start times.
-        self._flights: deque[tuple[list[BatchItem], Flight, float]] = deque()
+        self._flights = Flights()
         # The batch that is being launched or finished. It is failed too if the thread dies.
         self._current: list[BatchItem] = []
         self.thread = Thread(
@@ -132,27 +132,36 @@ class Worker:
     def _serve(self, runner: Runner) -> None:
         """Runs batches and performs operations until the engine closes."""
         core, flights = self._core, self._flights
-        rows = 0
         while True:
             if flights:
                 # While the device is busy, launch another batch behind the last if enough rows
-                # wait. Otherwise wait for the oldest batch, and reply to its callers.
-                has_room = len(flights) < runner.depth and not flights[0][1].done()
-                if not (has_room and (ahead := core.batch_ahead(rows))):
+                # come. Otherwise wait for the oldest batch, and reply to its callers.
+                if not (ahead := self._batch_ahead()):
                     self._finish_oldest()
                     continue
                 action: RunBatch | Perform | None = RunBatch(ahead)
             else:
                 action = core.next_action(self)
             if isinstance(action, RunBatch):
-                rows = self._launch(runner, action.batch)
+                self._launch(runner, action.batch)
             elif action:
                 self._perform(runner, action)
             else:
                 return
 
-    def _launch(self, runner: Runner, batch: list[BatchItem]) -> int:
-        """Starts the batch's pass, and returns its number of rows. On a CPU it ends here too."""
+    def _batch_ahead(self) -> list[BatchItem]:
+        """Returns a batch as large as the last, if one comes while there is room for it."""
+        core, flights = self._core, self._flights
+        while len(flights) < self.depth and not flights[0].flight.done():
+            # Smaller batches gain more by sharing the next pass, and other replicas may be idle.
+            listens = 2 * flights[-1].rows > core.info.max_batch and core.replicas == 1
+            seconds = flights.time_to_listen(perf_counter()) if listens else 0.0
+            if (batch := core.batch_ahead(self, flights[-1], seconds)) or not seconds:
+                return batch
+        return []
+
+    def _launch(self, runner: Runner, batch: list[BatchItem]) -> None:
+        """Starts the batch's pass. On a CPU it ends here too."""
         self._current = batch
         started = perf_counter()
         self.running_since = self.running_since or started
@@ -170,14 +179,14 @@ class Worker:
         try:
             flight = runner.launch(parts, rows, batch)
         except BaseException as error:
-            self.running_since = self._flights[0][2] if self._flights else None
+            self.running_since = self._flights[0].started if self._flights else None
             if isinstance(error, Replan):
                 self._core.replan(batch, error)
             else:
                 self._core.fail(batch, runner.diagnose(error))
             batch.clear()  # an idle thread keeps no samples alive
         else:
-            self._flights.append((batch, flight, started))
+            self._flights.append(InFlight(batch, flight, started, rows))
         finally:
             if launch:
                 self._core.launches.end(launch)
@@ -186,18 +195,23 @@ class Worker:
         self._current = []
         if self._compiles:
             self.recompiles = runner.recompiles
-        return rows
 
     def _finish_oldest(self) -> None:
         """Waits for the output of the oldest batch in flight, and has the core reply with it."""
         core = self._core
-        batch, flight, started = self._flights.popleft()
+        oldest = self._flights.popleft()
+        batch, flight, started = oldest.batch, oldest.flight, oldest.started
         self._current = batch
+        output: Output | None
         try:
-            output = flight if type(flight) is Output else flight.result()
+            if type(flight) is Output:
+                output = flight
+            else:
+                output = flight.result()
+                self._flights.note_landing(oldest, output.compute, perf_counter())
         except MemoryError:
             output = None
-        self.running_since = self._flights[0][2] if self._flights else None
+        self.running_since = self._flights[0].started if self._flights else None
         if output is None:
             core.fail(batch, Fault.too_large("result"))
         else:
@@ -247,7 +261,7 @@ class Worker:
             self.running_since = None
             known = isinstance(error, BrokenError)
             fault = Fault.of(error) if known else Fault.broken("the inference thread died", error)
-            for batch in [self._current, *(batch for batch, _, _ in self._flights)]:
+            for batch in [self._current, *(each.batch for each in self._flights)]:
                 self._core.fail(batch, fault)
         finally:
             if self.gil.is_short:
@@ -455,16 +469,32 @@ class Core:
             if action.seconds is not None:
                 # A partial batch waits for so many more calls. Only the last wakes this thread.
                 calls.wake_at = [action.messages]
-            if lanes:
-                lanes.wait(worker.index, bell, action.seconds)
-            else:
-                bell.lock.acquire(True, -1 if action.seconds is None else action.seconds)
+            self._sleep(worker, action.seconds)
 
-    def batch_ahead(self, rows: int) -> list[BatchItem]:
-        """Returns a batch of at least `rows` rows to launch behind those in flight, or none."""
+    def batch_ahead(self, worker: Worker, last: InFlight, seconds: float) -> list[BatchItem]:
+        """Returns a batch to launch behind the `last`, if as many rows wait.
+
+        If not, it returns none, after sleeping until they may have come or the seconds are over.
+        """
+        if seconds:
+            worker.bell.lock.acquire(False)  # as in `next_action`
+            self.calls.wake_at = [1]
         with self._lock:
             self._receive()
-            return [] if self._fault else self._state.batch_ahead(rows, perf_counter())
+            batch = [] if self._fault else self._state.batch_ahead(last.rows, perf_counter())
+            missing = last.rows - self._scheduler.queues.rows
+        if seconds:
+            if not batch:
+                self.calls.wake_at = [max(1, missing * len(last.batch) // last.rows)]
+                self._sleep(worker, seconds)
+            self.calls.wake_at[0] = NEVER
+        return batch
+
+    def _sleep(self, worker: Worker, seconds: float | None) -> None:
+        if (lanes := self._lanes) and lanes.open:
+            lanes.wait(worker.index, worker.bell, seconds)
+        else:
+            worker.bell.lock.acquire(True, -1 if seconds is None else seconds)
 
     # ---- Reply: a worker reports how it went
 

@@ -12,6 +12,7 @@ import collections
 import contextlib
 import functools
 import getpass
+import importlib
 import io
 import os
 import sys
@@ -26,6 +27,10 @@ from torch.nn.utils import parametrize
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from prefetch._system.process import keep_forever
+
+# By this, a prerelease such as "2.11.0a0" in NVIDIA's containers counts as its release. Workarounds
+# that do no harm where they are needless compare `torch.__version__`, by which it is an older one.
+_RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 
 # ---- Tensors and modules (2.7 to 2.16)
 
@@ -45,6 +50,11 @@ def quantized_tensor(*parts: Any, per_channel: bool) -> torch.Tensor:
     if per_channel:
         return torch._make_per_channel_quantized_tensor(*parts)
     return torch._make_per_tensor_quantized_tensor(*parts)
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """How often it has been changed in place. An inference tensor keeps no count, and has 0."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def may_have_been_written(tensor: torch.Tensor) -> bool:
@@ -193,7 +203,7 @@ def prepare_to_compile() -> None:
 
     if _count_compilation not in callback_handler.start_callbacks:
         callback_handler.register_start_callback(_count_compilation)
-    if "2.12" <= torch.__version__ < "2.13":
+    if _RELEASE >= (2, 12) and torch.__version__ < "2.13":
         # As on 2.11, compiled code raises while another thread compiles, unless it is told to run
         # eagerly. But on 2.12 the setting is per thread, so the compiling thread can't make it.
         torch._dynamo.config.error_on_nested_fx_trace = False
@@ -216,13 +226,32 @@ def dynamic_axis_marker() -> Any:
     return torch._dynamo.maybe_mark_dynamic
 
 
-def allow_graph_trees_on_this_thread() -> None:
-    """2.11 sets up the state of `reduce-overhead` only for the thread that first imports it."""
-    from torch._inductor.cudagraph_trees import local
+_GRAPH_TREES = "torch._inductor.cudagraph_trees"
+_trees_serve_one_thread = torch.__version__ < "2.13"
 
-    if not hasattr(local, "tree_manager_containers"):
-        local.tree_manager_containers = {}
-        local.tree_manager_locks = collections.defaultdict(threading.Lock)
+
+def allow_graph_trees_on_all_threads(load: bool = False) -> None:
+    """Before 2.13, torch sets up `reduce-overhead` only for the thread that first imports it.
+
+    That may be an engine's thread or the learner's, and the other then gets an `AssertionError`.
+    This has each thread set up as it comes, as 2.13 does. The import takes seconds, so without
+    `load` it does nothing until somebody has made that.
+    """
+    global _trees_serve_one_thread
+    if not (_trees_serve_one_thread and (load or _GRAPH_TREES in sys.modules)):
+        return
+    trees: Any = importlib.import_module(_GRAPH_TREES)
+    get_obj = trees.get_obj
+
+    def set_up_and_get(local: Any, name: str) -> Any:
+        if not (hasattr(local, name) or torch._C._is_key_in_tls(name)):
+            local.tree_manager_containers = {}
+            local.tree_manager_locks = collections.defaultdict(threading.Lock)
+            for key, value in vars(local).items():  # Autograd's threads inherit them from there.
+                torch._C._stash_obj_in_tls(key, value)
+        return get_obj(local, name)
+
+    trees.get_obj, _trees_serve_one_thread = set_up_and_get, False
 
 
 _guard_lock = threading.Lock()
@@ -256,11 +285,22 @@ def _start_guard_thread() -> None:
     installed.wait()
 
 
+# ---- CUDA (2.7 to 2.16)
+
+
+def is_on_a_side_stream(device: torch.device) -> bool:
+    """Whether this thread has left the default stream. The public test takes microseconds."""
+    return bool(torch._C._cuda_getCurrentRawStream(device.index))
+
+
+def free_unused_pinned_memory() -> None:
+    """Otherwise torch keeps every block that it has pinned, until the process ends."""
+    torch._C._host_emptyCache()
+
+
 # ---- CUDA graphs (2.11 to 2.16)
 
-CAN_GRAPH = torch.__version__ >= "2.11"  # 2.7 lacks what captures need; 2.8 to 2.10 are untried
-# Before 2.13, all graphs on one generator read their seed and offset from the same two tensors.
-GRAPHS_SHARE_RANDOM_STATE = torch.__version__ < "2.13"
+CAN_GRAPH = _RELEASE >= (2, 11)  # 2.7 lacks what captures need; 2.8 to 2.10 are untried
 # From 2.15, each matrix product allocates and frees its own cuBLAS workspace, unless the user asks
 # for the old way. During a capture it then comes from the graph's own pool, like any temporary.
 KEEPS_CUBLAS_WORKSPACES = (
@@ -283,7 +323,7 @@ def clean_up_failed_capture(graph: torch.cuda.CUDAGraph, pool: Any, device: torc
 
     Otherwise 2.11 would never free any memory again, and 2.13 would never free this pool.
     """
-    if torch.__version__ >= "2.14":
+    if _RELEASE >= (2, 14):
         return
     with contextlib.suppress(RuntimeError):  # 2.13 has done this step already
         torch._C._cuda_endAllocateToPool(device.index, pool)

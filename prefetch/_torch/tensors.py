@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from prefetch._data.layout import Layout
+from prefetch._torch.states import States
 
 _OUT_OF_MEMORY_TEXTS = (
     "out of memory",
@@ -21,9 +22,10 @@ _OUT_OF_MEMORY_TEXTS = (
 )
 
 
-# One pass as a pipeline sees it: from the inputs' layout, their leaves and the batch's size to the
-# output's layout and leaves. Those are tensors, but text enters as a list and leaves as an array.
-RunPass = Callable[[Layout, list[Any], int], tuple[Layout, list[Any]]]
+# One pass as a pipeline sees it: from the inputs' layout, their leaves, the batch's size and its
+# sessions' states to the output's layout and leaves. Leaves are tensors, but text enters as a list
+# and leaves as an array.
+RunPass = Callable[[Layout, list[Any], int, States | None], tuple[Layout, list[Any]]]
 
 
 def usable_device(name: str) -> torch.device:

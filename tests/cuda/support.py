@@ -1,10 +1,13 @@
 """Models that only copy, since the stand-in runtime carries values through copies alone."""
 
+import contextlib
 import os
 
 import numpy as np
 import pytest
 import torch
+
+from tests.support import is_a_check
 
 ON_STANDIN = "CUDA_STANDIN" in os.environ
 standin_only = pytest.mark.skipif(not ON_STANDIN, reason="needs the stand-in's faults or counters")
@@ -49,6 +52,26 @@ class Tagged(torch.nn.Module):
 
     def forward(self, x):
         return {"x": x.clone(), "tag": self.tag[: len(x)].clone()}
+
+
+_passes = []
+
+
+class Counted(torch.nn.Module):
+    """Tells eager passes from replays, in which no Python runs."""
+
+    @staticmethod
+    def note_a_pass():
+        if not is_a_check():
+            _passes.append(None)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def passes():
+        """Yields a list that afterwards has an item for each eager pass meanwhile."""
+        before, seen = len(_passes), []
+        yield seen
+        seen += _passes[before:]
 
 
 def written_late(values):

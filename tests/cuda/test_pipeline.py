@@ -8,7 +8,6 @@ from numpy.testing import assert_array_equal
 
 import prefetch
 from tests.cuda.support import (
-    GRAPHED,
     MAX_BATCH,
     SCHEDULES,
     WIDE,
@@ -200,19 +199,19 @@ def test_a_warm_engine_neither_stalls_nor_allocates(options):
     graphed = options["cuda_graphs"]  # and so small that the graphs make the copies
     assert counts.pinned_copies == (0 if graphed else 2 * batches)
     assert counts.graph_launches == batches * graphed
-    assert (counts.streams_used, counts.launching_threads) == (1 if graphed else 3, 1)
+    assert (counts.streams_used, counts.launching_threads) == (1, 1)
 
 
 @standin_only
-def test_large_graphed_batches_keep_their_copies_on_streams_of_their_own():
-    options = GRAPHED | {"example": np.ones(WIDE, np.float32)}
-    with prefetch.Engine(echo, **options) as engine:
+def test_large_batches_keep_their_copies_on_streams_of_their_own(options):
+    with prefetch.Engine(echo, **options | {"example": np.ones(WIDE, np.float32)}) as engine:
         prove_graphs(engine, WIDE)
         standin.reset_counters()
         engine.infer(distinct(0, 5 * MAX_BATCH, WIDE), batched=True)
         counts = standin.counters()
-    assert (counts.graph_launches, counts.pinned_copies, counts.device_copies) == (5, 10, 0)
-    assert counts.streams_used == 3
+    launches, copies = (5, 0) if options["cuda_graphs"] else (0, 10)
+    assert (counts.graph_launches, counts.device_copies) == (launches, copies)
+    assert (counts.pinned_copies, counts.streams_used) == (10, 3)
 
 
 @standin_only

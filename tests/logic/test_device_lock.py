@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from prefetch._torch.cuda import graphs
+from prefetch._torch.cuda import lock
 from tests.support import PATIENCE, until
 
 
@@ -14,8 +14,8 @@ def pool():
 
 
 def test_two_slow_engines_can_not_take_turns_for_ever(pool, monkeypatch):
-    monkeypatch.setattr(graphs, "_SHORT_PASS", 0)
-    gate, entered = graphs.DeviceLock(), [threading.Semaphore(0) for _ in range(2)]
+    monkeypatch.setattr(lock, "_SHORT_PASS", 0)
+    gate, entered = lock.DeviceLock(), [threading.Semaphore(0) for _ in range(2)]
     leave, stop = [threading.Semaphore(0) for _ in range(2)], threading.Event()
 
     def engine(index):

@@ -1,15 +1,13 @@
 """Records CUDA graphs, in a process where other code uses the same device.
 
-There is one graph for each warmed-up layout, batch size and slot, on that slot's own memory.
+There is one graph for each kind of batch, batch size and slot, on that slot's own memory.
 """
 
 import contextlib
-import functools
 import itertools
-import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,89 +16,17 @@ import xxhash
 
 from prefetch._data.layout import Layout
 from prefetch._system import compat
-from prefetch._torch.cuda.slot import Results, Slot, Streams, Views
+from prefetch._torch.cuda.lock import DeviceLock
+from prefetch._torch.cuda.slot import SMALL, Results, Slot, Views
+from prefetch._torch.cuda.streams import Streams
+from prefetch._torch.states import Form, States, StaticStates
 from prefetch._torch.tensors import RunPass
 
-_SHORT_PASS = 1.0  # seconds for which all engines are held up for the sake of a slow one
-_LONGEST_PASS = 300.0  # seconds; a compilation counts as a pass
-# Bytes of a batch's input and output. Up to this, the copies take the device less time than
-# queueing them on streams of their own takes the host, so the graph makes them.
-_SMALL = 512 << 10
 _PAUSES = 0.01, 0.05, 0.25, 1.0  # seconds before each new try at a spoiled capture
 _replicas = itertools.count()
 _NOT_PERMITTED = 900  # CUDA's error for a call, such as a wait, that a capture can't hold
 
 _NOT_THE_MODEL = tuple(map(str, [Path(torch.__file__).parent, Path(__file__).parents[1]]))
-
-
-class DeviceLock:
-    """Keeps this process's engines off a device while one of them captures graphs on it.
-
-    Beside a capture, another thread's random numbers raise, and its synchronisation spoils the
-    capture. This is a readers-writer lock: `with lock:` shares the device, and does not nest. Only
-    inference threads use it. `_changed` guards every field.
-    """
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition(threading.Lock())
-        self._one_at_a_time = threading.Lock()
-        self._working: set[int] = set()
-        self._is_barred: Callable[[int], bool] | None = None
-
-    def __enter__(self) -> None:
-        thread = threading.get_ident()
-        with self._changed:
-            while self._is_barred and self._is_barred(thread):
-                self._changed.wait()
-            self._working.add(thread)
-
-    def __exit__(self, *_: object) -> None:
-        with self._changed:
-            self._working.discard(threading.get_ident())
-            if self._is_barred:
-                self._changed.notify_all()
-
-    @contextlib.contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """No other thread works meanwhile. Raises `TimeoutError` if one seems to hang."""
-        with self._one_at_a_time:
-            try:
-                with self._changed:
-                    self._wait_for_the_others()
-                yield
-            finally:
-                with self._changed:
-                    self._bar(None)
-
-    def _wait_for_the_others(self) -> None:
-        """Bars all other threads, and waits for their passes to end.
-
-        If some pass is slow, only its thread stays barred while it ends, so that the other engines
-        go on.
-        """
-        slow: frozenset[int] = frozenset()  # it only grows, or two could take turns for ever
-        while True:
-            self._bar(threading.get_ident().__ne__)
-            if self._changed.wait_for(lambda: not self._working, _SHORT_PASS):
-                return
-            slow |= self._working
-            if not self._wait_for_the_slow(slow):
-                raise TimeoutError(f"another engine's pass has run for {_LONGEST_PASS:.0f} s")
-
-    def _wait_for_the_slow(self, slow: frozenset[int]) -> bool:
-        self._bar(slow.__contains__)
-        return self._changed.wait_for(lambda: slow.isdisjoint(self._working), _LONGEST_PASS)
-
-    def _bar(self, is_barred: Callable[[int], bool] | None) -> None:
-        self._is_barred = is_barred
-        self._changed.notify_all()
-
-
-_by_device: dict[torch.device, DeviceLock] = {}
-
-
-def lock_of(device: torch.device) -> DeviceLock:
-    return _by_device.setdefault(device, DeviceLock())
 
 
 class SpoiledError(Exception):
@@ -115,11 +41,11 @@ class Recorder:
     for further captures, and the generator for its earlier graphs too.
     """
 
-    def __init__(self, streams: Streams, pool: Any, seed: int) -> None:
+    def __init__(self, streams: Streams, pool: Any, new_seed: Callable[[], int]) -> None:
         self._streams = streams
         self._device = streams.upload.device
         self._pool = pool
-        self._seed = seed
+        self._new_seed = new_seed
         self._generator = torch.Generator(self._device)
 
     def record(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
@@ -156,11 +82,11 @@ class Recorder:
     def _own_random_state(self) -> Iterator[None]:
         """Gives the graph a generator of its own, so that replays and the learner share no state.
 
-        A graph keeps whichever generator state was the default while it was captured.
+        A graph keeps whichever generator state was the default while it was captured. Meanwhile
+        another thread may draw from that state too, or seed it, so it gets a new seed both before
+        and after.
         """
-        if not compat.GRAPHS_SHARE_RANDOM_STATE:
-            yield
-            return
+        self._generator.manual_seed(self._new_seed())
         default = torch.cuda.default_generators[self._device.index]
         theirs = default.graphsafe_get_state()
         default.graphsafe_set_state(self._generator)
@@ -168,7 +94,7 @@ class Recorder:
             yield
         finally:
             default.graphsafe_set_state(theirs)
-        self._generator.manual_seed(self._seed)  # last, since another thread may have seeded it
+        self._generator.manual_seed(self._new_seed())
 
 
 def allocate_cublas_workspace() -> None:
@@ -215,13 +141,24 @@ class Graph(NamedTuple):
     inputs: Views  # kept alive here, even if the slot moves on to larger buffers
     results: Results
     has_copies: bool
+    states: StaticStates | None
 
-    def replay(self) -> Results:
+    def replay(self, states: States | None, leaves: list[torch.Tensor], size: int) -> Results:
+        """`leaves` are those of the sessions' `states`, gathered for a batch of this size."""
+        if not (states and self.states):
+            self.graph.replay()
+            return self.results
+        self.states.load(leaves)
         self.graph.replay()
+        states.new_shapes = states.shapes
+        states.keep(self.states.new, size)
         return self.results
 
 
-Key = tuple[bytes, int, Slot]
+# A kind of batch has one layout, given by its code, and for sessions one form of their states.
+Kind = tuple[bytes, Form]
+# Readies the model for a capture at this size. It returns the output's layout, and any states.
+Prepare = Callable[[int], tuple[Layout, StaticStates | None]]
 
 
 class Graphs:
@@ -230,32 +167,25 @@ class Graphs:
     ) -> None:
         self._streams, self._slots = streams, slots
         self._device_lock, self._forward = device_lock, forward
-        self._graphs: dict[Key, Graph] = {}
+        # By the layout's code, and then by the states' form, the size and the slot.
+        self.by_layout: dict[bytes, dict[tuple[Form, int, Slot], Graph]] = {}
         self._pool: Any = None
-        self._replica, self._recorders = next(_replicas), itertools.count()
+        self._replica, self._seeds = next(_replicas), itertools.count()
 
-    def __len__(self) -> int:
-        return len(self._graphs)
-
-    def get(self, layout: Layout, size: int, slot: Slot) -> Graph | None:
-        return self._graphs.get((layout.code, size, slot))
-
-    def drop(self, layout: Layout | None = None) -> None:
-        """Drops that layout's graphs, or all. None of them may be running."""
-        graphs = self._graphs.items()
-        self._graphs = {key: graph for key, graph in graphs if layout and key[0] != layout.code}
+    def keep_only(self, kinds: Container[Kind]) -> None:
+        """Drops all other graphs. None of those may be running."""
+        for code, graphs in self.by_layout.copy().items():
+            self.by_layout[code] = {key: x for key, x in graphs.items() if (code, key[0]) in kinds}
+            if not self.by_layout[code]:
+                del self.by_layout[code]
         self._pool = None  # torch can't capture into a pool whose graphs are all gone
 
-    def capture(self, layout: Layout, outputs: dict[int, Layout]) -> None:
-        """Captures a graph for each size in `outputs`, which has the layout that an eager pass
-        gave.
-
-        No batch may be in flight. A capture that another thread has spoiled is tried again.
-        """
+    def capture(self, layout: Layout, sizes: list[int], prepare: Prepare) -> None:
+        """No batch may be in flight. A capture that another thread has spoiled is tried again."""
         for pause in *_PAUSES, None:
             try:
-                # The largest first, so that the others fit in the memory that it takes.
-                self._graphs |= self._record_all(layout, sorted(outputs.items(), reverse=True))
+                graphs = self._record_all(layout, sizes, prepare)
+                self.by_layout.setdefault(layout.code, {}).update(graphs)
                 return
             except Exception as error:
                 self._pool = None
@@ -264,49 +194,52 @@ class Graphs:
             time.sleep(pause)
 
     def _record_all(
-        self, layout: Layout, outputs: Iterable[tuple[int, Layout]]
-    ) -> dict[Key, Graph]:
+        self, layout: Layout, sizes: list[int], prepare: Prepare
+    ) -> dict[tuple[Form, int, Slot], Graph]:
+        graphs = {}
         with self._device_lock.exclusive():
-            # A graph can't use the memory that eager passes have left in torch's cache, and torch
-            # can't free that memory once the capture has begun.
-            torch.cuda.empty_cache()
             self._pool = self._pool or torch.cuda.graph_pool_handle()
-            recorder = Recorder(self._streams, self._pool, self._new_seed())
-            return {
-                (layout.code, size, slot): self._record(recorder, slot, layout, output, size)
-                for size, output in outputs
-                for slot in self._slots
-            }
+            recorder = Recorder(self._streams, self._pool, self._new_seed)
+            # The largest comes first, so that the others fit in the memory that it takes.
+            for size in sorted(sizes, reverse=True):
+                output, states = prepare(size)
+                # A graph can't use the memory that eager passes have left in torch's cache, and
+                # torch can't free that memory once the capture has begun.
+                torch.cuda.empty_cache()
+                for slot in self._slots:
+                    graph = self._record(recorder, slot, layout, output, states, size)
+                    graphs[states.form if states else (), size, slot] = graph
+        return graphs
 
     def _record(
-        self, recorder: Recorder, slot: Slot, layout: Layout, output: Layout, size: int
+        self,
+        recorder: Recorder,
+        slot: Slot,
+        layout: Layout,
+        expected: Layout,
+        states: StaticStates | None,
+        size: int,
     ) -> Graph:
-        inputs, outputs = slot.inputs.views(layout, size), slot.outputs.views(output, size)
-        run = functools.partial(self._run, layout, inputs, output, outputs, size)
+        inputs, outputs = slot.inputs.views(layout, size), slot.outputs.views(expected, size)
+        has_copies = size * (layout.row_bytes + expected.row_bytes) <= SMALL
 
-        def with_copies() -> None:
-            slot.started.record()
-            inputs.upload()
-            run()
-            outputs.download()
-            slot.done.record()
+        def run() -> None:
+            if has_copies:
+                inputs.upload()
+            output, found = self._forward(layout, inputs.for_the_model(), size, states)
+            if not all(tensor.is_cuda for tensor in found):
+                raise ValueError("the model returns values that are not on its device")
+            if output.code != expected.code:
+                raise ValueError(f"the model's output changed from {expected} to {output}")
+            for target, tensor in zip(outputs.device_leaves, found, strict=True):
+                target.copy_(tensor, non_blocking=True)
+            if has_copies:
+                outputs.download()
 
-        small = size * (layout.row_bytes + output.row_bytes) <= _SMALL
-        graph = recorder.record(with_copies if small else run)
-        return Graph(graph, inputs, Results(output, outputs, outputs.host_leaves), small)
-
-    def _run(
-        self, layout: Layout, inputs: Views, expected: Layout, outputs: Views, size: int
-    ) -> None:
-        output, found = self._forward(layout, inputs.for_the_model(), size)
-        if not all(tensor.is_cuda for tensor in found):
-            raise ValueError("the model returns values that are not on its device")
-        if output.code != expected.code:
-            raise ValueError(f"the model's output changed from {expected} to {output}")
-        for target, tensor in zip(outputs.device_leaves, found, strict=True):
-            target.copy_(tensor, non_blocking=True)
+        results = Results(expected, outputs, outputs.host_leaves)
+        return Graph(recorder.record(run), inputs, results, has_copies, states)
 
     def _new_seed(self) -> int:
         """A seed that follows from the process's, and draws none of the learner's numbers."""
-        name = f"{self._replica} {next(self._recorders)}".encode()
+        name = f"{self._replica} {next(self._seeds)}".encode()
         return xxhash.xxh3_64_intdigest(name, torch.cuda.initial_seed())

@@ -1,4 +1,4 @@
-"""The streams, memory and events that a batch uses on its way through a CUDA device.
+"""The memory and events that a batch uses on its way through a CUDA device.
 
 A batch owns its slot from its launch until its results have been copied out. That one rule covers
 every write-after-read hazard, so three waits are enough: compute for the upload, the download for
@@ -7,10 +7,10 @@ compute, and the host for the download.
 
 import functools
 import itertools
-import threading
-from collections import defaultdict, deque
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from time import perf_counter
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -22,52 +22,20 @@ from prefetch._data.layout import STORAGE, Array, Layout, clear_if_full
 from prefetch._data.rows import Rows, columns, join_into
 from prefetch._system import compat
 from prefetch._system.pool import Pool
+from prefetch._torch.cuda.streams import Streams
 
-_POOLED = 32  # streams of one priority, which torch deals out in turn
+# Bytes. Up to this, a copy takes the device less time than queueing it on a stream of its own takes
+# the host, so it is made in line with the pass.
+SMALL = 512 << 10
+# Seconds. A wait that was shorter last time is spun out, since waking from sleep would add much.
+_SHORT_WAIT = 500e-6
+# Of passes shorter than these seconds, only one in so many is timed, since events take time too.
+_SHORT_PASS, _TIME_EVERY = 2e-3, 32
 _ALIGNMENT = 512  # what torch's own allocator gives, and kernels may assume
 _MOST_VIEWS = 256
 _WORTH_ITS_OWN_COPY = 2 << 10  # bytes in a part; smaller ones are quicker joined first
 
-
-class Streams(NamedTuple):
-    upload: torch.cuda.Stream
-    compute: torch.cuda.Stream
-    download: torch.cuda.Stream
-    workspace_pool: Any  # where cuBLAS keeps the workspace of graphs captured on these streams
-
-
-_streams_lock = threading.Lock()
-_idle: defaultdict[torch.device, list[Streams]] = defaultdict(list)
-_taken: set[torch.cuda.Stream] = set()
-
-
-def borrow_streams(device: torch.device) -> Streams:
-    """Returns a pipeline's three streams, which are a closed engine's if there are any.
-
-    Before 2.15, torch keeps a cuBLAS workspace for every stream that has run a matrix product, and
-    never frees it. With new streams for each engine, every closed one would leave 32 MiB behind.
-    """
-    with _streams_lock:
-        if _idle[device]:
-            return _idle[device].pop()
-        upload, compute, download = (_unshared(device) for _ in range(3))
-    return Streams(upload, compute, download, torch.cuda.graph_pool_handle())
-
-
-def give_back_streams(streams: Streams) -> None:
-    """Call this only once they are idle, and their graphs are gone."""
-    with _streams_lock:
-        _idle[streams.compute.device].append(streams)
-
-
-def _unshared(device: torch.device) -> torch.cuda.Stream:
-    """A stream that no engine has. It is from the high-priority pool, which users seldom use."""
-    for _ in range(_POOLED):
-        stream = torch.cuda.Stream(device, priority=-1)
-        if stream not in _taken:
-            break
-    _taken.add(stream)
-    return stream
+T = TypeVar("T")
 
 
 def offsets(layout: Layout, rows: int) -> list[int]:
@@ -102,6 +70,7 @@ class Views(NamedTuple):
     device_leaves: list[torch.Tensor]
     host_bytes: list[memoryview]  # of each leaf
     anchors: list[torch.Tensor]
+    is_small: bool
 
     def fill(self, parts: list[Rows]) -> None:
         """Copy rows into the pinned memory."""
@@ -119,16 +88,6 @@ class Views(NamedTuple):
     def for_the_model(self) -> list[Any]:
         """New tensors on the same memory, since a model may reshape its input in place."""
         return [leaf.detach() for leaf in self.device_leaves]
-
-
-def _pinned(size: int) -> torch.Tensor:
-    """Allocates pinned memory, at an offset so that torch's allocator won't recognise it in a copy.
-
-    Freeing memory that the allocator has seen copied records an event, which after a fatal CUDA
-    error aborts the process. The slot rule makes that event needless.
-    """
-    block = torch.empty(size + _ALIGNMENT, dtype=torch.uint8, device="cpu", pin_memory=True)
-    return torch.from_numpy(block.numpy()[_ALIGNMENT:])
 
 
 class Staging:
@@ -152,13 +111,13 @@ class Staging:
         """Makes room for `size` bytes. No work that uses this memory may be in flight."""
         if size <= self._capacity:
             return
-        # The pinned allocator rounds up to a power of two, of which `_pinned` skips the start.
-        capacity = max(size, (1 << max(size - 1, _ALIGNMENT).bit_length()) - _ALIGNMENT)
-        host = _pinned(capacity)
+        capacity = 1 << (max(size, _ALIGNMENT) - 1).bit_length()  # as the pinned allocator rounds
+        host = torch.empty(capacity, dtype=torch.uint8, device="cpu", pin_memory=True)
         with torch.cuda.stream(self._stream):
             device = torch.empty(capacity, dtype=torch.uint8, device=self._stream.device)
-        # The block may have been freed by other code that torch has dealt the same stream.
-        torch.cuda.current_stream().wait_stream(self._stream)
+        # The block may have been freed by other code that torch has dealt the same stream. The
+        # wait also raises after a fatal CUDA error, when freeing the old pinned memory would abort.
+        tensors.wait_for_stream(self._stream)
         self._host, self._device, self._capacity = host, device, capacity
         self._views.clear()
 
@@ -182,7 +141,7 @@ class Staging:
         kept = _anchors(host, device, *device_leaves)
         spans = zip(starts, layout.sizes, strict=True)
         host_bytes = [memory.data[start : start + rows * row_bytes] for start, row_bytes in spans]
-        views = Views(host, device, host_leaves, device_leaves, host_bytes, kept)
+        views = Views(host, device, host_leaves, device_leaves, host_bytes, kept, size <= SMALL)
         self._views[layout, rows] = views
         return views
 
@@ -195,66 +154,105 @@ class Results(NamedTuple):
     arrays: list[Array]  # one per leaf, to be read once the download has ended
 
 
+class Timing:
+    """How long batches of one layout and size have lately taken."""
+
+    def __init__(self) -> None:
+        self.stages = 0.0, 0.0, 0.0  # the seconds of upload, compute and download, when last timed
+        self.wait = math.inf  # the seconds for which the host last waited for one
+        self.to_skip = 0  # batches, before the next is timed
+
+
 class Slot:
     def __init__(self, streams: Streams, pool: Pool) -> None:
         self.pool = pool  # for results on their way out
-        self._streams = streams
+        self.flight: SlotFlight | None = None
         self.inputs, self.outputs = Staging(streams.upload), Staging(streams.download)
-        # Generic events keep the GIL, but only CUDA's own can sleep rather than spin, or be
-        # recorded by a graph.
-        event: Callable[[], Any] = functools.partial(torch.cuda.Event, enable_timing=True)
+        self._streams = streams
+        # Generic events keep the GIL while they are recorded, but only CUDA's own can sleep.
+        event: Callable[..., Any] = torch.cuda.Event
         if compat.CAN_GRAPH:
-            event = functools.partial(torch.Event, streams.compute.device, enable_timing=True)
-        in_graphs = {"external": True} if compat.CAN_GRAPH else {}
-        self._uploading, self._computing, self._downloading = event(), event(), event()
-        self._uploaded, self._computed, self._downloaded = event(), event(), event()
-        self.started = torch.cuda.Event(enable_timing=True, **in_graphs)
-        self.done = torch.cuda.Event(enable_timing=True, blocking=True, **in_graphs)
+            event = functools.partial(torch.Event, streams.upload.device)
+        self._marks = [(event(enable_timing=True), event(enable_timing=True)) for _ in range(3)]
+        self._timed: list[int] | None = None  # the stages that have been, if this batch is timed
+        self._handover, self._spinning = event(), event()
+        self._sleeping = self.done = torch.cuda.Event(blocking=True)
 
-    def overlap(self, inputs: Views, compute_pass: Callable[[], Results]) -> Results:
-        """Queue a pass between an upload and a download, each on its own stream."""
-        upload, compute, download, _ = self._streams
+    def queue(
+        self,
+        compute: torch.cuda.Stream,
+        inputs: Views | None,
+        compute_pass: Callable[[], Results],
+        timing: Timing,
+    ) -> Results:
+        """Queues a pass between an upload and a download, or without `inputs` one that has both.
+
+        `compute` is the current stream. A large copy runs on another, beside other batches' passes.
+        """
+        self._timed = None if timing.to_skip else []
+        timing.to_skip = max(0, timing.to_skip - 1)
+        self.done = self._spinning if timing.wait < _SHORT_WAIT else self._sleeping
+        stream = compute
         try:
-            torch.cuda.set_stream(upload)
-            self._uploading.record(upload)
-            inputs.upload()
-            self._uploaded.record(upload)
-
-            torch.cuda.set_stream(compute)
-            self._uploaded.wait(compute)
-            self._computing.record(compute)
-            results = compute_pass()
-            self._computed.record(compute)
-
-            torch.cuda.set_stream(download)
-            self._computed.wait(download)
-            self._downloading.record(download)
-            results.views.download()
-            self._downloaded.record(download)
-            self.done.record(download)
+            if inputs:
+                if not inputs.is_small:
+                    torch.cuda.set_stream(stream := self._streams.upload)
+                self._stage(0, stream, inputs.upload)
+                stream = self._hand_over(stream, compute)
+            results = self._stage(1, stream, compute_pass)
+            if inputs:
+                if not results.views.is_small:
+                    stream = self._hand_over(stream, self._streams.download)
+                self._stage(2, stream, results.views.download)
+            self.done.record(stream)
         finally:
-            torch.cuda.set_stream(compute)
+            if stream is not compute:
+                torch.cuda.set_stream(compute)
         return results
 
-    def seconds(self, overlapped: bool) -> tuple[float, float, float]:
-        """The times of upload, compute and download. Copies inside a graph count as compute."""
-        if not overlapped:
-            return 0.0, self.started.elapsed_time(self.done) / 1000, 0.0
-        return (
-            self._uploading.elapsed_time(self._uploaded) / 1000,
-            self._computing.elapsed_time(self._computed) / 1000,
-            self._downloading.elapsed_time(self._downloaded) / 1000,
-        )
+    def _stage(self, index: int, stream: torch.cuda.Stream, work: Callable[[], T]) -> T:
+        if self._timed is None:
+            return work()
+        self._timed.append(index)
+        start, end = self._marks[index]
+        start.record(stream)
+        result = work()
+        end.record(stream)
+        return result
+
+    def _hand_over(self, old: torch.cuda.Stream, new: torch.cuda.Stream) -> torch.cuda.Stream:
+        if new is not old:
+            self._handover.record(old)
+            self._handover.wait(new)
+            torch.cuda.set_stream(new)
+        return new
+
+    def wait(self, timing: Timing) -> None:
+        """Waits until the download has ended, and notes the batch's times."""
+        began = perf_counter()
+        if not self.done.query():
+            self.done.synchronize()
+        timing.wait = perf_counter() - began
+        if self._timed:
+            upload, compute, download = (
+                start.elapsed_time(end) / 1000 if index in self._timed else 0.0
+                for index, (start, end) in enumerate(self._marks)
+            )
+            timing.stages = upload, compute, download
+            timing.to_skip = _TIME_EVERY - 1 if compute < _SHORT_PASS else 0
 
 
 class SlotFlight:
-    """A batch in its slot. Taking its result puts the slot back among the `free` ones."""
+    """A batch in its slot. Landing it puts the slot back among the `free` ones."""
 
     def __init__(
-        self, slot: Slot, free: deque[Slot], results: Results, rows: int, overlapped: bool
+        self, slot: Slot, free: list[Slot], results: Results, rows: int, timing: Timing
     ) -> None:
         self._slot, self._free = slot, free
-        self._results, self._rows, self._overlapped = results, rows, overlapped
+        self._results, self._rows, self._timing = results, rows, timing
+        self._output: Output | None = None
+        self._has_landed = False
+        slot.flight = self
 
     @property
     def layout(self) -> Layout:
@@ -262,21 +260,31 @@ class SlotFlight:
 
     def done(self) -> bool:
         try:
-            return bool(self._slot.done.query())
+            return self._has_landed or bool(self._slot.done.query())
         except RuntimeError as error:
             raise fatal_cuda_error(error) from error
 
-    def result(self) -> Output:
+    def land(self) -> None:
+        """Waits for the batch, and copies its results out of the slot, if there is memory."""
         slot, rows, (layout, _, arrays) = self._slot, self._rows, self._results
         try:
-            if not self.done():
-                slot.done.synchronize()
-            seconds = slot.seconds(self._overlapped)
+            slot.wait(self._timing)
         except RuntimeError as error:
             raise fatal_cuda_error(error) from error
-        results = Rows.copied(layout, [array[:rows] for array in arrays], rows, slot.pool)
+        try:
+            results = Rows.copied(layout, [array[:rows] for array in arrays], rows, slot.pool)
+            self._output = Output(results, *self._timing.stages)
+        except MemoryError:  # It is this batch's alone, so `result` raises it.
+            pass
+        self._has_landed, slot.flight = True, None
         self._free.append(slot)
-        return Output(results, *seconds)
+
+    def result(self) -> Output:
+        if not self._has_landed:
+            self.land()
+        if self._output is None:
+            raise MemoryError
+        return self._output
 
 
 def fatal_cuda_error(error: RuntimeError) -> BrokenError:

@@ -85,6 +85,11 @@ class Model:
         self.entries, self.code_digest = entries, digest
 
     @property
+    def is_a_copy(self) -> bool:
+        """Whether the engine has copied the module here, so that nobody else has its tensors."""
+        return self._copy is not None
+
+    @property
     def has_a_call_of_its_own(self) -> bool:
         """False for a module without `forward`, of which only methods can be called."""
         if self.entries[""] is not None or self._model is not self.module:

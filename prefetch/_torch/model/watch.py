@@ -1,9 +1,10 @@
-"""Observes a pass that runs on a scratch copy.
+"""Observes a pass, which mostly runs on a scratch copy.
 
 `Watch` looks at each of torch's operators. It sees whether the pass draws random numbers or reads
 the learner's memory, and what it computes from its own input or from an earlier pass's. It makes
 each draw a constant, so that two passes can be compared, and afterwards undoes any write to shared
 tensors. `GeneratorWatch` sees draws from NumPy's and Python's generators, which bypass torch.
+`Footprint` changes nothing, so it can watch the model itself.
 """
 
 import contextlib
@@ -66,6 +67,7 @@ class Watch(compat.ThreadDispatchMode):
         self.follows_text = self._has_text = False
         self.reads_foreign_memory = self.uses_half_precision = False
         self.draws = 0
+        self.draws_on: set[str] = set()  # types of device
         # The tensors that the pass has drawn from or chosen among, such as the logits before an
         # argmax. They show a difference that the choice itself may hide.
         self.choices: list[torch.Tensor] = []
@@ -124,6 +126,7 @@ class Watch(compat.ThreadDispatchMode):
             self._spread_taint(inputs, results, targets if overwrites else [])
         if draws:
             self.draws += 1
+            self.draws_on.update(x.device.type for x in _tensors_in([output]))
             if torch.is_tensor(output) and self.draws <= _MOST_CONSTANT_DRAWS:
                 output.fill_(_constant(name, output, given))
         return output
@@ -221,6 +224,45 @@ def _describe_operator(op: Any) -> tuple[str, list[str], dict[str, Any], list[st
         [x.name for x in arguments if x.alias_info and x.alias_info.is_write],
         torch.Tag.nondeterministic_seeded in op.tags,
     )
+
+
+class Footprint(compat.ThreadDispatchMode):
+    """Notes the tensors on a GPU that a pass uses and has not made itself, wherever they are kept.
+
+    It does not see into compiled code, or an extension that bypasses torch's operators.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.used: dict[int, torch.Tensor] = {}  # by `memory_of`
+        self._writes: dict[int, int] = {}  # to each, before the pass
+        self._own = weakref.WeakSet[torch.UntypedStorage]()
+        if compat.is_dynamo_loaded():  # which must not compile this code with the model's
+            self._observe = torch.compiler.disable(self._observe)  # type: ignore[method-assign]
+
+    def beside(self, inputs: Tensors) -> Self:
+        """The context for a pass on these inputs, which do not count."""
+        self._own.update(x.untyped_storage() for x in inputs)
+        return self
+
+    def tables(self) -> Tensors:
+        """Those that the pass has only read, and that are no parameters. Ask right after it."""
+        read = (x for key, x in self.used.items() if compat.writes_to(x) == self._writes[key])
+        return [x for x in read if not isinstance(x, torch.nn.Parameter)]
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._observe(op, args, kwargs or {})
+
+    def _observe(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        for tensor in filter(memory_of, _tensors_in([*args, *kwargs.values()])):
+            if tensor.is_cuda and tensor.untyped_storage() not in self._own:
+                self.used.setdefault(memory_of(tensor), tensor)
+                self._writes.setdefault(memory_of(tensor), compat.writes_to(tensor))
+        output = op(*args, **kwargs)
+        for tensor in filter(memory_of, _tensors_in([output])):
+            if memory_of(tensor) not in self.used:
+                self._own.add(tensor.untyped_storage())
+        return output
 
 
 class Taint:

@@ -35,14 +35,15 @@ from prefetch._torch.run.forward import (
     Call,
     Forward,
     MisalignedError,
-    States,
     check_batch_axis,
     flatten_lone_output,
     flatten_output,
     output_leaves,
 )
+from prefetch._torch.run.graphing import Grapher
 from prefetch._torch.run.host import HostPipeline
 from prefetch._torch.run.trials import Findings, FindingsTable, Setup, Trials
+from prefetch._torch.states import States
 from prefetch._torch.tensors import is_out_of_memory
 
 Run = Callable[[list[Rows], int], Flight]
@@ -58,8 +59,12 @@ class BatchLauncher:
         """`pool` is for gathered inputs and for results."""
         self._options, self._device, self._pool, self._warn = options, device, pool, warn
         self.pipeline: HostPipeline | CudaPipeline
+        # A ragged output is packed on the host, which no graph can do.
+        self._has_graphs = device.type == "cuda" and options.cuda_graphs and not options.ragged
+        self.grapher: Grapher | None = None
         if device.type == "cuda":
-            self.pipeline = CudaPipeline(device, self._pass, options.max_batch, pool, warn)
+            run = self._watched_pass if self._has_graphs else self._pass
+            self.pipeline = CudaPipeline(device, run, options.max_batch, pool)
         else:
             self.pipeline = HostPipeline(device, self._pass, pool)
         # cuDNN plans, compiled code and graphs all belong to a batch size, so these use only a few.
@@ -74,7 +79,7 @@ class BatchLauncher:
         self._checked_axes: set[Target | None] = set()  # sessions whose axis has proved right
 
     def load(self, model: Model) -> None:
-        """Takes the model, which must be loaded after the pipeline has set this thread's stream."""
+        """Takes the model, which must be loaded after the pipeline has set this thread's device."""
         options = self._options
         self.forward = forward = Forward(model, options)
         self.known = known = FindingsTable(options.dtype, self._warn)
@@ -83,6 +88,8 @@ class BatchLauncher:
         self._padding = Padding(known, trials, padder, options, self._device.type)
         self._adapter = Adapter(forward, trials, padder, casts=options.dtype == "auto")
         self._checks = Checks(known, trials, self._adapter, padder, options)
+        if self._has_graphs and isinstance(pipeline := self.pipeline, CudaPipeline):
+            self.grapher = Grapher(pipeline, forward, trials, options, self._sizes_for, self._warn)
 
     def launch(self, parts: list[Rows], rows: int, batch: Sequence[BatchItem]) -> Flight:
         """Starts a batch, after any checks that its kind of call still needs.
@@ -226,6 +233,8 @@ class BatchLauncher:
                     self._check_axis(other_rows, steps[0], states)
                 clear_if_full(self._checked_axes)
                 self._checked_axes.add(target)
+            if self.grapher and run == self._launch and not target.reads:
+                self.grapher.note_a_step(parts[0], states, self.found, flight.layout)
             return flight
         except (RuntimeError, ValueError, IndexError, TypeError):  # as a wrong shape or place gives
             self._advice = f"\n{states.advice()}"
@@ -261,8 +270,10 @@ class BatchLauncher:
         With `as_it_is`, the output need not have a batch axis.
         """
         start = perf_counter()
-        with self.pipeline.device_lock:
-            output = self._output(rows.layout, self.forward.inputs_from(rows), rows.count)
+        watching = self.grapher.watching() if self.grapher else contextlib.nullcontext()
+        with self.pipeline.device_lock, watching:
+            inputs = self.forward.inputs_from(rows)
+            output = self._output(rows.layout, inputs, rows.count, self._states)
             if self._options.ragged:
                 count = len(output) if rows.layout.whole else rows.count
                 layout, found = self._flattened(output, count)
@@ -329,10 +340,15 @@ class BatchLauncher:
         if size > rows:
             last = next(part for part in reversed(parts) if part.count)
             parts = [*parts, last.slice(last.count - 1, last.count).repeated(size - rows)]
-        return self.pipeline.launch(parts, rows, size)
+        return (self.grapher or self.pipeline).launch(parts, rows, size, self._states)
 
     def size_for(self, rows: int) -> int:
         return min(round_up(rows), self._options.max_batch)
+
+    def _sizes_for(self, layout: Layout) -> list[int]:
+        """Those at which its batches run, as far as memory is known to allow."""
+        most = self.row_limits.limits.get(layout.code, self._options.max_batch)
+        return sorted({x for x in map(self.size_for, range(1, most + 1)) if x <= most})
 
     def _run_in_parts(self, rows: Rows, limit: int) -> Output:
         parts = rows.split([*range(0, rows.count, limit), rows.count])
@@ -347,23 +363,30 @@ class BatchLauncher:
             sum(output.download for output in outputs),
         )
 
-    def _pass(self, layout: Layout, inputs: list[Any], size: int) -> tuple[Layout, list[Any]]:
+    def _watched_pass(self, *arguments: Any) -> tuple[Layout, list[Any]]:
+        assert self.grapher
+        with self.grapher.watching():
+            return self._pass(*arguments)
+
+    def _pass(
+        self, layout: Layout, inputs: list[Any], size: int, states: States | None
+    ) -> tuple[Layout, list[Any]]:
         """What the pipeline calls, once the inputs are on the device."""
-        if self._states is None:
+        if states is None:
             output = self.forward.output(layout, inputs, size, None, self._scratch_call)
         elif layout.target and layout.target.reads:
-            return flatten_output(self._states.rows_first(size), size)
+            return flatten_output(states.rows_first(size), size)
         else:
-            output = self._output(layout, inputs, size)
+            output = self._output(layout, inputs, size, states)
         if self._options.ragged or (size == 1 and self.found.squeezed):
             return self._flattened(output, size)
         return flatten_output(output, size)
 
-    def _output(self, layout: Layout, inputs: list[Any], size: int) -> Any:
-        output = self.forward.output(layout, inputs, size, self._states, self._scratch_call)
-        if self._states:
+    def _output(self, layout: Layout, inputs: list[Any], size: int, states: States | None) -> Any:
+        output = self.forward.output(layout, inputs, size, states, self._scratch_call)
+        if states:
             output, state = output
-            self._states.keep(state, size)
+            states.keep(state, size)
         return output
 
     def _flattened(self, output: Any, size: int) -> tuple[Layout, list[Any]]:
@@ -392,6 +415,7 @@ class BatchLauncher:
             self.forward.model.close()
         for name in (
             "forward",
+            "grapher",
             "trials",
             "known",
             "found",

@@ -38,7 +38,7 @@ class Compiled:
         with _one_at_a_time:  # importing dynamo from two threads is no safer than running it
             compat.prepare_to_compile()
             if self.records_graphs:
-                compat.allow_graph_trees_on_this_thread()
+                compat.allow_graph_trees_on_all_threads(load=True)
             try:
                 self._exact = _compile({"dynamic": False} | arguments)
                 self._flexible = _compile(arguments)

@@ -1,10 +1,9 @@
 """One pass: from a batch's tensors and its sessions' states to the leaves of the model's output."""
 
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,10 +12,8 @@ from prefetch._data import leaves, tensors, text
 from prefetch._data import tree as trees
 from prefetch._data.errors import Fault, Refused
 from prefetch._data.layout import (
-    FLOATS,
     TEXT,
     Array,
-    Casts,
     Layout,
     Leaf,
     Target,
@@ -25,176 +22,17 @@ from prefetch._data.layout import (
 )
 from prefetch._data.options import Options
 from prefetch._data.rows import Rows
-from prefetch._data.states import skeleton
 from prefetch._data.tree import Args, Path, Tree, UnsupportedValue
 from prefetch._torch.model.replica import Model
 from prefetch._torch.model.update import FrozenModels
 from prefetch._torch.run.compile import Compiled
+from prefetch._torch.states import States
 
 Call = Callable[..., Any]
 OutputLeaf = torch.Tensor | Array  # The array holds text.
-_split_copy: Any = torch.split_with_sizes_copy  # whose stub says that it returns nothing
-_REARRANGE = "forward= can rearrange what the model returns."
 _known_layouts: dict[Any, Layout] = {}  # of flat dicts and tuples that have passed the full check
 RAGGED_FIX = "For a list with one element per row, as a detector returns, pass ragged=True."
 STATE_FIX = "A recurrent state belongs in a session, with axis=1 for nn.LSTM and nn.GRU."
-
-
-class SessionStep(Protocol):
-    """One step of a session, as the scheduler has planned it.
-
-    `initial`, `before` and `after` are boxes for a state. This module reads what the caller has
-    `given`, if it has, and reads and fills `tensors` and `shapes`.
-    """
-
-    count: int  # the session's number of rows
-    initial: Any
-    before: Any
-    after: Any
-    reset: bytes  # for each row, whether it starts from `initial` and not `before`; or nothing
-
-
-def dtypes_of_state(step: SessionStep) -> list[str]:
-    """The dtypes by which to choose the casts of a session's state.
-
-    A state that the caller has set may have other floats than the initial one, and one cast must
-    suit both. Such a leaf counts as float64, since every cast is tried on that.
-    """
-    given = step.initial.given
-    pairs = zip(given.layout.leaves, (step.before.given or given).layout.leaves, strict=True)
-    return ["float64" if x.dtype != y.dtype and y.dtype in FLOATS else x.dtype for x, y in pairs]
-
-
-class States:
-    """The states of one batch's sessions: gathered for the pass, and dealt out again after it.
-
-    Each session has tensors of its own, and not rows of a table or views of a batch. So a closed
-    session frees its memory, and an idle one keeps no other's alive. The states have the same
-    shapes, but a pass may change those, as it does a decoder's cache.
-    """
-
-    def __init__(
-        self, steps: list[SessionStep], axis: int, device: torch.device, alike: bool = False
-    ) -> None:
-        """With `alike`, every row of a pass gets the first row's state."""
-        self._steps, self._axis, self._device, self._alike = steps, axis, device, alike
-        self._layout: Layout = steps[0].initial.given.layout
-        self._counts = [step.count for step in steps]
-        self.new_shapes: tuple[tuple[int, ...], ...] = ()  # of the leaves, without the rows' axis
-
-    def gathered(self, size: int, casts: Casts) -> Any:
-        """The batched state for a pass of `size` rows, in memory that the model may change."""
-        if self._alike:
-            columns = [torch.cat([x] * size, self._axis) for x in self._columns(1)]
-        else:
-            columns = self._columns(size)
-        return self._layout.build(tensors.cast(columns, casts))
-
-    def rows_first(self, size: int) -> Any:
-        """The state as a caller reads it, with the rows on its first axis."""
-        return self._layout.build([x.movedim(self._axis, 0) for x in self._columns(size)])
-
-    def _columns(self, size: int) -> list[torch.Tensor]:
-        axis, spare, joined = self._axis, size - sum(self._counts), []
-        for column in zip(*map(self._state_before, self._steps), strict=True):
-            if spare > 0:
-                column += (column[-1].narrow(axis, -1, 1),) * spare
-            whole = column[0].clone() if len(column) == 1 else torch.cat(column, axis)
-            joined.append(whole.narrow(axis, 0, size).contiguous() if spare < 0 else whole)
-        return joined
-
-    def _state_before(self, step: SessionStep) -> list[torch.Tensor]:
-        before = self._tensors_of(step.before)
-        if not step.reset:
-            return before
-        mask = torch.from_numpy(np.frombuffer(step.reset, np.uint8) != 0)
-        mask = mask.to(self._device, non_blocking=True)
-        return [
-            torch.where(mask.view(-1, *[1] * (x.ndim - self._axis - 1)), first, x)
-            for first, x in zip(self._tensors_of(step.initial), before, strict=True)
-        ]
-
-    def _tensors_of(self, state: Any) -> list[torch.Tensor]:
-        """Moves a state here, since a replica on another device may have taken the last step."""
-        if state.tensors is None:
-            pairs = zip(state.given.arrays(), state.given.layout.leaves, strict=True)
-            made = [tensors.wrap(array[0].copy(), leaf.dtype) for array, leaf in pairs]
-            state.tensors = [x.to(self._device) for x in made]
-        own: list[torch.Tensor] = state.tensors
-        return own if own[0].device == self._device else [x.to(self._device) for x in own]
-
-    def split(self, output: Any, size: int) -> tuple[Any, list[torch.Tensor]]:
-        """Splits what the model has returned into `y` and the new state's leaves.
-
-        Raises `ValueError` unless the new state has the structure and the axes of the old one.
-        """
-        if not isinstance(output, (tuple, list)) or len(output) != 2:
-            length = f" of {len(output)}" if isinstance(output, (tuple, list)) else ""
-            kind = type(output).__name__ + length
-            raise ValueError(
-                f"in a session, the model must return (y, state); got a {kind}. {_REARRANGE}"
-            )
-        y, state = output
-        given, axis = self._layout, self._axis
-        if type(state) is torch.Tensor:
-            tree, found = trees.LEAF, [state]
-        elif type(state) is tuple and set(map(type, state)) == {torch.Tensor}:
-            tree, found = trees.Tree("tuple", (trees.LEAF,) * len(state)), list(state)
-        else:
-            try:
-                tree, found = trees.flatten(state, sample=True)
-            except UnsupportedValue as problem:
-                raise ValueError(problem.describe("the new state")) from None
-            found = list(map(self._as_a_tensor, found))
-        rearranged = tree != given.tree and skeleton(tree) != skeleton(given.tree)
-        if rearranged and torch.is_tensor(state):
-            raise ValueError(
-                f"the new state must be like the old, but it is one tensor. {_REARRANGE}"
-            )
-        if rearranged or not all(map(torch.is_tensor, found)):
-            got = [tuple(x.shape) if torch.is_tensor(x) else type(x).__name__ for x in found]
-            names = f" named {[trees.dotted(x) for x in trees.paths(tree)]}" if rearranged else ""
-            raise ValueError(f"the new state must be like the old, but it has leaves {got}{names}")
-        self.new_shapes = ()
-        for new, old in zip(found, given.leaves):  # noqa: B905 (a keyword is slow)
-            shape = [*new.shape]
-            if len(shape) != len(old.shape) or shape.pop(axis) != size:
-                raise ValueError(
-                    f"the new state must be like the old, with as many axes and its {size} rows at "
-                    f"axis {axis}, but it has leaves {[tuple(x.shape) for x in found]}"
-                )
-            self.new_shapes += (tuple(shape),)
-        return y, found
-
-    def _as_a_tensor(self, leaf: Any) -> Any:
-        """Stable-baselines3's `predict` returns its state as arrays."""
-        return torch.from_numpy(leaf).to(self._device) if type(leaf) is np.ndarray else leaf
-
-    def keep(self, found: list[torch.Tensor], size: int) -> None:
-        """Stores copies of the new states, since a view would keep the whole batch alive."""
-        axis, rows, shapes = self._axis, sum(self._counts), self.new_shapes
-        own = [x.narrow(axis, 0, rows) for x in found] if rows < size else found
-        if len(self._steps) == 1:
-            after = self._steps[0].after
-            after.tensors, after.shapes = [x.clone() for x in own], shapes
-            return
-        columns = [_split_copy(x, self._counts, axis) for x in own]
-        for step, state in zip(self._steps, zip(*columns, strict=True), strict=True):
-            step.after.tensors, step.after.shapes = state, shapes
-
-    def may_be_confused(self, size: int) -> bool:
-        """Whether the model could take another axis for the rows, in the old state or the new."""
-        old = self._steps[0].before.shapes
-        return size in itertools.chain(*old, *self.new_shapes)
-
-    def advice(self) -> str:
-        axis, before = self._axis, self._steps[0].before
-        shapes = [", ".join(map(str, [*x[:axis], "rows", *x[axis:]])) for x in before.shapes]
-        return (
-            f"The session's state reaches the model as ({'), ('.join(shapes)}), in the last "
-            "positional argument. Check the initial state's shapes, and axis=, which is 1 for "
-            "nn.LSTM and nn.GRU."
-        )
 
 
 class Forward:
@@ -244,7 +82,7 @@ class Forward:
         if call is None:
             call = self.call_for(target) if target else self.model.calls[""]
         if states:
-            state = states.gathered(size, layout.casts[len(inputs) :])
+            state = states.gathered(size, layout)
             return states.split(self._call(call, (*positional, state), named), size)
         if self.compiled and eager is None and not (layout.whole or (target and target.weights)):
             compiled = self.compiled[target.method if target else ""]

@@ -15,6 +15,7 @@ from prefetch._data.rows import Rows, columns, join_into, strings_of
 from prefetch._system import compat
 from prefetch._system.memory import Block, copy_on_write
 from prefetch._system.pool import LARGE, Pool
+from prefetch._torch.states import States
 from prefetch._torch.tensors import RunPass
 
 _LEAST_IN_PLACE = 2 << 20  # bytes; less is quicker copied than mapped
@@ -34,7 +35,7 @@ class HostPipeline:
         # so this ends once the model is seen to change its input.
         self._in_place = True
 
-    def launch(self, parts: list[Rows], count: int, size: int) -> Output:
+    def launch(self, parts: list[Rows], count: int, size: int, states: States | None) -> Output:
         """Runs a batch. `parts` holds `size` rows, of which the first `count` are real."""
         start, layout = perf_counter(), parts[0].layout
         if layout.bare:
@@ -53,7 +54,7 @@ class HostPipeline:
             inputs = [x if type(x) is list else x.to(self._device) for x in inputs]
             self.drain()
         uploaded = perf_counter()
-        output, found = self._forward(layout, inputs, size)
+        output, found = self._forward(layout, inputs, size, states)
         if self._device:
             self.drain()
         computed = perf_counter()

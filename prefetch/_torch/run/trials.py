@@ -23,7 +23,8 @@ from prefetch._data.rules import FREE, Rules
 from prefetch._data.tree import Path, Tree
 from prefetch._torch.model.scratch import Scratch
 from prefetch._torch.model.watch import GeneratorWatch, Watch
-from prefetch._torch.run.forward import Forward, OutputLeaf, States, dtypes_of_state, output_leaves
+from prefetch._torch.run.forward import Forward, OutputLeaf, output_leaves
+from prefetch._torch.states import States, dtypes_of_state
 
 _MOST_INCONCLUSIVE_PAIRS = 6
 _MOST_KINDS_OF_A_METHOD = 8
@@ -289,11 +290,12 @@ class Trials:
             answer.keep_choices(setup.choices)
         return answer
 
-    def draws(self, setup: Setup, rows: Rows) -> bool:
-        """Whether a pass draws from any generator: torch's, the model's, or the program's."""
+    def draws(self, setup: Setup, rows: Rows) -> set[str]:
+        """The types of device on which a pass draws, from torch's generators or from any other."""
         with self._scratch([(setup, rows)]) as (scratch, watch), GeneratorWatch() as generators:
             self._answer(setup, scratch, watch, rows)
-        return bool(watch.draws) or scratch.has_drawn() or generators.have_moved()
+        bypasses_torch = scratch.has_drawn() or generators.have_moved()
+        return watch.draws_on | {"cpu"} if bypasses_torch else watch.draws_on
 
     def changes_itself(self, setup: Setup, rows: Rows) -> bool:
         """Whether a pass keeps something of its input, or each one changes a tensor or a number.
