@@ -1,5 +1,7 @@
-"""`prefetch demo`: one model and one pure-Python consumer, put together in four ways."""
+"""`prefetch demo`: one model and one pure-Python consumer, put together in several ways."""
 
+import contextlib
+import socket
 import time
 import warnings
 from argparse import Namespace
@@ -45,7 +47,7 @@ def run(arguments: Namespace) -> int:
     """Returns the exit code, which is 1 if a variant gave other results than the model."""
     console = Console(highlight=False, markup=False)
     if console.is_terminal and not arguments.json:
-        console.print("A convolutional model feeds a pure-Python consumer, in four ways.")
+        console.print("A convolutional model feeds a pure-Python consumer, in several ways.")
         # No refresh thread: it would take the GIL from what is being measured.
         with Live(console=console, auto_refresh=False, transient=True) as live:
 
@@ -92,15 +94,14 @@ def _measure(seconds: float, on_progress: Callable[[list[Run]], object]) -> list
         "threads": 1,
         "max_batch": BATCH,
     }
-    runs = [Run(name) for name in ("inline", "thread per call", "engine", "isolated engine")]
+    engines = {"engine": False} | ({"isolated engine": True} if _can_isolate() else {})
+    runs = [Run(name) for name in ("inline", "thread per call", *engines)]
     on_progress(runs[:1])
-    with (
-        warnings.catch_warnings(),
-        prefetch.Engine(model, **options) as engine,
-        prefetch.Engine(model, isolate=True, **options) as isolated,
-    ):
+    with warnings.catch_warnings(), contextlib.ExitStack() as stack:
         warnings.filterwarnings("ignore", ".*waiting for the GIL")  # the table shows it
-        ways = by_hand(forward), by_hand(on_a_new_thread), engine.stream, isolated.stream
+        ways = [by_hand(forward), by_hand(on_a_new_thread)]
+        for isolate in engines.values():
+            ways += [stack.enter_context(prefetch.Engine(model, isolate=isolate, **options)).stream]
         expected, ideal = list(forward(list(batch))), Run("ideal")
         _take_a_turn(ideal, iter(expected), expected, steps)
         batches = max(2, round(min(seconds, _TURN) / ideal.seconds))
@@ -113,6 +114,10 @@ def _measure(seconds: float, on_progress: Callable[[list[Run]], object]) -> list
                     other.share_of_ideal = min(1.0, share)
                 on_progress([x for x in runs if x.results])  # drawing is not timed
     return runs
+
+
+def _can_isolate() -> bool:
+    return hasattr(socket, "AF_UNIX")
 
 
 def _take_a_turn(run: Run, results: Iterator[Array], expected: list[Array], steps: int) -> None:
@@ -150,10 +155,11 @@ def _table(console: Console, runs: list[Run], live: bool) -> Table:
 def _verdict(runs: list[Run]) -> str:
     if wrong := [run.name for run in runs if not run.same_results]:
         return f"The results differ from the model's own: {', '.join(wrong)}."
+    lacking = "" if _can_isolate() else ", but needs Unix sockets, which this system lacks"
     return (
-        "All four gave the same results. The ideal is a consumer that never waits.\n"
+        "All gave the same results. The ideal is a consumer that never waits.\n"
         "The engine computes ahead while the consumer works, but the two share the GIL. "
-        "isolate=True gives the model a process of its own.\n"
+        f"isolate=True gives the model a process of its own{lacking}.\n"
         "In-process is right for callers that mostly wait, or run NumPy, torch or I/O, and for "
         "models with long operators, as here."
     )

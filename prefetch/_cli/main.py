@@ -35,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"prefetch {prefetch.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    about = "compare four ways to feed a pure-Python consumer from a model"
+    about = "compare ways to feed a pure-Python consumer from a model"
     demo = commands.add_parser("demo", help=about, description=about)
     demo.add_argument("--seconds", type=_duration, default=2.0, help="for each way (default: 2)")
 

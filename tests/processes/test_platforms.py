@@ -20,6 +20,7 @@ needs_gevent = pytest.mark.skipif(
 def test_without_unix_the_engine_works_in_process_and_says_what_does_not():
     code = """
         import os, select, socket, sys, sysconfig, time, torch
+        import rich.live, rich.table  # which would call Windows itself
         sysconfig.get_config_vars()  # under the real platform's name
         for module, names in [
             (os, "fork register_at_fork memfd_create sched_getaffinity"),
@@ -39,8 +40,12 @@ def test_without_unix_the_engine_works_in_process_and_says_what_does_not():
                 attempt()
             except (RuntimeError, ValueError) as error:
                 print(error)
+        sys.argv = ["prefetch", "demo", "--seconds", "0.1"]
+        import prefetch.__main__
     """
-    answers, *refusals = output_of(python(code)).splitlines()
+    answers, *lines = output_of(python(code)).splitlines()
+    refusals, demo = lines[:2], "\n".join(lines[2:])
+    assert "same results" in demo and "this system lacks" in demo and "isolated" not in demo
     assert answers == "-1 -2 -1000000.0"
     assert [each.partition(",")[0] for each in refusals] == [
         "client() needs Unix sockets",
