@@ -1,6 +1,7 @@
 """Replicas on a Ray cluster. Needs the `ray` extra."""
 
 import importlib
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -51,10 +52,12 @@ class Engine(BaseEngine):
         options = Options.checked(model, **given)
         replicas = validate.count("replicas", replicas)
         self._summary = f"{options.summary(model)}, {replicas} Ray replicas"
-        options = msgspec.structs.replace(options, processes=replicas)
+        actor_options = dict(actor_options or {})
+        threads = options.threads or math.ceil(actor_options.get("num_cpus") or 0) or None
+        options = msgspec.structs.replace(options, processes=replicas, threads=threads)
         self._ownership = Owner(model, options)
         pickled = self._ownership.pack(model, options)
-        self._actors = launch(pickled, replicas, dict(actor_options or {}))
+        self._actors = launch(pickled, replicas, actor_options)
         self._start(RayChannel(self._actors, owner=True), given["example"])
 
     def client(self) -> Client:

@@ -6,6 +6,7 @@ brings its new messages, and returns with whatever replies are ready for it.
 
 import asyncio
 import contextlib
+import math
 import os
 import tempfile
 import uuid
@@ -34,6 +35,7 @@ from prefetch._data.messages import (
 from prefetch._data.options import on_gpu
 from prefetch._ray.channel import Actors, kill, require_cluster
 from prefetch._ray.registry import Registry, until_gone
+from prefetch._system.process import usable_cores
 from prefetch._torch.model.pickling import PickledModel, loading, unpack
 from prefetch._transport import frames
 from prefetch._transport.backlog import MOST_UNREAD, bytes_in
@@ -166,6 +168,9 @@ class Replica:
             model, options = unpack(pickled)
             if options.seed is not None:
                 options = msgspec.structs.replace(options, seed=options.seed + self._index)
+            if options.threads is None:
+                threads = _default_threads(options.processes, rank) // len(options.devices)
+                options = msgspec.structs.replace(options, threads=max(1, threads))
             return Core(options, loader(model, options))
 
     async def _require_ready(self) -> None:
@@ -237,6 +242,21 @@ class Replica:
     async def close(self) -> None:
         await self._require_ready()
         await asyncio.to_thread(self._core.close)
+
+
+def _default_threads(replicas: int, rank: int) -> int:
+    """This replica's share of half of its node's cores.
+
+    Torch's own default is no guide here, since Ray sets that to 1.
+    """
+    nodes = {x["NodeID"]: x["Resources"].get("CPU", 0) for x in ray.nodes() if x["Alive"]}
+    # The others may not have been placed yet, but by default Ray spreads them evenly.
+    neighbours = max(rank + 1, math.ceil(replicas / max(1, sum(map(bool, nodes.values())))))
+    return (
+        min(usable_cores(), int(nodes.get(ray.get_runtime_context().get_node_id(), 0)))
+        // 2
+        // neighbours
+    )
 
 
 def launch(pickled: PickledModel, count: int, actor_options: dict[str, Any]) -> Actors:

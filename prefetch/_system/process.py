@@ -124,3 +124,7 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=no_fork.release,
         after_in_child=no_fork._at_fork_reinit,  # type: ignore[attr-defined]
     )
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

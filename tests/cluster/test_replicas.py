@@ -412,3 +412,30 @@ def test_a_replica_restarts_with_the_attributes_of_earlier_updates(engine_on, ga
     os.kill(gate.pid, signal.SIGKILL)
     gate.open()
     assert future.result(PATIENCE * 3).tolist() == [[-3, -3], [-4, -4]]
+
+
+@pytest.mark.parametrize(
+    ("options", "threads"),
+    [({}, 8), slow({"num_cpus": 3}, 3), slow({"threads": 2}, 2)],
+    ids=str,
+)
+def test_replicas_share_half_of_their_nodes_cores(cluster, engine_on, options, threads):
+    class OnSixteenCores:
+        def __init__(self):
+            self.owner = os.getpid()
+
+        def __setstate__(self, state):
+            if os.getpid() != state["owner"]:
+                os.sched_getaffinity = lambda _: range(16)
+
+        def __call__(self, x):
+            return torch.full((len(x),), torch.get_num_threads())
+
+    node = cluster.add_node(num_cpus=16, resources={"wide": 2})
+    actor = {"resources": {"wide": 1}} | {x: options[x] for x in options.keys() & {"num_cpus"}}
+    own = {x: options[x] for x in options.keys() - {"num_cpus"}}
+    try:
+        with engine_on(OnSixteenCores(), actor_options=actor, **own) as engine:
+            assert engine.infer(0) == threads
+    finally:
+        cluster.remove_node(node)

@@ -5,7 +5,6 @@ The thread creates a `Runner`, which loads the model. It then calls `launch` for
 """
 
 import functools
-import os
 import random
 import threading
 from collections.abc import Callable
@@ -27,7 +26,7 @@ from prefetch._data.messages import (
 from prefetch._data.options import Options
 from prefetch._system import compat
 from prefetch._system.pool import Pool
-from prefetch._system.process import after_fork
+from prefetch._system.process import after_fork, usable_cores
 from prefetch._torch.model.replica import Model, await_callers_writes
 from prefetch._torch.model.update import entries_of, load_update
 from prefetch._torch.run.batch import BatchLauncher
@@ -197,8 +196,7 @@ def _limit_threads(threads: int | None, replicas: int) -> None:
     """
     with _threads_lock:
         default = torch.get_num_threads()  # also makes the setting below stick to this thread
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        threads = threads or max(1, min(default, (cores or 1) // 2) // replicas)
+        threads = threads or max(1, min(default, usable_cores() // 2) // replicas)
         if threads != default:
             torch.set_num_threads(threads)
             # That also changed the default for new threads, which only another thread can undo.
