@@ -8,6 +8,7 @@ import contextlib
 import copy
 import itertools
 import sys
+import threading
 import time
 import warnings
 from collections import deque
@@ -20,7 +21,7 @@ import harness
 import models
 import numpy as np
 import torch
-from harness import Contest
+from harness import Contest, pair
 from models import ON_STANDIN, gpu_forward
 from torch.utils.data import DataLoader, Dataset
 
@@ -44,7 +45,7 @@ Pass = Callable[[torch.Tensor], torch.Tensor]
 class Graphed:
     """The model as a CUDA graph, for batches like `batch`."""
 
-    def __init__(self, model: torch.nn.Module, batch: np.ndarray) -> None:
+    def __init__(self, model: Pass, batch: np.ndarray) -> None:
         self.input = torch.from_numpy(batch).cuda()
         gpu_forward(model, self.input)
         self.graph = torch.cuda.CUDAGraph()
@@ -144,8 +145,10 @@ class Job:
         if not ON_STANDIN:
             np.testing.assert_allclose(answer, expected, atol=1e-2 * abs(self.expected).max())
 
-    def callers(self, call: Callable[[np.ndarray], np.ndarray], seconds: float) -> float:
-        """Four threads, each with one batch at a time."""
+    def callers(
+        self, call: Callable[[np.ndarray], np.ndarray], seconds: float, count: int = CALLERS
+    ) -> float:
+        """So many threads, each with one batch at a time."""
 
         def caller(batch: np.ndarray, expected: np.ndarray) -> tuple[int, float]:
             answer, rows = call(batch), BATCH
@@ -156,7 +159,7 @@ class Job:
 
         start = time.perf_counter()
         with ThreadPoolExecutor(CALLERS) as pool:
-            rows, elapsed = zip(*pool.map(caller, self.batches, self.expected), strict=True)
+            rows, elapsed = zip(*pool.map(caller, self.batches[:count], self.expected), strict=True)
         return sum(rows) / max(elapsed)
 
     def sweep(self, results: Results, seconds: float, steps: int = 0) -> float:
@@ -231,6 +234,16 @@ def throughput(name: str, job: Job, engines: dict[str, prefetch.Engine]) -> Iter
             contestants[way] = partial(job.callers, partial(engine.infer, batched=True))
             contestants[f"{way}, a stream"] = partial(job.sweep, job.streamed(engine))
         yield Contest(name, "rows/s", contestants, "prefetch, graphed", ["limit"], 0.95)
+        for count in 2, CALLERS:
+            callers, work = partial(job.callers, count=count), f"{name}, {count} callers"
+            graphed, eager = (
+                partial(callers, partial(engines[f"prefetch, {way}"].infer, batched=True))
+                for way in ("graphed", "eager")
+            )
+            pipeline = contestants["pipeline by hand"]
+            yield pair(f"{work}, graphed", "rows/s", graphed, "pipeline by hand", pipeline, 0.97)
+            by_hand = partial(callers, partial(on_thread, thread, job.call))
+            yield pair(f"{work}, eager", "rows/s", eager, "thread by hand", by_hand, 1.0)
 
 
 def one_caller(name: str, job: Job, engines: dict[str, prefetch.Engine]) -> Contest:
@@ -242,7 +255,70 @@ def one_caller(name: str, job: Job, engines: dict[str, prefetch.Engine]) -> Cont
     calls |= {way: engine.infer for way, engine in engines.items()}
     contestants: dict[str, Any] = {way: partial(job.one_by_one, calls[way]) for way in calls}
     work = f"{name}, one caller of single rows"
-    return Contest(work, "calls/s", contestants, "prefetch, graphed", ["direct, graphed"])
+    return Contest(work, "calls/s", contestants, "prefetch, graphed", ["direct, graphed"], 0.8)
+
+
+def beside_a_learner(name: str, job: Job, engines: dict[str, prefetch.Engine]) -> Contest:
+    """Another thread keeps the default stream full. Only a copy's graphs and isolation avoid it."""
+
+    def learn(stop: threading.Event) -> int:
+        matrix, steps = torch.ones((8, 8) if ON_STANDIN else (4096, 4096), device="cuda"), 0
+        while not stop.is_set():
+            for _ in range(4):
+                matrix @ matrix
+            torch.cuda.current_stream().synchronize()
+            steps += 1
+        return steps
+
+    def measure(call: Callable[[np.ndarray], np.ndarray], seconds: float) -> harness.Outcome:
+        with ThreadPoolExecutor(1) as thread:
+            start, learner = time.perf_counter(), thread.submit(learn, stop := threading.Event())
+            try:
+                calls = job.one_by_one(call, seconds)
+            finally:
+                stop.set()
+        return calls, {"learner's steps/s": learner.result() / (time.perf_counter() - start)}
+
+    calls = {"direct, eager": lambda row: job.call(row[None])[0]}
+    calls |= {way: engine.infer for way, engine in engines.items()}
+    contestants: dict[str, Any] = {way: partial(measure, call) for way, call in calls.items()}
+    work = f"{name}, one caller beside a learner"
+    return Contest(work, "calls/s", contestants, "prefetch, eager", ["direct, eager"])
+
+
+def recurrent() -> Iterator[Contest]:
+    """One vector of environments steps a recurrent policy. By hand, its state stays in a graph."""
+    model, example, initial = models.recurrent()
+    batch, states = np.array(models.inputs_like(example, BATCH)), np.array([initial] * BATCH)
+    model, inputs, state = model.cuda(), torch.from_numpy(batch).cuda(), torch.tensor(states).cuda()
+
+    def step(x: torch.Tensor) -> torch.Tensor:
+        output, new = model(x, state)
+        state.copy_(new)
+        return output
+
+    def steps(call: Callable[[np.ndarray], Any], seconds: float) -> float:
+        count, start = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < seconds or not count:
+            answer, count = call(batch), count + 1
+        # Under a constant input, this policy's state soon comes to rest.
+        if count > 100 and not ON_STANDIN:
+            np.testing.assert_allclose(answer, at_rest, atol=1e-2)
+        return count / elapsed
+
+    with torch.no_grad():
+        at_rest = [step(inputs) for _ in range(200)][-1].cpu().numpy()
+    graphed = Graphed(step, batch)
+    calls = {"direct, graphed": lambda x: graphed(torch.from_numpy(x)).cpu().numpy()}
+    with contextlib.ExitStack() as stack:
+        for way, options in WAYS.items():
+            engine = stack.enter_context(prefetch.Engine(model, max_batch=BATCH, **options))
+            calls[way] = engine.session(states, batched=True).step
+            for _ in range(3):  # which are when a session's graphs are captured
+                calls[way](batch)
+        contestants: dict[str, Any] = {way: partial(steps, call) for way, call in calls.items()}
+        work = f"a recurrent policy, a session of {BATCH} rows"
+        yield Contest(work, "steps/s", contestants, "prefetch, graphed", ["direct, graphed"])
 
 
 def busy_consumer(name: str, job: Job, engines: dict[str, prefetch.Engine], micros: int) -> Contest:
@@ -257,7 +333,7 @@ def busy_consumer(name: str, job: Job, engines: dict[str, prefetch.Engine], micr
     ways |= {way: job.streamed(engine) for way, engine in engines.items()}
     contestants: dict[str, Any] = {way: partial(job.sweep, ways[way], steps=steps) for way in ways}
     work = f"{name}, a busy consumer at {micros} µs a row"
-    return Contest(work, "rows/s", contestants, "prefetch, graphed", ["ideal"])
+    return Contest(work, "rows/s", contestants, "prefetch, graphed", ["ideal"], 0.95)
 
 
 @contextlib.contextmanager
@@ -301,6 +377,8 @@ def contests() -> Iterator[Contest]:
             if name == "board":
                 yield one_caller(name, job, engines)
                 yield from (busy_consumer(name, job, engines, micros) for micros in (25, 250))
+                yield beside_a_learner(name, job, engines)
+    yield from recurrent()
 
 
 if __name__ == "__main__":
@@ -310,8 +388,8 @@ if __name__ == "__main__":
         "NOT A GPU" if ON_STANDIN else torch.cuda.get_device_name(), f"torch {torch.__version__}\n"
     )
     # Without kernels, a graph can't match the eager model. With them, it must.
-    warnings.filterwarnings("ignore" if ON_STANDIN else "error", "prefetch: CUDA graph")
+    warnings.filterwarnings("ignore" if ON_STANDIN else "error", "prefetch: (CUDA graph|the model)")
     warnings.filterwarnings("ignore", "prefetch: the inference thread lost")
-    rounds, seconds = (1, 0.01) if ON_STANDIN else (5, 0.5)
+    rounds, seconds = (1, 0.01) if ON_STANDIN else (5, 0.3)
     # CUDA does not survive a fork, so the turns share this process.
     harness.main(__doc__, contests, rounds, seconds, harness.in_this_process)

@@ -109,12 +109,29 @@ def import_torchvision() -> Any:
 # ---- For the GPU
 
 
-def gpu_forward(model: torch.nn.Module, batch: torch.Tensor) -> torch.Tensor:
+def gpu_forward(model: Callable[..., Any], batch: torch.Tensor) -> torch.Tensor:
     """Runs one pass, for the engines and their rivals alike."""
     if ON_STANDIN:
         torch.backends.cudnn.enabled = False  # here, to reach an isolated engine's process too
     with torch.no_grad():
         return model(batch)
+
+
+class _Recurrent(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU())
+        self.cell, self.head = nn.GRUCell(256, 256), nn.Linear(256, 8)
+
+    def forward(self, x: torch.Tensor, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        state = self.cell(self.body(x), state)
+        return self.head(state), state
+
+
+def recurrent() -> tuple[nn.Module, np.ndarray, np.ndarray]:
+    """Also returns the initial state."""
+    torch.manual_seed(0)
+    return _Recurrent().eval(), np.zeros(64, np.float32), np.zeros(256, np.float32)
 
 
 def _block(inputs: int, outputs: int) -> nn.Module:

@@ -26,6 +26,7 @@ CONTESTS = {
     "serving": "serving.py",
     "robots": "robots.py",
     "overload": "overload.py",
+    "overlap": "overlap.py",
     "ceilings": "ceilings.py",
     "main_job": "main_job.py",
     "sweeps": "sweeps.py",

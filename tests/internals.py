@@ -8,6 +8,7 @@ keep its meaning. A test of one particular mechanism belongs in tests/logic, and
 import os
 import sys
 import traceback
+import types
 
 import msgspec
 
@@ -180,6 +181,15 @@ def record_frame_sizes(monkeypatch):
 def make_copies_traceable(monkeypatch):
     """Large copies go to memory that `tracemalloc` sees."""
     monkeypatch.setattr("prefetch._system.pool.Pool.take", lambda *_: None)
+
+
+def refuse_memory_for_results(monkeypatch):
+    """Copying a batch's results off a GPU raises `MemoryError`."""
+
+    def refuse(*_):
+        raise MemoryError
+
+    monkeypatch.setattr("prefetch._torch.cuda.slot.Rows", types.SimpleNamespace(copied=refuse))
 
 
 def record_decoded_bytes(monkeypatch):

@@ -14,8 +14,8 @@ from prefetch._core.items import BatchItem
 from prefetch._data.flight import Flight
 from prefetch._data.layout import Layout, clear_if_full
 
-# It stops after this share of the time, less these seconds, since a timed sleep ends late.
-_SHARE, _MARGIN = 0.9, 150e-6
+# It stops after this share of the time, less these seconds, by which a timed sleep ends late.
+_SHARE, _MARGIN = 0.9, 60e-6
 _LONGEST_SLEEP = 2e-3  # seconds; a pass may end far sooner than any before it
 
 

@@ -3,7 +3,17 @@ import torch
 from numpy.testing import assert_array_equal
 
 import prefetch
-from tests.cuda.support import MAX_BATCH, distinct, schedules, standin, standin_only
+from tests.cuda.support import (
+    GRAPHED,
+    MAX_BATCH,
+    distinct,
+    echo,
+    prove_graphs,
+    schedules,
+    standin,
+    standin_only,
+)
+from tests.internals import refuse_memory_for_results
 from tests.support import output_of, python
 
 pytestmark = pytest.mark.cuda
@@ -60,6 +70,18 @@ def test_out_of_memory_splits_the_batch_and_is_remembered():
             inputs = distinct(seed, 80)
             assert_array_equal(engine.infer(inputs, batched=True), inputs)
         assert too_large == [8, 4]
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_results_that_find_no_memory_cost_no_slot(monkeypatch, graphs):
+    with prefetch.Engine(echo, **GRAPHED | {"cuda_graphs": graphs}) as engine:
+        prove_graphs(engine)
+        with monkeypatch.context() as patch:
+            refuse_memory_for_results(patch)
+            for _ in range(5):
+                with pytest.raises(MemoryError):
+                    engine.infer(distinct(0, 1)[0])
+        assert_array_equal(engine.infer(distinct(1, 40), batched=True), distinct(1, 40))
 
 
 STICKY = """

@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -17,6 +19,7 @@ from tests.cuda.support import (
     standin_only,
 )
 from tests.internals import override
+from tests.support import output_of, python
 
 pytestmark = [pytest.mark.cuda, graphs_must_hold]
 
@@ -53,6 +56,42 @@ def test_an_older_torch_runs_eagerly_on_plain_events(monkeypatch):
     with engine:
         for seed in schedules():
             assert_array_equal(list(engine.stream(distinct(seed, 40))), distinct(seed, 40))
+
+
+PRERELEASE = """
+    import warnings, torch
+    torch.__version__ = type(torch.__version__)("2.11.0a0+eb65b36914.nv26.02")
+    import prefetch
+    from tests.cuda.support import GRAPHED, Counted, distinct, prove_graphs
+
+    def model(x):
+        Counted.note_a_pass()
+        return x.clone()
+
+    warnings.filterwarnings("error", "prefetch")
+    with prefetch.Engine(model, **GRAPHED) as engine:
+        prove_graphs(engine)
+        with Counted.passes() as passes:
+            print(engine.infer(distinct(0, 1)[0])[0])
+    print(len(passes))
+"""
+
+
+def test_a_prerelease_as_in_nvidias_containers_has_graphs():
+    assert output_of(python(PRERELEASE)).split() == ["10000.0", "0"]
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [lambda: random.random(), lambda: np.random.rand(), lambda: torch.rand(()).item()],
+    ids=["random", "numpy", "torch"],
+)
+def test_a_model_that_seldom_explores_by_a_draw_on_the_host_is_not_graphed(draw):
+    def model(x):
+        return torch.zeros_like(x) if draw() < 1e-9 else x.clone()
+
+    with pytest.warns(RuntimeWarning, match="draws random numbers on the CPU"):
+        prefetch.Engine(model, **GRAPHED).close()
 
 
 def waits_for_the_device(x):

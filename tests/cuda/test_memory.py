@@ -132,3 +132,23 @@ def test_graphs_keep_their_workspace_when_torch_drops_all():
         for address in dropped:
             assert any(0 <= address - each["address"] < each["total_size"] for each in private)
         assert_array_equal(engine.infer(distinct(0, 3), batched=True), distinct(0, 3))
+
+
+PINNED = """
+    import numpy as np, torch, prefetch
+
+    def pinned():
+        return torch.cuda.host_memory_stats()["allocated_bytes.current"] >> 20
+
+    torch.cuda.init()
+    for graphs in False, True:
+        example = np.ones(1 << 20, np.uint8)
+        with prefetch.Engine(torch.clone, example=example, max_batch=8, cuda_graphs=graphs):
+            print(pinned())
+        print(pinned())
+"""
+
+
+def test_slots_pin_no_more_than_their_batches_and_only_until_they_close():
+    # Three slots have 8 MiB each for the samples, and as much for the results.
+    assert output_of(python(PINNED)).split() == ["48", "0", "48", "0"]

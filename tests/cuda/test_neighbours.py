@@ -75,7 +75,7 @@ def test_a_spoiled_capture_harms_no_earlier_graph_that_samples(pool):
         assert_replays(engine, model)
 
 
-def test_a_capture_leaves_the_learners_generator_as_it_was():
+def test_captures_and_replays_leave_the_learners_generator_as_it_was():
     def model(x):
         if torch.cuda.is_current_stream_capturing():
             torch.rand_like(x)
@@ -85,9 +85,7 @@ def test_a_capture_leaves_the_learners_generator_as_it_was():
     before = torch.cuda.get_rng_state()
     with prefetch.Engine(model, **GRAPHED) as engine:
         engine.infer(distinct(0, 20), batched=True)
-    if torch.__version__ < "2.13":  # later graphs draw from it, each with a state of its own
-        assert torch.equal(torch.cuda.get_rng_state(), before)
-    assert torch.cuda.initial_seed() == int.from_bytes(before[:8].numpy().tobytes(), "little")
+    assert torch.equal(torch.cuda.get_rng_state(), before)
 
 
 def test_another_engine_waits_out_a_capture(pool):

@@ -246,6 +246,23 @@ def test_stage_latencies_come_from_the_device(options):
     assert latency["compute"].p99 > 0
 
 
+@standin_only
+def test_short_passes_are_seldom_timed(options, capfd):
+    with prefetch.Engine(echo, **options) as engine:
+        prove_graphs(engine)
+        engine.infer(distinct(0, 4 * MAX_BATCH), batched=True)
+        standin.set_log(True)
+        try:
+            engine.infer(distinct(0, 64 * MAX_BATCH), batched=True)
+        finally:
+            standin.set_log(False)
+    log = capfd.readouterr().err
+    # Each batch records its end. A timed one also records the start and end of each stage.
+    stages, timed = (1 if options["cuda_graphs"] else 3), log.count("cudaEventElapsedTime")
+    assert 0 < timed <= 6 * stages
+    assert log.count("cudaEventRecord") == 64 + 2 * timed
+
+
 def test_a_device_that_is_not_there():
     with pytest.raises(ValueError, match="torch sees"):
         prefetch.Engine(echo, device="cuda:99")

@@ -1,6 +1,7 @@
 """Sessions' steps as graphs."""
 
 import concurrent.futures
+
 import numpy as np
 import pytest
 import torch

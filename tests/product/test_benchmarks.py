@@ -23,6 +23,8 @@ def test_openpis_robots_get_their_own_answers():
 
 @pytest.mark.cuda
 def test_gpu_benchmark():
-    out = run("benchmarks/gpu.py", "U-Net", "one caller", "busy", "--rounds", 1).stdout
+    works = "U-Net", "one caller", "busy", "recurrent"
+    out = run("benchmarks/gpu.py", *works, "--rounds", 1).stdout
+    assert all(x in out for x in ["2 callers, graphed", "beside a learner", "a session of"])
     assert "| prefetch, graphed and isolated |" in out
     assert all(f"| {name} |" in out for name in ["DataLoader", "pipeline by hand", "ideal"])

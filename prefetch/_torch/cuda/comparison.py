@@ -1,5 +1,6 @@
 """Compares graphs with the eager model, which may itself give another answer each time."""
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -48,14 +49,14 @@ class Comparison:
         eager, replays = self._eager[eager_size], [self._run(size, True)]
         suspects, varying = _differing(eager[0], replays[0], slack), set[int]()
         while suspects and len(replays) <= _REPEATS:
-            if not suspects <= self._random and len(eager) <= _REPEATS:
-                self.note(eager_size, self._run(eager_size, False))
             replays.append(self._run(size, True))
             varying |= _differing(replays[0], replays[-1])
+            if suspects - (varying & self._random) and len(eager) <= _REPEATS:
+                self.note(eager_size, self._run(eager_size, False))
             suspects -= varying & self._random
             if self._may_draw:  # Either answer may have been a rare outcome, such as exploring.
-                for each in eager:
-                    suspects &= _differing(each, replays[-1], slack)
+                for expected, found in itertools.product(eager, replays) if suspects else ():
+                    suspects &= _differing(expected, found, slack)
         return not suspects
 
 
