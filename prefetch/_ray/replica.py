@@ -252,11 +252,8 @@ def _default_threads(replicas: int, rank: int) -> int:
     nodes = {x["NodeID"]: x["Resources"].get("CPU", 0) for x in ray.nodes() if x["Alive"]}
     # The others may not have been placed yet, but by default Ray spreads them evenly.
     neighbours = max(rank + 1, math.ceil(replicas / max(1, sum(map(bool, nodes.values())))))
-    return (
-        min(usable_cores(), int(nodes.get(ray.get_runtime_context().get_node_id(), 0)))
-        // 2
-        // neighbours
-    )
+    own = int(nodes.get(ray.get_runtime_context().get_node_id(), 0))
+    return min(usable_cores(), own) // 2 // neighbours
 
 
 def launch(pickled: PickledModel, count: int, actor_options: dict[str, Any]) -> Actors:
