@@ -314,8 +314,12 @@ def recurrent() -> Iterator[Contest]:
         for way, options in WAYS.items():
             engine = stack.enter_context(prefetch.Engine(model, max_batch=BATCH, **options))
             calls[way] = engine.session(states, batched=True).step
-            for _ in range(3):  # which are when a session's graphs are captured
-                calls[way](batch)
+            # The first steps capture. An error on the engine's thread would not end the benchmark.
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                for scale in range(3):
+                    calls[way](scale * batch)
+            refusals = [x.message for x in caught if "prefetch: CUDA graph" in str(x.message)]
+            assert ON_STANDIN or not refusals, refusals
         contestants: dict[str, Any] = {way: partial(steps, call) for way, call in calls.items()}
         work = f"a recurrent policy, a session of {BATCH} rows"
         yield Contest(work, "steps/s", contestants, "prefetch, graphed", ["direct, graphed"])

@@ -474,7 +474,7 @@ class Core:
     def batch_ahead(self, worker: Worker, last: InFlight, seconds: float) -> list[BatchItem]:
         """Returns a batch to launch behind the `last`, if as many rows wait.
 
-        If not, it returns none, after sleeping until they may have come or the seconds are over.
+        If not, it sleeps until they may have come or the seconds are over, and returns no items.
         """
         if seconds:
             worker.bell.lock.acquire(False)  # as in `next_action`

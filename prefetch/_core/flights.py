@@ -14,7 +14,7 @@ from prefetch._core.items import BatchItem
 from prefetch._data.flight import Flight
 from prefetch._data.layout import Layout, clear_if_full
 
-# It stops after this share of the time, less these seconds, by which a timed sleep ends late.
+# The thread listens for this share of a pass's time, less the seconds by which a sleep ends late.
 _SHARE, _MARGIN = 0.9, 60e-6
 _LONGEST_SLEEP = 2e-3  # seconds; a pass may end far sooner than any before it
 
@@ -31,7 +31,8 @@ class Flights(deque[InFlight]):
 
     def __init__(self) -> None:
         super().__init__()
-        self._shortest: dict[tuple[Layout, int], float] = {}  # pass, by layout and rows
+        # The seconds of the shortest pass so far, for each layout and number of rows.
+        self._shortest: dict[tuple[Layout, int], float] = {}
         self._last_landed = 0.0
 
     def note_landing(self, landed: InFlight, seconds: float, now: float) -> None:
@@ -42,7 +43,7 @@ class Flights(deque[InFlight]):
             self._shortest[key] = seconds
 
     def time_to_listen(self, now: float) -> float:
-        """The seconds until the thread should look at the oldest pass again, or none to wait."""
+        """The seconds until the next look at the oldest pass. At 0, the thread waits for that."""
         oldest = self[0]
         seconds = self._shortest.get((oldest.batch[0].rows.layout, oldest.rows), 0.0)
         end = max(oldest.started, self._last_landed) + _SHARE * seconds - _MARGIN

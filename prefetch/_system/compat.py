@@ -28,8 +28,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from prefetch._system.process import keep_forever
 
-# By this, a prerelease such as "2.11.0a0" in NVIDIA's containers counts as its release. Workarounds
-# that do no harm where they are needless compare `torch.__version__`, by which it is an older one.
+# NVIDIA's containers have prereleases, such as "2.11.0a0". `_RELEASE` counts that as 2.11, while
+# `torch.__version__` sorts it before 2.11. A prerelease may lack its release's fixes, so harmless
+# workarounds compare the latter.
 _RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 
 # ---- Tensors and modules (2.7 to 2.16)
@@ -50,11 +51,6 @@ def quantized_tensor(*parts: Any, per_channel: bool) -> torch.Tensor:
     if per_channel:
         return torch._make_per_channel_quantized_tensor(*parts)
     return torch._make_per_tensor_quantized_tensor(*parts)
-
-
-def writes_to(tensor: torch.Tensor) -> int:
-    """How often it has been changed in place. An inference tensor keeps no count, and has 0."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def may_have_been_written(tensor: torch.Tensor) -> bool:

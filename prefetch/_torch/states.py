@@ -207,19 +207,20 @@ class RowState:
         self.form = states.form
         pairs = zip(first.leaves(first.steps[0].count, layout), self.form, strict=True)
         self._leaves = [x.cpu().narrow(self._axis, 0, 1).to(dtype) for x, (_, dtype) in pairs]
-        self._static: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def repeated(self, size: int) -> States:
         """The states of a batch in which every row has this one."""
-        leaves = [torch.cat([x] * size, self._axis).to(self._device) for x in self._leaves]
+        joined = (torch.cat([x] * size, self._axis).contiguous() for x in self._leaves)
+        leaves = [x.to(self._device) for x in joined]
         return States([self._step(leaves, size)], self._axis, self._device)
 
-    def static(self, size: int) -> "StaticStates":
-        """Memory for a graph of this size. Smaller sizes use the start of the first one's."""
-        if not self._static or self._static[0][0].shape[self._axis] < size:
-            leaves = self.repeated(size).steps[0].before.tensors
-            self._static = [(x, torch.empty_like(x)) for x in leaves]
-        old, new = ([self._start_of(pair[n], size) for pair in self._static] for n in (0, 1))
+    def static(self, size: int, larger: "StaticStates | None") -> "StaticStates":
+        """Memory for a graph of this size. It is the start of a `larger` one's, if there is one."""
+        if larger:
+            old, new = ([self._start_of(x, size) for x in own] for own in (larger.old, larger.new))
+        else:
+            old = self.repeated(size).steps[0].before.tensors
+            new = list(map(torch.empty_like, old))
         step = self._step(old, size)
         step.after.tensors = new
         made = StaticStates([step], self._axis, self._device)
@@ -243,17 +244,22 @@ class StaticStates(States):
     """The states as a CUDA graph has them: it reads the old and writes the new at fixed places."""
 
     @property
+    def old(self) -> list[torch.Tensor]:
+        found: list[torch.Tensor] = self.steps[0].before.tensors
+        return found
+
+    @property
     def new(self) -> list[torch.Tensor]:
         found: list[torch.Tensor] = self.steps[0].after.tensors
         return found
 
     def load(self, leaves: list[torch.Tensor]) -> None:
-        for target, leaf in zip(self.steps[0].before.tensors, leaves, strict=True):
+        for target, leaf in zip(self.old, leaves, strict=True):
             target.copy_(leaf)
 
     def leaves(self, size: int, layout: Layout) -> list[torch.Tensor]:
         # They are new tensors on the same memory, since a model may reshape its input in place.
-        return [x.detach() for x in self.steps[0].before.tensors]
+        return [x.detach() for x in self.old]
 
     def keep(self, found: list[torch.Tensor], size: int) -> None:
         for target, leaf in zip(self.new, found, strict=True):

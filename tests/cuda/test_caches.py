@@ -1,6 +1,7 @@
 """Graphs of models that keep a tensor for the shape of their input, as rotary embeddings do."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -103,7 +104,7 @@ class Refilling(torch.nn.Module):
     def forward(self, x):
         if self.length != x.shape[1]:
             self.length = x.shape[1]
-            self.table.fill_(self.length)
+            self.table.data.fill_(self.length)  # which torch does not count as a write
         return self.table[: len(x)].clone()
 
 
@@ -120,6 +121,73 @@ def test_graphs_are_dropped_once_their_table_is_overwritten(floats, length, warm
             engine.warmup(np.ones(6, np.float32))
         answers += [engine.infer(distinct(0, 1, width)[0]) for width in (4, 6, 4, 6)]
     assert answers == [4, 4, 6, 4, 6]
+
+
+def test_a_write_by_the_owner_during_a_pass_costs_no_graph():
+    class Adopted(Counted):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("epsilon", torch.ones(MAX_BATCH, device="cuda"))
+
+        def forward(self, x):
+            self.note_a_pass()
+            if x.shape[1] == 6:
+                pool.submit(lambda: model.epsilon.fill_(0.5)).result()
+            return self.epsilon[: len(x)].clone()
+
+    model = Adopted()
+    with ThreadPoolExecutor() as pool, prefetch.Engine(model, copy=False, **GRAPHED) as engine:
+        prove_graphs(engine)
+        engine.infer(distinct(0, 1, 6)[0])
+        with Counted.passes() as passes:
+            assert engine.infer(distinct(0, 1)[0]) == 0.5
+        assert not passes
+
+
+def test_a_table_that_is_cached_outside_the_module_is_never_stale():
+    @functools.cache
+    def table(module):
+        return module.weight.clone()
+
+    class Memoised(ByBatch):
+        def train(self, mode=True):
+            table.cache_clear()
+            return super().train(mode)
+
+        def forward(self, x):
+            return read(table(self), x)
+
+    with prefetch.Engine(Memoised(1), **GRAPHED) as engine:
+        with pytest.warns(RuntimeWarning, match="cached outside the module"):
+            engine.update(Memoised(2).state_dict())
+        assert (engine.infer(distinct(0, 3), batched=True) == 2).all()
+
+
+def test_a_cache_that_each_pass_outgrows_is_not_graphed():
+    @functools.lru_cache(1)
+    def table(length):
+        return torch.full((MAX_BATCH, length), float(length), device="cuda")
+
+    def model(x):
+        return [read(table(length), x) for length in (4, 9, 4)]
+
+    with pytest.warns(RuntimeWarning, match="the one before it has made"):
+        engine = prefetch.Engine(model, **GRAPHED)
+    with engine:
+        assert [x[0] for x in engine.infer(distinct(0, 1)[0])] == [4, 9, 4]
+
+
+def test_a_model_that_its_user_has_compiled_keeps_its_graphs():
+    def model(x):
+        Counted.note_a_pass()
+        return compiled(x).clone()
+
+    compiled = torch.compile(lambda x: x.clone(), backend="aot_eager")
+    with prefetch.Engine(model, **GRAPHED) as engine:
+        prove_graphs(engine)
+        with Counted.passes() as passes:
+            assert_array_equal(engine.infer(distinct(0, 11), batched=True), distinct(0, 11))
+        assert not passes
 
 
 @pytest.mark.parametrize("check", [False, True])

@@ -212,6 +212,8 @@ def test_large_batches_replay_between_their_copies():
     ],
 )
 def test_a_distribution_that_waits_for_the_device_is_named_with_its_fix(draw, fix):
+    torch.distributions.Distribution.set_default_validate_args(True)  # Compiling turns it off.
+
     def model(x):
         if not standin or torch.cuda.is_current_stream_capturing():  # its checks need kernels
             draw(x)

@@ -212,10 +212,23 @@ def test_a_capture_leaves_no_trace_in_a_model_that_counts_its_passes():
     assert model.count == 2
 
 
+def test_a_large_state_is_not_graphed():
+    def model(x, state):
+        Counted.note_a_pass()
+        return x.clone(), state
+
+    with prefetch.Engine(model, **OPTIONS) as engine, Counted.passes() as passes:
+        session = engine.session(np.zeros(9 << 20, np.uint8))
+        assert_array_equal([session.step(x) for x in distinct(0, 4)], distinct(0, 4))
+    assert len(passes) == 4
+
+
 @gpu_only
 @pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
-def test_graphed_sessions_that_share_batches_follow_the_model(kind):
+def test_graphed_sessions_that_share_batches_follow_the_model(kind, recwarn):
     model, episodes = Policy(kind), [episode(kind, seed) for seed in range(64)]
     with prefetch.Engine(model, cuda_graphs=True) as engine:
         found = on_threads(engine, episodes)
     assert_allclose(found, [direct(model, *each) for each in episodes], atol=5e-3)
+    # A step's warning comes on the engine's thread, where it could not fail this test.
+    assert [x.message for x in recwarn if "prefetch: CUDA graph" in str(x.message)] == []

@@ -78,14 +78,16 @@ class OnStreamZero(torch.nn.Module):
 
 
 @pytest.mark.parametrize("width", [4, WIDE])
-@pytest.mark.parametrize("graphs", [False, True])
-def test_a_kernel_on_the_default_stream_stays_in_order(width, graphs):
+@pytest.mark.parametrize(("graphs", "check"), [(False, True), (True, True), (True, False)])
+def test_a_kernel_on_the_default_stream_stays_in_order(width, graphs, check):
     options = GRAPHED | {"cuda_graphs": graphs, "example": np.ones(width, np.float32)}
     refused = pytest.warns(RuntimeWarning, match="capture failed")
     with (
         refused if graphs else contextlib.nullcontext(),
-        prefetch.Engine(OnStreamZero(), **options) as engine,
+        prefetch.Engine(OnStreamZero(), check=check, **options) as engine,
     ):
+        for value in range(2, 8):
+            assert (engine.infer(np.full(width, value, np.float32)) == value).all()
         for seed in schedules():
             inputs = distinct(seed, 30, width)
             assert_array_equal(engine.infer(inputs, batched=True), inputs)

@@ -15,7 +15,9 @@ def accepts(eager, replay, may_draw):
         return [("float32", np.float32((replay if replays else eager)(size)))]
 
     comparison = Comparison(run, may_draw)
-    return all(map(comparison.matches, 3 * SIZES)) and all(map(comparison.matches_one_row, SIZES))
+    return all(map(comparison.matches, 3 * SIZES)) and all(
+        comparison.matches(x, True) for x in SIZES
+    )
 
 
 @pytest.mark.parametrize("chance", [1e-4, 1e-3, 0.01, 0.1, 0.5, 1])

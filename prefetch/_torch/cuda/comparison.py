@@ -34,29 +34,38 @@ class Comparison:
         answers.append(eager)
         self._random |= _differing(answers[0], eager)
 
-    def matches_one_row(self, size: int) -> bool:
-        """Like `matches`, but one eager row stands for all if it can, since more need memory."""
-        return (size > 1 and self._matches(size, 1)) or self.matches(size)
+    def matches(self, size: int, by_one_row: bool = False) -> bool:
+        """Whether one graph of this size gives the model's answer. `run` must keep to that one.
 
-    def matches(self, size: int) -> bool:
-        """Whether one graph of this size gives the model's answer. `run` must keep to that one."""
-        return self._matches(size, size)
-
-    def _matches(self, size: int, eager_size: int) -> bool:
-        slack = 0.0 if size == eager_size else _ACROSS_SIZES
-        if eager_size not in self._eager:
-            self.note(eager_size, self._run(eager_size, False))
-        eager, replays = self._eager[eager_size], [self._run(size, True)]
-        suspects, varying = _differing(eager[0], replays[0], slack), set[int]()
-        while suspects and len(replays) <= _REPEATS:
-            replays.append(self._run(size, True))
-            varying |= _differing(replays[0], replays[-1])
-            if suspects - (varying & self._random) and len(eager) <= _REPEATS:
+        With `by_one_row`, one eager row stands for all where it can, since more need memory.
+        """
+        # Replays come before the eager passes wherever they can. Those could leave the right answer
+        # in freed memory, for a broken graph to find.
+        replays = [self._run(size, True)]
+        for eager_size in dict.fromkeys([1, size] if by_one_row else [size]):
+            if eager_size not in self._eager:
                 self.note(eager_size, self._run(eager_size, False))
-            suspects -= varying & self._random
-            if self._may_draw:  # Either answer may have been a rare outcome, such as exploring.
-                for expected, found in itertools.product(eager, replays) if suspects else ():
-                    suspects &= _differing(expected, found, slack)
+            eager, slack = self._eager[eager_size], 0.0 if eager_size == size else _ACROSS_SIZES
+            while not self._agree(eager, replays, slack):
+                if len(replays) <= _REPEATS:
+                    replays.append(self._run(size, True))
+                elif len(eager) <= _REPEATS:
+                    self.note(eager_size, self._run(eager_size, False))
+                else:
+                    break
+            else:
+                return True
+        return False
+
+    def _agree(self, eager: list[Answer], replays: list[Answer], slack: float) -> bool:
+        suspects = _differing(eager[0], replays[0], slack)
+        for replay in replays[1:]:
+            if suspects & self._random:
+                suspects -= self._random & _differing(replays[0], replay)
+        # Either answer may have been a rare outcome, such as exploring.
+        for expected, found in itertools.product(eager, replays) if self._may_draw else ():
+            if suspects:
+                suspects &= _differing(expected, found, slack)
         return not suspects
 
 

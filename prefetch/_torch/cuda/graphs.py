@@ -157,8 +157,9 @@ class Graph(NamedTuple):
 
 # A kind of batch has one layout, given by its code, and for sessions one form of their states.
 Kind = tuple[bytes, Form]
-# Readies the model for a capture at this size. It returns the output's layout, and any states.
-Prepare = Callable[[int], tuple[Layout, StaticStates | None]]
+# Readies the model for a capture at a size, given the states of the last one. It returns the
+# output's layout, and the states for this one.
+Prepare = Callable[[int, StaticStates | None], tuple[Layout, StaticStates | None]]
 
 
 class Graphs:
@@ -196,13 +197,13 @@ class Graphs:
     def _record_all(
         self, layout: Layout, sizes: list[int], prepare: Prepare
     ) -> dict[tuple[Form, int, Slot], Graph]:
-        graphs = {}
+        graphs, states = {}, None
         with self._device_lock.exclusive():
             self._pool = self._pool or torch.cuda.graph_pool_handle()
             recorder = Recorder(self._streams, self._pool, self._new_seed)
             # The largest comes first, so that the others fit in the memory that it takes.
             for size in sorted(sizes, reverse=True):
-                output, states = prepare(size)
+                output, states = prepare(size, states)
                 # A graph can't use the memory that eager passes have left in torch's cache, and
                 # torch can't free that memory once the capture has begun.
                 torch.cuda.empty_cache()

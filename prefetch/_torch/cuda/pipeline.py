@@ -133,7 +133,8 @@ class CudaPipeline:
         It fails only after an error that nothing survives.
         """
         try:
-            # With over ten engines, another may have one of these streams too, and capture on it.
+            # Torch has 32 such streams, and each engine takes three. So another engine may have one
+            # of these too, and must not be capturing on it.
             with self._compute.lock:
                 for stream in self._streams.upload, self._compute.current, self._streams.download:
                     tensors.wait_for_stream(stream)

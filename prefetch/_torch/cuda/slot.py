@@ -185,9 +185,10 @@ class Slot:
         compute_pass: Callable[[], Results],
         timing: Timing,
     ) -> Results:
-        """Queues a pass between an upload and a download, or without `inputs` one that has both.
+        """Queues a pass between the upload of its `inputs` and the download of its results.
 
         `compute` is the current stream. A large copy runs on another, beside other batches' passes.
+        `inputs` is `None` for a graph that makes both copies itself.
         """
         self._timed = None if timing.to_skip else []
         timing.to_skip = max(0, timing.to_skip - 1)

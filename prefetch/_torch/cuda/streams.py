@@ -83,8 +83,8 @@ class ComputeStream:
 def follower_of_callers(names: Iterable[str]) -> Callable[[], None] | None:
     """Returns a function that has later passes wait for what the calling thread has queued.
 
-    That takes something only if the thread is on a stream of its own. Without a CUDA device among
-    those named, there is no such function.
+    A thread on the default stream is in order already. It returns `None` if none of the named
+    devices is a CUDA device.
     """
     devices = {device for device in map(usable_device, names) if device.type == "cuda"}
 

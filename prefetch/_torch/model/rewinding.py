@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from prefetch._data import tensors
-from prefetch._system import compat
 from prefetch._torch.model.description import Description
 from prefetch._torch.model.graft import Code, Graft
 from prefetch._torch.model.replica import Model
@@ -26,7 +25,7 @@ class _Restoration(Graft):
 def rewinding(model: Model, written: set[int]) -> Iterator[None]:
     """Afterwards the module's buffers and attributes are as they were before.
 
-    `written` gains the memory of the tensors that have been changed in place, and changed back.
+    `written` gains the memory of the tensors on a GPU that had to be changed back.
     """
     if (module := model.module) is None:
         yield
@@ -35,11 +34,9 @@ def rewinding(model: Model, written: set[int]) -> Iterator[None]:
     buffers = [(owner, owner._buffers.copy()) for owner in module.modules() if _is_eager(owner)]
     held = filter(_can_be_written, [*before.tensors.values(), *module.buffers()])
     saved = [(x, x.clone() if torch.is_tensor(x) else copy.copy(x)) for x in held]
-    counts = [(x, compat.writes_to(x)) for x, _ in saved if torch.is_tensor(x)]
     try:
         yield
     finally:
-        written.update(memory_of(x) for x, count in counts if compat.writes_to(x) != count)
         now, code = Description(module, model.entry_names), Code(before.classes(), before.others)
         _Restoration(now, before.nodes, before.tensors, code, model.device, alike=True).apply()
         for owner, own in buffers:
@@ -47,6 +44,9 @@ def rewinding(model: Model, written: set[int]) -> Iterator[None]:
         with torch.inference_mode():  # which may write to any tensor
             for original, values in saved:
                 if original.shape == values.shape:
+                    is_on_a_gpu = torch.is_tensor(original) and original.is_cuda
+                    if is_on_a_gpu and not tensors.are_equal(original.cpu(), values.cpu()):
+                        written.add(memory_of(original))
                     original[...] = values
 
 

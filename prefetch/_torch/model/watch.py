@@ -37,6 +37,7 @@ _HALVES = torch.float16, torch.bfloat16
 
 
 Tensors = list[torch.Tensor]
+Storages = weakref.WeakSet[torch.UntypedStorage]
 Span = tuple[int, int]  # of a storage's bytes, from a tensor's first to its last
 GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 _GLOBAL_GENERATORS = np.random.mtrand._rand, random._inst
@@ -227,42 +228,43 @@ def _describe_operator(op: Any) -> tuple[str, list[str], dict[str, Any], list[st
 
 
 class Footprint(compat.ThreadDispatchMode):
-    """Notes the tensors on a GPU that a pass uses and has not made itself, wherever they are kept.
+    """Notes the memory on a GPU that one pass uses and has not made, wherever the model keeps that.
 
-    It does not see into compiled code, or an extension that bypasses torch's operators.
+    It does not see into compiled code, or an extension that bypasses torch's operators. What those
+    make looks like the model's own, but is freed again, so all references here are weak.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: "Footprint | None" = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.used: dict[int, torch.Tensor] = {}  # by `memory_of`
-        self._writes: dict[int, int] = {}  # to each, before the pass
-        self._own = weakref.WeakSet[torch.UntypedStorage]()
+        self.used, self.written, self._made = (Storages() for _ in range(3))
+        self._made_earlier = earlier._made if earlier else Storages()
+        self.uses_leftovers = False  # of the `earlier` pass
         if compat.is_dynamo_loaded():  # which must not compile this code with the model's
             self._observe = torch.compiler.disable(self._observe)  # type: ignore[method-assign]
 
-    def beside(self, inputs: Tensors) -> Self:
-        """The context for a pass on these inputs, which do not count."""
-        self._own.update(x.untyped_storage() for x in inputs)
-        return self
-
-    def tables(self) -> Tensors:
-        """Those that the pass has only read, and that are no parameters. Ask right after it."""
-        read = (x for key, x in self.used.items() if compat.writes_to(x) == self._writes[key])
-        return [x for x in read if not isinstance(x, torch.nn.Parameter)]
+    def leave_out(self, inputs: list[Any]) -> None:
+        """Counts the pass's inputs among what it has made."""
+        self._made.update(_storages_in(inputs))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._observe(op, args, kwargs or {})
 
     def _observe(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        for tensor in filter(memory_of, _tensors_in([*args, *kwargs.values()])):
-            if tensor.is_cuda and tensor.untyped_storage() not in self._own:
-                self.used.setdefault(memory_of(tensor), tensor)
-                self._writes.setdefault(memory_of(tensor), compat.writes_to(tensor))
+        for storage in _storages_in([*args, *kwargs.values()]):
+            if storage not in self._made:
+                self.used.add(storage)
+                self.uses_leftovers |= storage in self._made_earlier
+        if isinstance(op, compat.Operator):
+            _, names, _, written, _ = _describe_operator(op)
+            given = dict(zip(names, args, strict=False)) | kwargs
+            self.written.update(_storages_in([given.get(name) for name in written]))
         output = op(*args, **kwargs)
-        for tensor in filter(memory_of, _tensors_in([output])):
-            if memory_of(tensor) not in self.used:
-                self._own.add(tensor.untyped_storage())
+        self._made.update(x for x in _storages_in([output]) if x not in self.used)
         return output
+
+
+def _storages_in(values: list[Any]) -> Iterator[torch.UntypedStorage]:
+    return (x.untyped_storage() for x in _tensors_in(values) if x.is_cuda and memory_of(x))
 
 
 class Taint:

@@ -59,12 +59,9 @@ class BatchLauncher:
         """`pool` is for gathered inputs and for results."""
         self._options, self._device, self._pool, self._warn = options, device, pool, warn
         self.pipeline: HostPipeline | CudaPipeline
-        # A ragged output is packed on the host, which no graph can do.
-        self._has_graphs = device.type == "cuda" and options.cuda_graphs and not options.ragged
         self.grapher: Grapher | None = None
         if device.type == "cuda":
-            run = self._watched_pass if self._has_graphs else self._pass
-            self.pipeline = CudaPipeline(device, run, options.max_batch, pool)
+            self.pipeline = CudaPipeline(device, self._pass, options.max_batch, pool)
         else:
             self.pipeline = HostPipeline(device, self._pass, pool)
         # cuDNN plans, compiled code and graphs all belong to a batch size, so these use only a few.
@@ -88,7 +85,9 @@ class BatchLauncher:
         self._padding = Padding(known, trials, padder, options, self._device.type)
         self._adapter = Adapter(forward, trials, padder, casts=options.dtype == "auto")
         self._checks = Checks(known, trials, self._adapter, padder, options)
-        if self._has_graphs and isinstance(pipeline := self.pipeline, CudaPipeline):
+        # A ragged output is packed on the host, which no graph can do.
+        wants_graphs = options.cuda_graphs and not options.ragged
+        if wants_graphs and isinstance(pipeline := self.pipeline, CudaPipeline):
             self.grapher = Grapher(pipeline, forward, trials, options, self._sizes_for, self._warn)
 
     def launch(self, parts: list[Rows], rows: int, batch: Sequence[BatchItem]) -> Flight:
@@ -262,6 +261,8 @@ class BatchLauncher:
         as_it_is = bool(is_whole and request and request.batched)
         if self.found.split_error and not as_it_is:
             raise ValueError(self.found.split_error)
+        if self.grapher and not self.known.stateful:
+            self.grapher.look_for_overwrites(parts, self._states)
         return self._run_eagerly(parts[0], as_it_is)
 
     def _run_eagerly(self, rows: Rows, as_it_is: bool = False) -> Output:
@@ -270,8 +271,7 @@ class BatchLauncher:
         With `as_it_is`, the output need not have a batch axis.
         """
         start = perf_counter()
-        watching = self.grapher.watching() if self.grapher else contextlib.nullcontext()
-        with self.pipeline.device_lock, watching:
+        with self.pipeline.device_lock:
             inputs = self.forward.inputs_from(rows)
             output = self._output(rows.layout, inputs, rows.count, self._states)
             if self._options.ragged:
@@ -362,11 +362,6 @@ class BatchLauncher:
             sum(output.compute for output in outputs),
             sum(output.download for output in outputs),
         )
-
-    def _watched_pass(self, *arguments: Any) -> tuple[Layout, list[Any]]:
-        assert self.grapher
-        with self.grapher.watching():
-            return self._pass(*arguments)
 
     def _pass(
         self, layout: Layout, inputs: list[Any], size: int, states: States | None

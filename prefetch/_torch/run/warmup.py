@@ -29,7 +29,7 @@ _log = logging.getLogger("prefetch")
 _BUILT_IN = (
     "prefetch: an update changed {}, which {}. Keep what changes in a buffer of a fixed shape."
 )
-_GRAPHS_DROPPED = "the CUDA graphs have built in, so the model runs eagerly until the next warmup()"
+_GRAPHS_DROPPED = "the CUDA graphs have built in, so the model runs eagerly"
 _TAKES_TEXT = (
     "prefetch: batches with text are neither compiled nor graphed. Compile the part of the model "
     "that comes after its tokenizer, or tokenize in the callers."
@@ -163,7 +163,10 @@ class Warmer:
             refills = [["the model"]]
         if not (changed := sorted({name.strip() for names in refills for name in names})):
             return
-        why = _GRAPHS_DROPPED if self._grapher and self._grapher.drop_all() else _COMPILED_AGAIN
+        why = _COMPILED_AGAIN
+        if self._grapher and self._grapher.drop_all():
+            # A model that only takes sessions' steps has no call to warm up with.
+            why = _GRAPHS_DROPPED + (" until the next warmup()" if self._batches.examples else "")
         self._baked.clear()
         if changed == [CODE] and not had_code:
             # A factory's model gets its code with its first update, which is no cause to warn.
