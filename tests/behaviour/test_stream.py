@@ -260,11 +260,13 @@ def test_a_source_that_stalls_strands_nothing_that_it_gave(start):
         assert [y[0] for y in stream] == list(range(8, 22))
 
 
-def test_a_bad_element_fails_alone_in_a_run_that_meets_an_update(start, gate):
+@pytest.mark.parametrize("max_staleness", [0, None])
+def test_a_bad_element_fails_alone_in_a_run_that_meets_an_update(start, gate, max_staleness):
     engine = start(Probe(gate), max_batch=8, check=False)
     gate.occupy(engine)
     values = [1, 2, support.RAISE, 4, 5, 6, 7, 8]
-    stream, direct = engine.stream(map(sample, values)), engine.submit(sample(50))
+    stream = engine.stream(map(sample, values), max_staleness=max_staleness)
+    direct = engine.submit(sample(50))
     until(lambda: engine.stats().pending == 10)
     with concurrent.futures.ThreadPoolExecutor() as pool:
         pool.submit(engine.update, support.weights(1, 100))
@@ -272,7 +274,11 @@ def test_a_bad_element_fails_alone_in_a_run_that_meets_an_update(start, gate):
     items = list(stream.items())
     assert [bool(item.error) for item in items] == [value < 0 for value in values]
     assert all(x.error or x.output[0] == x.input[0] + 100 * x.version for x in items)
-    assert direct.result()[0] % 100 == 50 and engine.stats().requests == 10
+    assert direct.result()[0] % 100 == 50
+    if max_staleness is None:
+        assert engine.stats().requests == 10
+    else:  # The update may have come after some passes, whose results were then computed again.
+        assert all(x.error or x.version == 1 for x in items)
 
 
 def test_a_direct_call_goes_before_any_number_of_unread_streams(start, gate):
