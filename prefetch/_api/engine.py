@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import tempfile
 import threading
 import warnings
@@ -24,7 +23,12 @@ from prefetch._data import validate
 from prefetch._data.errors import Fault
 from prefetch._data.messages import StartProfile, StopProfile, Warmup
 from prefetch._data.options import Options, on_current_gpu
-from prefetch._system.process import may_wait_for_threads, refuse_to_block, this_thread
+from prefetch._system.process import (
+    has_unix_sockets,
+    may_wait_for_threads,
+    refuse_to_block,
+    this_thread,
+)
 from prefetch._system.threads import off_main_thread, refuse_green_threads
 
 if TYPE_CHECKING:
@@ -208,7 +212,7 @@ class Engine(BaseEngine):
         check: bool = True,
     ) -> None:
         options = Options.checked(**locals())
-        if options.isolate and not hasattr(socket, "AF_UNIX"):
+        if options.isolate and not has_unix_sockets():
             raise ValueError(f"isolate=True {NEEDS_UNIX}")
         refuse_green_threads(sockets=options.isolate)
         self._summary = options.summary(model) + (", isolated" if options.isolate else "")
@@ -246,7 +250,7 @@ class Engine(BaseEngine):
         It can be pickled, or inherited by a fork. All clients share batches, and the cache.
         """
         self._channel.check()
-        if not hasattr(socket, "AF_UNIX"):
+        if not has_unix_sockets():
             raise RuntimeError(f"client() {NEEDS_UNIX}")
         refuse_green_threads(sockets=True)
         return Client(self._connector or off_main_thread(self._start_the_server), owner=self)

@@ -11,7 +11,7 @@ from prefetch._calls.binding import Binding
 from prefetch._calls.channel import Channel
 from prefetch._data import validate
 from prefetch._system import process
-from prefetch._system.process import ClosedByWith
+from prefetch._system.process import ClosedByWith, has_unix_sockets
 from prefetch._system.signals import reraise_interruption
 from prefetch._system.threads import off_main_thread, refuse_green_threads
 
@@ -43,7 +43,7 @@ class Host(Protocol):
 
 def checked_address(address: Any, context: Any, serving: bool) -> "Address":
     """Parses an address, and raises if it, the context and the platform don't go together."""
-    if not hasattr(socket, "AF_UNIX"):
+    if not has_unix_sockets():
         raise RuntimeError(f"serving {NEEDS_UNIX}")
     refuse_green_threads(sockets=True)
     import ssl

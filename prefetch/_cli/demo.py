@@ -1,7 +1,6 @@
 """`prefetch demo`: one model and one pure-Python consumer, put together in several ways."""
 
 import contextlib
-import socket
 import time
 import warnings
 from argparse import Namespace
@@ -21,6 +20,7 @@ from rich.table import Table
 import prefetch
 from prefetch._cli import workload
 from prefetch._data.layout import Array
+from prefetch._system.process import has_unix_sockets
 
 BATCH = 8
 CAPACITY = 4 * BATCH  # a stream's default
@@ -94,14 +94,16 @@ def _measure(seconds: float, on_progress: Callable[[list[Run]], object]) -> list
         "threads": 1,
         "max_batch": BATCH,
     }
-    engines = {"engine": False} | ({"isolated engine": True} if _can_isolate() else {})
+    engines = {"engine": options}
+    if has_unix_sockets():
+        engines["isolated engine"] = options | {"isolate": True}
     runs = [Run(name) for name in ("inline", "thread per call", *engines)]
     on_progress(runs[:1])
     with warnings.catch_warnings(), contextlib.ExitStack() as stack:
         warnings.filterwarnings("ignore", ".*waiting for the GIL")  # the table shows it
         ways = [by_hand(forward), by_hand(on_a_new_thread)]
-        for isolate in engines.values():
-            ways += [stack.enter_context(prefetch.Engine(model, isolate=isolate, **options)).stream]
+        for arguments in engines.values():
+            ways += [stack.enter_context(prefetch.Engine(model, **arguments)).stream]
         expected, ideal = list(forward(list(batch))), Run("ideal")
         _take_a_turn(ideal, iter(expected), expected, steps)
         batches = max(2, round(min(seconds, _TURN) / ideal.seconds))
@@ -114,10 +116,6 @@ def _measure(seconds: float, on_progress: Callable[[list[Run]], object]) -> list
                     other.share_of_ideal = min(1.0, share)
                 on_progress([x for x in runs if x.results])  # drawing is not timed
     return runs
-
-
-def _can_isolate() -> bool:
-    return hasattr(socket, "AF_UNIX")
 
 
 def _take_a_turn(run: Run, results: Iterator[Array], expected: list[Array], steps: int) -> None:
@@ -155,7 +153,7 @@ def _table(console: Console, runs: list[Run], live: bool) -> Table:
 def _verdict(runs: list[Run]) -> str:
     if wrong := [run.name for run in runs if not run.same_results]:
         return f"The results differ from the model's own: {', '.join(wrong)}."
-    lacking = "" if _can_isolate() else ", but needs Unix sockets, which this system lacks"
+    lacking = "" if has_unix_sockets() else ", but needs Unix sockets, which this system lacks"
     return (
         "All gave the same results. The ideal is a consumer that never waits.\n"
         "The engine computes ahead while the consumer works, but the two share the GIL. "

@@ -3,6 +3,7 @@
 import abc
 import ctypes
 import os
+import socket
 import sys
 import threading
 import weakref
@@ -124,6 +125,11 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=no_fork.release,
         after_in_child=no_fork._at_fork_reinit,  # type: ignore[attr-defined]
     )
+
+
+def has_unix_sockets() -> bool:
+    """Isolation, clients and servers need them, and Python has none on Windows."""
+    return hasattr(socket, "AF_UNIX")
 
 
 def usable_cores() -> int:

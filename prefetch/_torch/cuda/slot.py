@@ -29,8 +29,10 @@ from prefetch._torch.cuda.streams import Streams
 SMALL = 512 << 10
 # Seconds. A wait that was shorter last time is spun out, since waking from sleep would add much.
 _SHORT_WAIT = 500e-6
-# Of passes shorter than these seconds, only one in so many is timed, since events take time too.
-_SHORT_PASS, _TIME_EVERY = 2e-3, 32
+# Events take time too, so of the passes that are shorter than this, only one in `_TIME_EVERY` is
+# timed.
+_ALWAYS_TIMED = 2e-3  # seconds
+_TIME_EVERY = 32
 _ALIGNMENT = 512  # what torch's own allocator gives, and kernels may assume
 _MOST_VIEWS = 256
 _WORTH_ITS_OWN_COPY = 2 << 10  # bytes in a part; smaller ones are quicker joined first
@@ -240,7 +242,7 @@ class Slot:
                 for index, (start, end) in enumerate(self._marks)
             )
             timing.stages = upload, compute, download
-            timing.to_skip = _TIME_EVERY - 1 if compute < _SHORT_PASS else 0
+            timing.to_skip = _TIME_EVERY - 1 if compute < _ALWAYS_TIMED else 0
 
 
 class SlotFlight:

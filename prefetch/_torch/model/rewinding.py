@@ -22,20 +22,21 @@ class _Restoration(Graft):
 
 
 @contextlib.contextmanager
-def rewinding(model: Model, written: set[int]) -> Iterator[None]:
+def rewinding(model: Model) -> Iterator[set[int]]:
     """Afterwards the module's buffers and attributes are as they were before.
 
-    `written` gains the memory of the tensors on a GPU that had to be changed back.
+    The set that it yields then has the address of each tensor on a GPU that had to be changed back.
     """
+    written = set[int]()
     if (module := model.module) is None:
-        yield
+        yield written
         return
     before = Description(module, model.entry_names)
     buffers = [(owner, owner._buffers.copy()) for owner in module.modules() if _is_eager(owner)]
     held = filter(_can_be_written, [*before.tensors.values(), *module.buffers()])
     saved = [(x, x.clone() if torch.is_tensor(x) else copy.copy(x)) for x in held]
     try:
-        yield
+        yield written
     finally:
         now, code = Description(module, model.entry_names), Code(before.classes(), before.others)
         _Restoration(now, before.nodes, before.tensors, code, model.device, alike=True).apply()

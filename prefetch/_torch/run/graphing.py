@@ -215,8 +215,7 @@ class Grapher:
     @contextlib.contextmanager
     def rewinding(self) -> Iterator[None]:
         """Afterwards the model is as it was. A graph is dropped if that undoes what it reads."""
-        written = set[int]()
-        with rewinding(self._forward.model, written):
+        with rewinding(self._forward.model) as written:
             yield
         self._drop_the_readers_of(written)
 

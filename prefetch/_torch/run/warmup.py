@@ -98,7 +98,7 @@ class Warmer:
             is_compiled = Scratch(self._forward.call_for(row.layout.target)).has_compiled_parts
         if is_compiled or self._options.fixes_shapes(self._device.type):
             model, grapher = self._forward.model, self._grapher
-            rewound = grapher.rewinding() if grapher else rewinding(model, set())
+            rewound = grapher.rewinding() if grapher else rewinding(model)
             # This fails if the state that one batch size has left does not fit the next.
             with contextlib.suppress(RuntimeError), rewound:
                 self._warm_up_the_model(row)
