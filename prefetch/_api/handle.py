@@ -191,14 +191,17 @@ class Handle(abc.ABC):
         """Hints that `x` will be asked for, so that its result may be in the cache by then.
 
         It never blocks. Hints go after all other work, and a busy engine may drop them. The
-        arguments are those of `infer`.
+        arguments are those of `infer`. To have results computed ahead of a loop, use `stream`.
 
         Raises:
             ValueError: The engine has no cache.
         """
         binding = self._binding or self._connect()
         if not binding.info.cached:
-            raise ValueError('prefetch needs a cache, as in Engine(model, cache="256MiB")')
+            raise ValueError(
+                "to have results computed ahead of a loop, iterate over stream(data). prefetch(x) "
+                'is a hint for the cache, which needs Engine(model, cache="256MiB")'
+            )
         binding.check()
         rows, _ = binding.encode(x, batched)
         channel, keys = binding.channel, binding.keys_of(rows, batched, key)

@@ -89,7 +89,7 @@ def test_a_busy_engine_drops_hints(start, gate):
 
 
 def test_hints_need_a_cache(start):
-    with pytest.raises(ValueError, match="cache"):
+    with pytest.raises(ValueError, match=r"stream\(data\).*cache="):
         start(Probe()).prefetch(sample(1))
 
 
