@@ -25,7 +25,7 @@ from prefetch._data.stats import Latency, Stats
 from prefetch._data.tree import args
 from prefetch._stream.stream import Item, Stream
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ActionQueue",
