@@ -1,4 +1,4 @@
-"""`released.txt` holds the surface of every release up to 0.2.0. A later one only adds lines."""
+"""`released.txt` holds the surface of every release up to 0.3.0. A later one only adds lines."""
 
 import re
 from pathlib import Path
