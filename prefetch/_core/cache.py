@@ -34,7 +34,7 @@ class Entry(msgspec.Struct, gc=False):
 
 
 class Cache:
-    """Evicts the least recently used entry; docs/search.md compares the alternatives."""
+    """Evicts the least recently used entry; docs/search.md says why."""
 
     def __init__(self, capacity: int, version: int = 0) -> None:
         self.capacity = capacity

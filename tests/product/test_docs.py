@@ -12,7 +12,12 @@ from tests.product.support import run
 from tests.support import ROOT, SECRET, Script
 
 PAGES = {page.name: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
-NEEDS = {"migrating.md": "tensordict", "ray.md": "ray"}
+NEEDS = {
+    "language.md": "transformers",
+    "migrating.md": "tensordict",
+    "ray.md": "ray",
+    "recipes.md": "stable_baselines3",
+}
 MARKS = {"README.md": (), "ray.md": pytest.mark.ray}  # every other page is slow
 USERS_CODE = """
 import numpy, torch
