@@ -1,6 +1,7 @@
 """What leads to the module is redirected to the copy, or refused. All else stays shared."""
 
 import collections
+import collections
 import dataclasses
 import types
 
@@ -86,6 +87,43 @@ def test_a_config_or_a_pool_that_holds_the_module_stays_the_programs():
         config["gain"] = 2
         pool.append(summing(100))
         assert (engine.infer(sample(1)), old.infer(sample(1))) == (40 + 20 + 200, 4 + 2 + 200)
+
+
+class Mirrored(dict):
+    """A config that keeps each entry as an attribute too, as `EasyDict` does."""
+
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value)
+        setattr(self, key, value)
+
+
+@pytest.mark.parametrize("kind", [collections.OrderedDict, collections.defaultdict, Mirrored])
+def test_an_update_brings_the_changes_to_any_dict_that_holds_the_module(kind):
+    model, config = summing(1), kind()
+    for key, value in {"model": model, "gain": 1, "bonus": 100}.items():
+        config[key] = value
+    entry = getattr if kind is Mirrored else kind.__getitem__
+
+    def forward(_, x):
+        return entry(config, "model")(x) * entry(config, "gain") + config.get("bonus", 0)
+
+    with prefetch.Engine(model, forward=forward, device="cpu") as engine, engine.frozen() as old:
+        config["gain"] = 2
+        del config["bonus"]
+        engine.update(summing(10))
+        assert (engine.infer(sample(1)), old.infer(sample(1))) == (40, 102)
+
+
+def test_an_update_brings_the_changes_to_a_set_that_holds_the_module():
+    pool = {model := summing(1), leaving := summing(1000)}
+
+    def forward(_, x):
+        return sum(each(x) for each in pool)
+
+    with prefetch.Engine(model, forward=forward, device="cpu") as engine:
+        pool ^= {leaving, summing(100)}
+        engine.update(summing(10))
+        assert engine.infer(sample(1)) == 20 + 200
 
 
 COUNTING = """

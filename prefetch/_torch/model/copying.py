@@ -61,6 +61,11 @@ class ModelCopy:
         self.functions = {name: redirection.of(function) for name, function in functions.items()}
         self.originals = redirection.finish()
 
+    def refresh(self) -> None:
+        """Takes over the program's changes to those containers that can't be shown live."""
+        for snapshot in self._redirection.snapshots:
+            snapshot.refresh()
+
 
 class Redirection:
     """Makes what leads to a module's parts lead to their twins in the copy, where that can be done.
@@ -72,6 +77,7 @@ class Redirection:
         """Takes each part with its twin, and the memo of `deepcopy`, whose copies it mends in
         place.
         """
+        self.snapshots: list[Snapshot] = []
         self._pairs = [(x, twin) for x, twin in pairs if x is not twin]
         self._kept = memo.pop(id(memo), None)  # the originals, so that their ids are not reused
         self._made = memo | {id(x): twin for x, twin in self._pairs}
@@ -126,11 +132,11 @@ class Redirection:
             return tuple.__new__(kind, map(rebuilt, value))
         if kind in (list, dict, LiveList, LiveDict):
             return _live_view(value, rebuilt, self._made)
-        if kind in (set, frozenset):
+        if kind is frozenset:
             return kind(map(rebuilt, value))
-        if _is_dict(value):
+        if kind is set or _is_dict(value):
             made = self._made[id(value)] = copy.copy(value)
-            made.update({key: rebuilt(item) for key, item in value.items()})
+            self.snapshots.append(Snapshot(value, made, rebuilt))
             return made
         return self._view(value, names)
 
@@ -227,6 +233,37 @@ class _CopyingAnyTensor(TorchFunctionMode):
 def deep_copy(value: Any, memo: dict[int, Any]) -> Any:
     with _CopyingAnyTensor():
         return copy.deepcopy(value, memo)
+
+
+class Snapshot:
+    """Keeps the copy of a set, or of a subclass of `dict`, like its source, with twins in place.
+
+    Such a class has behaviour of its own, which a `Live` container would lose. So the copy is a
+    real instance, and follows its source at each update.
+    """
+
+    def __init__(self, source: Any, made: Any, convert: Callable[[Any], Any]) -> None:
+        self._source, self._made = source, made
+        values = source.values() if _is_dict(source) else source
+        # Each value is kept beside its twin, so that its id is not reused.
+        self._twins = {id(x): (x, twin) for x in values if (twin := convert(x)) is not x}
+        self.refresh()
+
+    def _shown(self, value: Any) -> Any:
+        return self._twins[id(value)][1] if id(value) in self._twins else value
+
+    def _entries(self, table: Any) -> dict[Any, Any]:
+        return {key: self._shown(value) for key, value in list(table.items())}
+
+    def refresh(self) -> None:
+        source, made = self._source, self._made
+        made.clear()
+        if _is_dict(source):
+            made.update(self._entries(source))
+        else:
+            made.update(map(self._shown, list(source)))
+        if references.has_attributes(source):
+            vars(made).update(self._entries(vars(source)))
 
 
 class Live:

@@ -84,6 +84,11 @@ class Model:
         self.calls = {name: _call_of(self._model, entry) for name, entry in entries.items()}
         self.entries, self.code_digest = entries, digest
 
+    def refresh_containers(self) -> None:
+        """Brings up to date the configs and pools through which a pass reaches the module."""
+        if self._copy:
+            self._copy.refresh()
+
     @property
     def is_a_copy(self) -> bool:
         """Whether the engine has copied the module here, so that nobody else has its tensors."""

@@ -337,6 +337,7 @@ class _AttributeUpdate:
         if self._redirection:
             model.mark_foreign(self._redirection.finish())
         model.take_functions(self._functions or model.entries, self._digest)
+        model.refresh_containers()
         if (packed := self._learner.globals) and not model.is_frozen:
             program.follow(pickle.loads(open_pickle("globals", packed, model.options.key)))
 
