@@ -1,7 +1,6 @@
 """What leads to the module is redirected to the copy, or refused. All else stays shared."""
 
 import collections
-import collections
 import dataclasses
 import types
 
