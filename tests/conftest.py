@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import threading
 
 # Idle OpenMP threads would spin, and take the cores from other tests. Torch reads this on import.
@@ -16,6 +17,11 @@ hypothesis.settings.load_profile("seeded")
 
 # For child processes, which load the tests' models by name.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+
+# A shell starts a background job with SIGINT ignored. The programs that the tests interrupt would
+# inherit that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Marks of the tests that run apart. A test's first one here counts.
 APART = ["ray", "cuda", "lerobot", "install"]
