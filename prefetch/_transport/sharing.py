@@ -18,6 +18,7 @@ import msgspec
 from prefetch._data.rows import join_into
 from prefetch._system.memory import Block, Segment
 from prefetch._system.pool import LARGE, Pool
+from prefetch._system.process import HAS_GIL
 from prefetch._transport import frames
 from prefetch._transport.frames import ProtocolError
 
@@ -87,7 +88,7 @@ class Borrower:
         self._on_return = on_return
         self._segments: dict[int, Segment] = {}
         # This keeps the weak references alive until they call back.
-        self.debts: dict[int, tuple[weakref.ref[Block], _Debt]] = {}
+        self.debts: dict[int, tuple[list[weakref.ref[Block]], _Debt]] = {}
 
     def accept(self, descriptor: int) -> None:
         try:
@@ -111,10 +112,12 @@ class Borrower:
             raise ProtocolError("a loan lies outside its lender's memory")
         block = segment.block(start, size)
         # The newest reference calls back first. Neither runs Python code, where Ctrl-C gets lost.
-        alarm = weakref.ref(block, self._on_return)
+        alarms = [weakref.ref(block, self._on_return)]
         debt = _Debt(block, self.returned.append)
         debt.number = number
-        self.debts[number] = alarm, debt
+        if not HAS_GIL:  # There the oldest may call back first, and the alarm must follow the debt.
+            alarms.append(weakref.ref(block, self._on_return))
+        self.debts[number] = alarms, debt
         return block
 
     def holds_any(self) -> bool:
