@@ -51,7 +51,9 @@ def has_open_calls(handle):
     """Whether the caller's side still keeps anything for a call."""
     channel = handle._channel
     lanes = getattr(channel, "_lanes", None)
-    return not channel.calls.is_idle() or bool(lanes and lanes.tickets)
+    is_idle = channel.calls.is_idle()
+    with channel.calls._lock:  # A call stops being open just before its waiter gets the reply.
+        return not is_idle or bool(lanes and lanes.tickets)
 
 
 def is_asleep(handle):

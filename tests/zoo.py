@@ -14,10 +14,12 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils._pytree import tree_leaves
 
-from tests.support import HAS_TORCHSCRIPT
+from tests.support import HAS_GIL, HAS_TORCHSCRIPT
 
 KINDS = {}
 REMOVED = set() if HAS_TORCHSCRIPT else {"scripted", "traced", "scripted_in_part"}
+if not HAS_GIL:  # There torch 2.16 now and then crashes in `dynamo_eval_custom_code`.
+    REMOVED |= {"compiled", "compiled_forward", "compiled_in_place", "closure_on_a_compiled_part"}
 Verdict = namedtuple("Verdict", "value policy")
 
 
@@ -32,7 +34,7 @@ def available():
 
 def build(name, seed):
     if name in REMOVED:
-        pytest.skip("this torch can't make such a model")
+        pytest.skip("this torch can't run such a model")
     with torch.random.fork_rng(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch deprecates much that is still in use
         torch.manual_seed(seed)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import prefetch
 from prefetch import args
-from tests.support import Probe, is_a_check, sample, until
+from tests.support import HAS_GIL, Probe, is_a_check, sample, until
 
 LIMIT = 4 << 20
 ODD = [
@@ -262,7 +262,8 @@ def test_the_cache_counts_the_texts_that_it_keeps():
     with prefetch.Engine(Reader(), methods=METHODS, cache="1MiB") as engine:
         spell = engine.method("spell")
         spell.infer(np.array([1, 600_000, 2, 600_001, 3]), batched=True)
-        assert 600_000 < engine.stats().cache_bytes < 610_000
+        texts = 600_000 if HAS_GIL else 750_000  # Without a GIL, the allocator rounds sizes up.
+        assert texts < engine.stats().cache_bytes < texts + 10_000
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from openpi_client import msgpack_numpy as theirs
 
 from prefetch import InputError
 from prefetch._data.openpi import decode, encode
+from tests.support import HAS_GIL
 
 NUMBERS = st.sampled_from(["?", "u1", "<i2", ">i4", "<u8", "<f2", ">f4", "<f8"]).map(np.dtype)
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
@@ -140,6 +141,6 @@ def test_a_refusal_says_why_and_costs_little_memory(name):
     try:
         with pytest.raises(InputError, match=why):
             decode(frame)
-        assert tracemalloc.get_traced_memory()[1] < 5e6
+        assert tracemalloc.get_traced_memory()[1] < (5e6 if HAS_GIL else 6e6)  # for longer headers
     finally:
         tracemalloc.stop()

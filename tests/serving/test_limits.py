@@ -17,7 +17,17 @@ from tests.internals import (
     record_sent_requests,
 )
 from tests.serving import wire
-from tests.support import SECRET, Probe, linux_only, output_of, python, sample, until, weights
+from tests.support import (
+    HAS_GIL,
+    SECRET,
+    Probe,
+    linux_only,
+    output_of,
+    python,
+    sample,
+    until,
+    weights,
+)
 
 MIB = 1 << 20
 
@@ -99,7 +109,9 @@ CALLS = {
 @pytest.mark.parametrize("call", CALLS)
 def test_a_call_past_the_limit_is_neither_copied_nor_sent(connected, refused, call):
     client = connected(cache="1MiB", limits={"bytes_in_a_frame": 65 * MIB})
-    with refused(prefetch.InputError, "larger than the 67,108,864 that a served engine takes"):
+    # Without a GIL, each thread that a stream starts allocates tables of its own.
+    most = MIB if HAS_GIL or call not in ("a stream", "a generator") else 64 * MIB
+    with refused(prefetch.InputError, "than the 67,108,864 that a served engine takes", most):
         CALLS[call](client, 66 * MIB)
     assert client.infer(sample(1))[0] == 1
 
